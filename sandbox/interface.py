@@ -1,0 +1,149 @@
+"""What may be asked of the broker, and what it answers. Importing this costs nothing: no Docker client is loaded."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from actors import Refused, Request
+
+Ending: TypeAlias = Literal["exited", "timeout", "out_of_memory", "process_limit", "disk_limit", "output_limit"]
+
+
+class SandboxError(Refused):
+    """The sandbox could not do this. The message says why, and is fit to show."""
+
+
+class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    cpus: Annotated[float, Meta(gt=0)] = 1.0
+    memory_bytes: Annotated[int, Meta(gt=0)] = 1 << 30
+    processes: Annotated[int, Meta(gt=0)] = 256
+    file_bytes: Annotated[int, Meta(gt=0)] = 128 << 20
+    open_files: Annotated[int, Meta(gt=0)] = 1024
+    scratch_bytes: Annotated[int, Meta(gt=0)] = 256 << 20
+    scratch_files: Annotated[int, Meta(gt=0)] = 50_000
+    output_bytes: Annotated[int, Meta(gt=0)] = 64 << 10
+    wall_clock_s: Annotated[float, Meta(gt=0)] = 60.0
+
+
+class Toolchain(Struct, frozen=True, kw_only=True):
+    """What a sandbox has in it. `name` selects it again."""
+
+    name: str
+    tools: tuple[tuple[str, str], ...] = ()  # (command, version)
+    packages: tuple[tuple[str, str], ...] = ()  # (name, version)
+    left_out: tuple[str, ...] = ()  # what `sandbox build` could not get, or gave another version of
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    """One holder's sandbox. Its container starts at first use and lives until `Release`."""
+
+    id: str  # unique among live leases
+    group: str  # the broker takes turns between groups
+    target: str  # host folder, mounted read-only at /target
+    toolchain: str
+    urgent: bool = False  # admitted before others
+    artifacts: str | None = None  # host folder that `Execute.keep` promotes into; created at first use
+
+
+class Promoted(Struct, frozen=True):
+    path: str  # relative to both scratch and the lease's artifacts
+    sha256: str
+    size: int
+
+
+class Execution(Struct, frozen=True, kw_only=True):
+    ending: Ending
+    exit_status: int | None
+    stdout: bytes
+    stderr: bytes
+    truncated: bool = False
+    duration_s: float = 0.0
+    promoted: tuple[Promoted, ...] = ()
+    refused: tuple[tuple[str, str], ...] = ()  # (declared path, why it was not promoted)
+
+
+class File(Struct, frozen=True, forbid_unknown_fields=True):
+    path: Annotated[str, Meta(description="Relative path under /scratch.")]
+    content: str
+
+
+class Reproduction(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One command that shows a defect, and the texts by which its runs are judged."""
+
+    files: Annotated[tuple[File, ...], Meta(max_length=20, description="Written to a clean /scratch first.")] = ()
+    command: Annotated[
+        str, Meta(min_length=1, description="Run by sh in /target. The input is on stdin and in the file $INPUT.")
+    ]
+    benign_input: str
+    hostile_input: str
+    ran_text: Annotated[str, Meta(min_length=1, description="Output that shows that the target's code ran.")]
+    failure_text: Annotated[str, Meta(min_length=1, description="Output that shows that the boundary failed.")]
+    writable_copy: Annotated[bool, Meta(description="Start in a writable copy of the target instead.")] = False
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    name: str
+    input: str
+    replaced: tuple[File, ...] = ()  # files of the target that have this content instead
+
+
+class Receipt(Struct, frozen=True, kw_only=True):
+    """What one trial of a reproduction did. The two flags are matched on raw output."""
+
+    trial: str
+    command: str
+    input_sha256: str
+    file_sha256: tuple[tuple[str, str], ...]
+    replaced: tuple[str, ...]
+    snapshot: str
+    toolchain: Toolchain
+    limits: Limits
+    ending: Ending
+    exit_status: int | None
+    output: str  # stdout then stderr, capped
+    truncated: bool
+    ran_text_seen: bool
+    failure_text_seen: bool
+
+
+class Prepare(Request[Toolchain], frozen=True, kw_only=True):
+    """Prove the controls, unless already proved, and choose the toolchain for `target`.
+
+    With no name, that is what `sandbox build` made for the target's manifests, else the host's.
+    """
+
+    target: str
+    toolchain: str | None = None
+
+
+class Write(Request[None], frozen=True):
+    lease: Lease
+    file: File
+
+
+class Execute(Request[Execution], frozen=True, kw_only=True):
+    """Run a command in /target. When it is answered or abandoned, none of its processes is left."""
+
+    lease: Lease
+    argv: tuple[str, ...]
+    timeout_s: float | None = None  # at most, and by default, the limits' wall clock
+    env: tuple[tuple[str, str], ...] = ()
+    keep: tuple[str, ...] = ()  # files of scratch to promote afterwards
+
+
+class Replay(Request[tuple[Receipt, ...]], frozen=True, kw_only=True):
+    """Run each trial in a clean sandbox. The lease gives target, toolchain and turn; its scratch is not seen."""
+
+    lease: Lease
+    snapshot: str  # names the target's content in the receipts
+    reproduction: Reproduction
+    trials: tuple[Trial, ...]
+
+
+class Release(Request[None], frozen=True):
+    """Remove the lease's container, if it has one. Carried out even if the asker stops waiting."""
+
+    lease: Lease
+
+
+BrokerMessage: TypeAlias = Prepare | Write | Execute | Replay | Release

@@ -1,0 +1,3 @@
+"""Security audits of source repositories that cannot overstate themselves."""
+
+__version__ = "0.1.0"

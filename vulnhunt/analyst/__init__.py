@@ -1,0 +1,1 @@
+"""The built-in analyst: an agent that needs no model."""

@@ -1,0 +1,1 @@
+"""The rules of the audit, as frozen data and pure functions."""

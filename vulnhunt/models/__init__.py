@@ -1,0 +1,1 @@
+"""The wire protocols of model servers, and the gateway that speaks them."""

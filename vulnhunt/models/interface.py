@@ -1,0 +1,129 @@
+"""What may be asked of the gateway, in terms that all three protocols share. Importing this loads no HTTP client."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from actors import Request
+from vulnhunt.method.run import Usage
+
+Protocol: TypeAlias = Literal["anthropic", "openai", "compatible"]
+Count: TypeAlias = Annotated[int, Meta(gt=0)]
+Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
+Rate: TypeAlias = Annotated[float, Meta(ge=0, le=100_000)]
+
+
+class Price(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """US dollars per million tokens. A cache rate that is left out is taken at its dearest."""
+
+    input: Rate
+    output: Rate
+    cached_input: Rate | None = None
+    cache_write: Rate | None = None
+
+
+class Model(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A model's settings: one `[models.NAME]` table of the configuration. It says where the key is, never the key."""
+
+    protocol: Protocol
+    model: str
+    url: str | None = None
+    key_env: str | None = None
+    key_file: str | None = None  # a relative path is looked up in systemd's credentials folder
+    price: Price | None = None
+    context_tokens: Count = 128_000
+    output_tokens: Count = 16_000
+    effort: str | None = None
+    concurrency: Count = 8
+    requests_per_minute: Count | None = None
+    timeout_s: Seconds = 600.0
+    idle_timeout_s: Seconds = 300.0
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    schema: bytes  # JSON Schema of an object
+
+
+class Call(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # as the model wrote them: not always JSON
+
+
+class Result(Struct, frozen=True):
+    call_id: str
+    text: str
+    is_error: bool = False
+
+
+class UserTurn(Struct, frozen=True, kw_only=True):
+    results: tuple[Result, ...] = ()
+    text: str = ""
+
+
+class ModelTurn(Struct, frozen=True, kw_only=True):
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    raw: bytes = b""  # the protocol's own form, reasoning included, which is sent back unchanged
+
+
+class Prompt(Struct, frozen=True, kw_only=True):
+    """Tools and system blocks are the prefix that many agents share; each block's end is a cache boundary."""
+
+    tools: tuple[Tool, ...]
+    system: tuple[str, ...]  # at most two
+    turns: tuple[UserTurn | ModelTurn, ...]
+
+
+class Reply(Struct, frozen=True):
+    """A whole answer, which may still be empty or have no tool call."""
+
+    turn: ModelTurn
+    usage: Usage
+
+
+class Failure(Struct, frozen=True):
+    """No usable answer. `usage` is what may have been billed for it.
+
+    - interrupted: the stream stalled or broke after it began, so asking again costs again
+    - truncated: the output limit was reached
+    - refused: the model or its vendor declined
+    - overflow: the prompt does not fit the context
+    - exhausted: passing errors outlasted the gateway's retries
+    - unavailable: no request will work (bad key, unknown model, no credit)
+    """
+
+    kind: Literal["interrupted", "truncated", "refused", "overflow", "exhausted", "unavailable"]
+    detail: str  # fit to show; holds no key
+    usage: Usage = Usage()
+
+
+class Complete(Request[Reply | Failure], frozen=True, kw_only=True):
+    """One turn, billed at most once: the gateway retries only what cost nothing. Abandoning it ends the request."""
+
+    model: Model
+    prompt: Prompt
+    group: str  # the gateway takes turns between groups
+
+
+class Preflight(Request[Failure | None], frozen=True):
+    """One tiny request with no source in it, to which any reply will do."""
+
+    model: Model
+
+
+class ModelState(Struct, frozen=True, kw_only=True):
+    model: str
+    in_flight: int
+    waiting: int
+    paused: str  # why, or empty
+    errors: tuple[tuple[str, int], ...]  # (kind, count since the start)
+
+
+class States(Request[tuple[ModelState, ...]], frozen=True):
+    pass
+
+
+GatewayMessage: TypeAlias = Complete | Preflight | States

@@ -1,0 +1,1 @@
+"""Configuration, the running set of actors, the daemon and its client."""

@@ -1,0 +1,1 @@
+"""The snapshot of a target, and the survey of it."""
