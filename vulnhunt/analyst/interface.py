@@ -1,0 +1,80 @@
+"""What the analysis of a snapshot gives the analyst's roles. `analysis.analyse` computes it."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from vulnhunt.method.records import Level
+from vulnhunt.method.survey import EntryPoint
+
+SinkKind: TypeAlias = Literal[
+    "sql", "nosql", "command", "code", "template", "path", "deserialisation", "xml", "xpath", "ldap",
+    "ssrf", "redirect", "xss", "header", "regex",
+]  # fmt: skip
+
+# `argument` is a parameter of the entry point whose origin is not known; `url` is the whole path or address.
+Channel: TypeAlias = Literal["query", "form", "json", "path", "header", "cookie", "body", "file", "url", "argument"]
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int
+    description: str
+
+
+class Input(Struct, frozen=True, order=True):
+    channel: Channel
+    name: str = ""  # empty when it is the whole channel, or not a literal
+
+
+class Sink(Struct, frozen=True, kw_only=True):
+    kind: SinkKind
+    file: str
+    line: int  # where the call starts
+    last_line: int
+    call: str  # what is called, with imports resolved: `subprocess.run`, `sqlite3.connect().execute`; or `return`
+
+
+class Lead(Struct, frozen=True, kw_only=True):
+    """One root cause in one family of weakness. No text in it holds the value of a secret."""
+
+    rule: str
+    attack_class: str
+    cwe: int
+    title: str
+    description: str
+    attacker: str
+    affected: str  # the principal who is harmed
+    root_cause: Place
+    trace: tuple[Place, ...]  # entry first, sink last; a check may have one step
+    intended: str  # how the code should behave
+    fix: str
+    regression: str
+    severity: Level  # if it is proved
+    language: str = ""
+    entry_point: EntryPoint | None = None
+    sink: Sink | None = None  # flows have one, checks do not
+    input: Input | None = None  # the one that reaches the sink
+    other_inputs: tuple[Input, ...] = ()  # what else the handler reads
+    blocker: str | None = None  # why running code cannot settle it
+
+
+class Coverage(Struct, frozen=True, kw_only=True):
+    attack_class: str
+    language: str  # as in `TargetFile.language`; "*" for any text file
+    rules: tuple[str, ...]
+
+
+class Analysis(Struct, frozen=True, kw_only=True):
+    leads: tuple[Lead, ...] = ()  # in order of root cause
+    skipped: tuple[tuple[str, str], ...] = ()  # (path, why it was not analysed, or only in part)
+    coverage: tuple[Coverage, ...] = ()
+
+    def rules_for(self, attack_class: str, language: str) -> tuple[str, ...]:
+        """The rules that looked for this class in a file of this language. With none, nothing may be claimed."""
+        return tuple(
+            rule
+            for each in self.coverage
+            if each.attack_class == attack_class and each.language in (language, "*")
+            for rule in each.rules
+        )
