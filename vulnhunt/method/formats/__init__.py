@@ -1,0 +1,1 @@
+"""The rules of findings.json and coverage-ledger.json, as pure checks."""
