@@ -52,6 +52,11 @@ def unit_errors(unit: Unit) -> tuple[str, ...]:
     return located(_UNIT(plain) or size_errors(plain))
 
 
+def labels_of(unit: Any) -> tuple[str | None, ...]:
+    """The five labels of a decoded unit, which no other unit may share."""
+    return tuple(map(unit.get, (*_LABELS, "lifecycle")))
+
+
 def _artifact_fits_method(check: Any) -> Iterable[str]:
     folder = f"agents/{check['agent_id']}/artifacts/"
     if check["method"] == "source" and check["artifact"] is not None:
@@ -111,8 +116,7 @@ def _each_attempt_is_fresh(unit: Any) -> Iterable[str]:
 
 
 def _labels_are_distinct(units: Any) -> Iterable[str]:
-    labels = (tuple(map(unit.get, (*_LABELS, "lifecycle"))) for unit in units)
-    return (f"[{index}]: has the same labels as unit {first}" for index, first in repeats(labels))
+    return (f"[{index}]: has the same labels as unit {first}" for index, first in repeats(map(labels_of, units)))
 
 
 _PATHS = array(PATH, least=1, distinct=True)
