@@ -1,0 +1,105 @@
+"""Where a model's requests go, and the key that goes with them. Only the gateway comes here."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+from vulnhunt import __version__
+from vulnhunt.errors import InputError
+from vulnhunt.models import messages
+from vulnhunt.models.interface import Model
+from vulnhunt.models.protocols import WIRES
+from vulnhunt.models.specs import check_url
+
+_HOSTED = {
+    "anthropic": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
+    "openai": ("OPENAI_BASE_URL", "https://api.openai.com/v1"),
+}
+_KEY_VARIABLES = {
+    "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+    "openai": ("OPENAI_API_KEY",),
+    "compatible": ("VULNHUNT_MODEL_KEY",),
+}
+_OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
+_HEADER_VALUE = re.compile(r"[!-~]{1,16384}")
+_SECRET_CHARS_MIN = 8  # anything shorter is a placeholder such as "none", and hiding it would mangle ordinary words
+_DETAIL_CHARS_MAX = 600
+
+
+class Endpoint:
+    """Read anew for each turn, so that a replaced key file takes effect. Raises `InputError`."""
+
+    def __init__(self, model: Model) -> None:
+        base = _base_url(model)
+        self.key_source, self._key = _key(model)
+        if not self._key and any(base == hosted for _, hosted in _HOSTED.values()):
+            raise InputError(f"there is no key. Set {self.key_source}, or `key_env` or `key_file` for this model.")
+        # Users of one server for several protocols give all of them the address that ends in /v1.
+        self.url = (base.removesuffix("/v1") if model.protocol == "anthropic" else base) + WIRES[model.protocol].path
+        self.headers = {"content-type": "application/json", "user-agent": f"vulnhunt/{__version__}"}
+        self.headers["accept-encoding"] = "identity"
+        if self._key:
+            self.headers["authorization"] = f"Bearer {self._key}"
+        if model.protocol == "anthropic":
+            self.headers["anthropic-version"] = messages.VERSION
+        elif model.protocol == "openai" and self.key_source == "OPENAI_API_KEY":
+            for variable, header in _OPENAI_HEADERS.items():
+                if _HEADER_VALUE.fullmatch(value := os.environ.get(variable, "")):
+                    self.headers[header] = value
+
+    @property
+    def key_hint(self) -> str:
+        return f"Check the key in {self.key_source}." if self._key else f"No key was sent: set {self.key_source}."
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if len(self._key) >= _SECRET_CHARS_MIN else text
+
+    def fit_to_show(self, detail: str) -> str:
+        """One short, printable line without the key, which servers do quote back."""
+        line = " ".join(self.without_key(detail)[: 4 * _DETAIL_CHARS_MAX].split())
+        line = "".join(character if character.isprintable() else "?" for character in line)
+        return line if len(line) <= _DETAIL_CHARS_MAX else f"{line[:_DETAIL_CHARS_MAX]}..."
+
+
+def _base_url(model: Model) -> str:
+    base = model.url
+    if base is None:
+        if model.protocol not in _HOSTED:
+            raise InputError("it has no address. Set `url` for this model.")
+        variable, default = _HOSTED[model.protocol]
+        base = os.environ.get(variable) or default
+    check_url(base)
+    return base.rstrip("/")
+
+
+def _key(model: Model) -> tuple[str, str]:
+    """Where the key is looked for, and the key, which is empty if the server may need none."""
+    if model.key_file:
+        source, key = model.key_file, _read_key_file(model.key_file)
+    else:
+        variables = (model.key_env,) if model.key_env else _KEY_VARIABLES[model.protocol]
+        source = next((name for name in variables if os.environ.get(name)), variables[0])
+        key = os.environ.get(source, "").strip()
+    if not key and model.key_env and not model.key_file and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", source):
+        raise InputError("`key_env` names no variable that is set. It takes a variable's name, not the key.")
+    if not key and (model.key_file or model.key_env):
+        raise InputError(f"there is no key in {source}.")
+    if key and not _HEADER_VALUE.fullmatch(key):
+        raise InputError(f"{source} does not hold a key: a key is one word of printable ASCII.")
+    return source, key
+
+
+def _read_key_file(name: str) -> str:
+    path = Path(os.path.expanduser(name))
+    if not path.is_absolute():
+        if not (folder := os.environ.get("CREDENTIALS_DIRECTORY")):
+            raise InputError(f"`key_file` is relative ({name}), and systemd passed no credentials. Give a full path.")
+        path = folder / path
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a FIFO would block the loop
+            raise InputError(f"the key file {path} is not a regular file.")
+        with path.open("rb") as file:
+            return file.read(1 << 16).decode("utf-8-sig", errors="replace").strip()
+    except (OSError, ValueError) as error:
+        raise InputError(f"the key file {path} cannot be read: {getattr(error, 'strerror', error)}.") from None

@@ -1,0 +1,178 @@
+"""The actor through which every model request goes. It alone holds keys and connections, and it decides on retries."""
+
+import logging
+from collections.abc import Hashable
+
+import anyio
+from msgspec.structs import replace
+
+from actors import Inbox
+from vulnhunt.errors import InputError
+from vulnhunt.models.endpoints import Endpoint
+from vulnhunt.models.exchange import Exchange
+from vulnhunt.models.interface import (
+    Complete,
+    Failure,
+    GatewayMessage,
+    Model,
+    Preflight,
+    Prompt,
+    Reply,
+    States,
+    Tool,
+    UserTurn,
+)
+from vulnhunt.models.lane import Attempt, Lane, backoff_s
+from vulnhunt.models.rejections import Rejection
+from vulnhunt.models.transport import Transport
+
+log = logging.getLogger(__name__)
+
+PING = Prompt(
+    tools=(
+        Tool(
+            "ping",
+            "Confirm that the connection works.",
+            b'{"type":"object","properties":{"word":{"type":"string"}},"required":["word"]}',
+        ),
+    ),
+    system=("This is a connection test.",),
+    turns=(UserTurn(text='Call the ping tool once, with the word "ready".'),),
+)
+PREFLIGHT_OUTPUT_TOKENS = 32
+SERVER_ERRORS_MAX = 4  # for one request
+UNREACHABLE_MAX = 6  # in a row, for the model; a server that has never answered gets half as many
+REJECTIONS_MAX = 20  # for one request, while others get through
+
+
+class Gateway:
+    """When credit runs out, `wait_for_credit` keeps requests waiting and lets one through now and then as a probe."""
+
+    def __init__(self, *, wait_for_credit: bool, transport: Transport | None = None) -> None:
+        self._wait_for_credit = wait_for_credit
+        self._given = transport
+        self._own: Transport | None = None
+        self._lanes: dict[Hashable, Lane] = {}
+
+    async def __call__(self, inbox: Inbox[GatewayMessage]) -> None:
+        self._lanes = {}
+        try:
+            async with anyio.create_task_group() as requests:
+                async for letter in inbox:
+                    match letter.message:
+                        case Complete(model=model, prompt=prompt, group=group):
+                            requests.start_soon(letter.answer_with, self._complete, model, prompt, group)
+                        case Preflight(model=model):
+                            requests.start_soon(letter.answer_with, self._preflight, model)
+                        case States():
+                            letter.answer(tuple(lane.state() for lane in self._lanes.values()))
+                requests.cancel_scope.cancel()
+        finally:
+            if (own := self._own) is not None:
+                self._own = None
+                with anyio.move_on_after(2, shield=True):
+                    await own.aclose()
+
+    def _transport(self) -> Transport:
+        if self._given is not None:
+            return self._given
+        if self._own is None:
+            from vulnhunt.models.connections import Connections  # an audit without a model never imports httpx
+
+            self._own = Connections()
+        return self._own
+
+    async def _preflight(self, model: Model) -> Failure | None:
+        small = replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
+        for _ in range(2):
+            outcome = await self._complete(small, PING, "preflight")
+            if isinstance(outcome, Reply) or outcome.kind in ("truncated", "refused"):
+                return None
+            if outcome.kind != "interrupted":
+                break
+        return outcome
+
+    async def _complete(self, model: Model, prompt: Prompt, group: str) -> Reply | Failure:
+        try:
+            endpoint = Endpoint(model)
+        except InputError as error:
+            return Failure("unavailable", str(error))
+        identity = (endpoint.url, model.model, endpoint.key_source)
+        lane = self._lanes.get(identity) or self._lanes.setdefault(identity, Lane(model))
+        lane.tighten(model)
+        verdicts_seen = lane.verdicts
+        async with lane.seat(group):
+            outcome = await self._persist(model, prompt, endpoint, lane, verdicts_seen)
+        if isinstance(outcome, Failure):
+            return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
+        lane.proven |= prompt is not PING
+        return outcome
+
+    async def _persist(
+        self, model: Model, prompt: Prompt, endpoint: Endpoint, lane: Lane, verdicts_seen: int
+    ) -> Reply | Failure:
+        """Send until the model starts on the request, or until that is hopeless."""
+        rejections = server_errors = 0
+        while True:
+            attempt = await lane.admit(verdicts_seen, model.timeout_s)
+            if isinstance(attempt, Failure):
+                return attempt
+            try:
+                outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._transport())
+            finally:
+                attempt.close()
+            if not isinstance(outcome, Rejection):
+                if isinstance(outcome, Failure) and prompt is not PING:
+                    lane.errors[outcome.kind] += 1
+                return outcome
+            outcome = replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
+            lane.errors[outcome.kind] += 1
+            log.info("%s: %s", model.model, outcome.detail)
+            if outcome.kind == "server_error":
+                if (server_errors := server_errors + 1) >= SERVER_ERRORS_MAX:
+                    return Failure("exhausted", f"{outcome.detail} (tried {server_errors} times)")
+                await anyio.sleep(min(outcome.wait_s or backoff_s(server_errors), model.timeout_s))
+            elif outcome.kind == "no_credit":
+                self._run_dry(lane, attempt, outcome, model)
+            elif outcome.kind in ("rate_limited", "overloaded", "unreachable"):
+                _hold_back(lane, attempt, outcome, model)
+                if (rejections := rejections + (lane.setbacks <= 1)) >= REJECTIONS_MAX:
+                    return Failure("exhausted", f"{outcome.detail} (tried {rejections} times)")
+            else:
+                return _final(outcome, endpoint, lane)
+
+    def _run_dry(self, lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
+        why = f"out of credit: {rejection.detail}"
+        if not self._wait_for_credit:
+            lane.turn_away(Failure("unavailable", why))
+            return
+        if not lane.paused:
+            log.warning("%s is paused, %s", model.model, why)
+        lane.paused = why
+        lane.shut(attempt, None)
+
+
+def _hold_back(lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
+    lane.shut(attempt, rejection.wait_s)
+    if lane.paused:
+        return
+    troubled_s = anyio.current_time() - lane.troubled_since
+    tries_max = UNREACHABLE_MAX if lane.proven else UNREACHABLE_MAX // 2
+    if (rejection.kind == "unreachable" and lane.setbacks >= tries_max) or (
+        lane.setbacks and troubled_s >= model.timeout_s
+    ):
+        lane.turn_away(Failure("exhausted", f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
+
+
+def _final(rejection: Rejection, endpoint: Endpoint, lane: Lane) -> Failure:
+    match rejection.kind:
+        case "refused":
+            return Failure("refused", f"the model refused: {rejection.detail}")
+        case "overflow":
+            return Failure("overflow", f"the prompt does not fit; check context_tokens. {rejection.detail}")
+        case "unauthorized":
+            return Failure("unavailable", f"access is denied. {endpoint.key_hint} {rejection.detail}")
+        case "not_found":
+            return Failure("unavailable", f"check the model's name and its address, {endpoint.url}. {rejection.detail}")
+    # Once other turns have been answered, the fault lies in this conversation and need not end the audit.
+    return Failure("exhausted" if lane.proven else "unavailable", f"the request was rejected. {rejection.detail}")
