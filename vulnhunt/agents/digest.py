@@ -1,0 +1,94 @@
+"""Units as an agent reads them: grouped by surface, and for a critic shortened until the ledger fits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from vulnhunt.agents.listings import capped, fits
+from vulnhunt.agents.reader import merged
+from vulnhunt.agents.texts import one_line, span
+from vulnhunt.method.assignments import UnitBrief
+from vulnhunt.method.formats.terms import visible
+
+_SPANS_MAX = 6
+_NOTE_CHARS_MAX = 300
+
+
+def by_surface(units: Iterable[UnitBrief]) -> list[list[UnitBrief]]:
+    """Units that differ in their class alone, in order of first appearance."""
+    groups: dict[object, list[UnitBrief]] = defaultdict(list)
+    for unit in units:
+        groups[unit.surface, unit.boundary, unit.lifecycle, unit.ranges].append(unit)
+    return list(groups.values())
+
+
+def class_name(unit: UnitBrief) -> str:
+    return unit.attack_class.partition("#")[2]
+
+
+def surface(unit: UnitBrief) -> str:
+    lifecycle = f"; lifecycle: {unit.lifecycle}" if unit.lifecycle else ""
+    return one_line(f"{unit.surface}; boundary: {unit.boundary}{lifecycle}")
+
+
+def peers(units: Sequence[UnitBrief], bytes_max: int) -> str:
+    lines = [
+        f"- {one_line(group[0].surface)}: {', '.join(f'{unit.handle} {class_name(unit)}' for unit in group)}"
+        for group in by_surface(units)
+    ]
+    return capped(lines, bytes_max, "They are left out for room.")
+
+
+def ledger(units: Sequence[UnitBrief], bytes_max: int) -> tuple[str, bool]:
+    """The fullest form that fits, and whether it leaves anything out."""
+    groups = by_surface(units)
+    for notes in (True, False):
+        if fits((line for group in groups for line in _in_full(group, notes)), bytes_max):
+            return "\n".join(line for group in groups for line in _in_full(group, notes)), not notes
+    for depth in (None, 3, 2, 1):
+        totals = _totals(units, depth)
+        if fits(totals, bytes_max * 2 // 3):
+            break
+    examined = [unit for status in ("blocked", "candidate", "covered") for unit in units if unit.status == status]
+    samples = [f"{_unit(unit, notes=True)} [{_where(unit)}]" for unit in examined[: bytes_max // 100]]
+    parts = [
+        capped(totals, bytes_max * 2 // 3, "They are left out for room."),
+        f"Of the {len(examined)} examined units, blocked ones first:",
+        capped(samples, bytes_max // 3, "They are left out for room."),
+    ]
+    return "\n".join(parts), True
+
+
+def _where(unit: UnitBrief) -> str:
+    ranges = merged(unit.ranges)
+    more = f" and {len(ranges) - _SPANS_MAX} more" if len(ranges) > _SPANS_MAX else ""
+    return ", ".join(map(span, ranges[:_SPANS_MAX])) + more
+
+
+def _unit(unit: UnitBrief, notes: bool) -> str:
+    text = one_line("; ".join(unit.notes))[:_NOTE_CHARS_MAX] if notes or unit.status != "covered" else ""
+    return f"- {unit.handle} {class_name(unit)}: {unit.status}{f'. {text}' if text else ''}"
+
+
+def _in_full(group: Sequence[UnitBrief], notes: bool) -> list[str]:
+    lines = [f"Surface: {surface(group[0])} [{_where(group[0])}]"]
+    alike: dict[tuple[str, tuple[str, ...]], list[UnitBrief]] = defaultdict(list)
+    for unit in group:
+        alike[unit.status, unit.notes if notes or unit.status == "blocked" else ()].append(unit)
+    for (status, said), same in alike.items():
+        names = ", ".join(f"{unit.handle} {class_name(unit)}" for unit in same)
+        lines.append(f"- {names}: {status}. {one_line('; '.join(said))[:_NOTE_CHARS_MAX]}".rstrip(". "))
+    return lines
+
+
+def _totals(units: Sequence[UnitBrief], depth: int | None) -> list[str]:
+    """A line for each file, or with a `depth` for each folder."""
+    places: dict[str, list[UnitBrief]] = defaultdict(list)
+    for unit in units:
+        paths = {each.path for each in unit.ranges} or {"(no source)"}
+        for place in paths if depth is None else {"/".join(path.split("/")[:-1][:depth]) + "/" for path in paths}:
+            places[place].append(unit)
+    return [
+        f"{visible(place)}: {', '.join(f'{n} {status}' for status, n in Counter(u.status for u in held).items())}"
+        f"; classes: {', '.join(dict.fromkeys(map(class_name, held)))}"
+        for place, held in sorted(places.items())
+    ]

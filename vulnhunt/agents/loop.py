@@ -1,0 +1,103 @@
+"""The agent that a model drives. Every role is the same conversation with another prefix, opening and result."""
+
+from collections.abc import Sequence
+
+from actors import Address
+from vulnhunt.agents import limits as sizing
+from vulnhunt.agents.conversation import Conversation, Prefix
+from vulnhunt.agents.interface import Capacity, Tools
+from vulnhunt.agents.limits import AgentLimits
+from vulnhunt.agents.openings import Opening
+from vulnhunt.agents.texts import render
+from vulnhunt.agents.toolset import offered
+from vulnhunt.method import submissions
+from vulnhunt.method.assignments import (
+    Assignment,
+    Briefing,
+    Criticise,
+    HuntUnits,
+    Reconnoitre,
+    ReviewRecord,
+    Role,
+    UnitBrief,
+    Validate,
+)
+from vulnhunt.method.classes import Library
+from vulnhunt.method.records import Closed
+from vulnhunt.method.submissions import Others, Reject, Suspect, Uphold
+from vulnhunt.models.interface import GatewayMessage, Model
+from vulnhunt.source.interface import Source
+
+_ROOMY_TOKENS = 24_000  # from here on, the prefix can afford text that only some agents of a role will need
+_PACKAGES_MAX = 300
+
+_ROLES: dict[type, tuple[Role, type]] = {
+    Reconnoitre: ("recon", submissions.Recon),
+    HuntUnits: ("hunter", submissions.Hunt),
+    Criticise: ("critic", submissions.Critique),
+    Validate: ("verifier", submissions.Validation),
+    ReviewRecord: ("reviewer", submissions.Review),
+}
+
+
+class _SourceOnlyValidation(Closed, frozen=True):
+    result: Suspect | Reject
+    other_defects: Others = ()
+
+
+class _SourceOnlyReview(Closed, frozen=True):
+    result: Uphold | Suspect | Reject
+    other_defects: Others = ()
+
+
+# With no sandbox nothing can be confirmed, so the schema does not offer it.
+_SOURCE_ONLY: dict[Role, type] = {"verifier": _SourceOnlyValidation, "reviewer": _SourceOnlyReview}
+
+
+class ModelAgent:
+    def __init__(
+        self,
+        model: Model,
+        gateway: Address[GatewayMessage],
+        library: Library,
+        limits: AgentLimits = AgentLimits(),  # noqa: B008 (frozen)
+    ) -> None:
+        self._model = sizing.fitted(model)
+        self._gateway = gateway
+        self._library = library
+        self._limits = limits
+        self._roomy = sizing.room_tokens(self._model) >= _ROOMY_TOKENS
+        self._shared = library.domains[0].classes if self._roomy else ()
+        self._unshared = {key: each for key, each in library.classes.items() if each not in self._shared}
+        self._prefixes: dict[type, tuple[Briefing, Prefix]] = {}
+        self._capacity = sizing.capacity(self._model, limits, self._prefix(HuntUnits, Briefing()).tokens)
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    async def declines(self, source: Source, units: Sequence[UnitBrief]) -> dict[str, str]:
+        return {}
+
+    async def work(self, assignment: Assignment, tools: Tools) -> None:
+        prefix = self._prefix(type(assignment), tools.briefing)
+        conversation = Conversation(self._model, self._gateway, self._limits, tools, prefix)
+        opening = Opening(tools, conversation.reader, conversation.free_bytes)
+        await conversation.run(await opening.of(assignment, self._library, self._unshared), tools.submit)
+
+    def _prefix(self, kind: type, briefing: Briefing) -> Prefix:
+        known = self._prefixes.get(kind)
+        if known and known[0] == briefing:
+            return known[1]
+        role, result = _ROLES[kind]
+        sandbox = briefing.toolchain is not None
+        runs = sandbox and role in ("hunter", "verifier")
+        # The first block is the same in every run, the second within one.
+        instructions = render(
+            role, sandbox=sandbox, library=self._library, classes=self._shared, roomy=self._roomy, limits=self._limits
+        )
+        facts = render("briefing", it=briefing, role=role, packages_max=_PACKAGES_MAX if self._roomy else 30)
+        shown = result if sandbox else _SOURCE_ONLY.get(role, result)
+        prefix = Prefix(tools=offered(shown, runs), system=(instructions, facts), result=result, runs=runs)
+        self._prefixes[kind] = (briefing, prefix)
+        return prefix

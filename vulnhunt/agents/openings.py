@@ -1,0 +1,172 @@
+"""An agent's first message: its assignment, and the source that it would otherwise spend turns fetching."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from vulnhunt.agents import digest, listings
+from vulnhunt.agents.interface import Tools
+from vulnhunt.agents.limits import size
+from vulnhunt.agents.reader import Reader, enclosing
+from vulnhunt.agents.texts import one_line, phrase, render, span
+from vulnhunt.method.assignments import (
+    Assignment,
+    Criticise,
+    HuntUnits,
+    Pointer,
+    Reconnoitre,
+    ReviewRecord,
+    Validate,
+)
+from vulnhunt.method.classes import AttackClass, Library
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.submissions import Claim
+from vulnhunt.method.survey import Range, TargetFile
+
+_MANIFEST = re.compile(
+    r"readme(\.\w+)?|pyproject\.toml|setup\.(py|cfg)|requirements[\w.-]*\.txt|pipfile|package\.json|go\.mod|cargo\.toml"
+    r"|pom\.xml|build\.gradle(\.kts)?|gemfile|composer\.json|[\w.-]+\.csproj|mix\.exs|cmakelists\.txt|makefile"
+    r"|dockerfile|(docker-)?compose\.ya?ml|procfile",
+    re.IGNORECASE,
+)
+_MANIFESTS_MAX = 12
+_MANIFEST_LINES = 80
+_HEAD_LINES = 40
+_SYMBOL_LINES_MAX = 200
+_LIST_BYTES = 12_000
+_POINTER_BYTES = 6_000
+_RECON_SOURCE_BYTES = 48_000
+_LEDGER_BYTES = 60_000
+_CITED_BYTES = 60_000
+_OUTPUT_CHARS = 4_000
+_ROOM = "They are left out for room."
+
+
+class Opening:
+    """Writes one first message within `free_bytes`, keeping part of them for what the agent reads next."""
+
+    def __init__(self, tools: Tools, reader: Reader, free_bytes: int) -> None:
+        self._source = tools.source
+        self._scope = tuple(path.strip("/").removeprefix("./").removesuffix(".") for path in tools.briefing.scope)
+        self._reader = reader
+        self._free = free_bytes
+
+    async def of(self, assignment: Assignment, library: Library, unshared: Mapping[str, AttackClass]) -> str:
+        """`unshared` holds the classes whose text is not in the shared prefix."""
+        match assignment:
+            case Reconnoitre():
+                return await self._recon(assignment)
+            case HuntUnits():
+                return await self._hunt(assignment, library, unshared)
+            case Criticise():
+                return self._critic(assignment)
+            case Validate():
+                artifacts = [
+                    (path, self._output(text, len(assignment.artifacts))) for path, text in assignment.artifacts
+                ]
+                return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment.claim)
+            case ReviewRecord():
+                receipts = [(each, self._output(each.output, 3)) for each in assignment.receipts]
+                return await self._cited(render("review", it=assignment, receipts=receipts), assignment.claim)
+
+    async def question(self, question: str) -> str:
+        return await self._overview(render("question", question=question), "", with_code=True)
+
+    async def _recon(self, it: Reconnoitre) -> str:
+        head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
+        return await self._overview(head, it.path.rstrip("/"), with_code=it.topic != "execution")
+
+    async def _overview(self, head: str, under: str, with_code: bool) -> str:
+        places = (under,) if under else self._scope or ("",)
+        files = self._source.files.values()
+        list_bytes = self._share(_LIST_BYTES, 0.15)
+        lists = render(
+            "overview",
+            files=listings.list_files(self._source, under, list_bytes),
+            entry_points=listings.entry_points(self._source, places, list_bytes),
+        )
+        named = [each for each in files if _MANIFEST.fullmatch(each.path.rpartition("/")[2]) and _is_own(each)]
+        named.sort(key=lambda each: each.path.count("/"))
+        manifests = [Range(each.path, 1, _MANIFEST_LINES) for each in named[:_MANIFESTS_MAX]]
+        code = [each for each in files if each.purpose == "code" and _within(each.path, places)]
+        source_bytes = self._share(_RECON_SOURCE_BYTES, 0.35)
+        choices = [manifests, manifests[:4]]
+        if with_code and sum(each.size for each in code) < source_bytes:
+            choices.insert(0, [*manifests, *(Range(each.path, 1, each.lines) for each in code)])
+        handed = await self._reader.hand(choices, source_bytes)
+        return _joined(head, lists, render("source", text=handed.text, remaining=""))
+
+    async def _hunt(self, it: HuntUnits, library: Library, unshared: Mapping[str, AttackClass]) -> str:
+        ids = dict.fromkeys(unit.attack_class for unit in it.units)
+        files = {each.partition("#")[0] for each in ids}
+        head = render(
+            "hunt",
+            domains=[domain for file, domain in library.companions.items() if file in files],
+            classes=[unshared[each] for each in ids if each in unshared],
+            groups=[(digest.surface(group[0]), group) for group in digest.by_surface(it.units)],
+            skip=self._pointers(it.skip),
+            hints=self._pointers(it.hints),
+            peers=digest.peers(it.peers, self._share(_POINTER_BYTES // 2, 0.03)),
+        )
+        ranges = {each for unit in it.units for each in unit.ranges}
+        return await self._with_source(head, [[*ranges, *self._heads(ranges)], ranges], self._free)
+
+    def _critic(self, it: Criticise) -> str:
+        ledger, shortened = digest.ledger(it.units, self._share(_LEDGER_BYTES, 0.45))
+        owned = {each.path for unit in it.units for each in unit.ranges}
+        unowned = [
+            f"{visible(path)} ({file.lines} lines)"
+            for path, file in self._source.files.items()
+            if file.lines and _is_own(file) and path not in owned and _within(path, self._scope or ("",))
+        ]
+        return render(
+            "criticise",
+            it=it,
+            ledger=ledger,
+            shortened=shortened,
+            candidates=self._pointers(it.candidates),
+            unowned=listings.capped(unowned, self._share(_POINTER_BYTES, 0.05), "Use list_files."),
+        )
+
+    async def _cited(self, head: str, claim: Claim) -> str:
+        def around(lines: int) -> list[Range]:
+            return [Range(cite.file, cite.line - lines, cite.line + lines) for cite in claim.cites]
+
+        found = (enclosing(self._source, cite.file, cite.line) for cite in claim.cites)
+        symbols = [each.range for each in found if each and each.range.lines <= _SYMBOL_LINES_MAX]
+        choices = [[*symbols, *around(15), *self._heads(around(0))], [*symbols, *around(2)], around(2), around(0)]
+        return await self._with_source(head, choices, _CITED_BYTES)
+
+    async def _with_source(self, head: str, choices: Sequence[Iterable[Range]], bytes_max: int) -> str:
+        handed = await self._reader.hand(choices, min(bytes_max, (self._free - size(head)) * 3 // 4))
+        remaining = listings.capped([span(each) for each in handed.remaining], self._share(_POINTER_BYTES, 0.05), _ROOM)
+        return _joined(head, render("source", text=handed.text, remaining=remaining))
+
+    def _heads(self, ranges: Iterable[Range]) -> list[Range]:
+        """What precedes each file's first definition: the imports that say what its names mean."""
+        return [
+            Range(path, 1, min([_HEAD_LINES, *(each.range.first - 1 for each in self._source.symbols(path))]))
+            for path in {each.path for each in ranges}
+        ]
+
+    def _pointers(self, pointers: Iterable[Pointer]) -> str:
+        lines = [f"- {visible(each.file)}:{each.line} {one_line(each.text)[:300]}" for each in pointers]
+        return listings.capped(lines, self._share(_POINTER_BYTES, 0.05), _ROOM)
+
+    def _output(self, text: str, among: int) -> str:
+        half = max(100, self._share(_OUTPUT_CHARS, 0.2 / among) // 2)
+        return text if len(text) <= 2 * half else f"{text[:half]}\n[{len(text) - 2 * half} left out]\n{text[-half:]}"
+
+    def _share(self, bytes_max: int, share: float) -> int:
+        return min(bytes_max, int(self._free * share))
+
+
+def _is_own(file: TargetFile) -> bool:
+    return file.purpose not in ("test", "vendored")
+
+
+def _within(path: str, places: Iterable[str]) -> bool:
+    return any(listings.inside(path, place) for place in places)
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))

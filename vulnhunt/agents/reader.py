@@ -1,0 +1,181 @@
+"""Shows source to a model. A line is asked of `Tools.read`, and so counts as served, only if all of it is shown."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from vulnhunt.agents.interface import ToolError, Tools
+from vulnhunt.agents.limits import size
+from vulnhunt.agents.texts import span
+from vulnhunt.errors import suggestion
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.survey import Range, Symbol
+from vulnhunt.source.interface import Hit, Source
+
+HITS_MAX = 100
+
+_HIT_CHARS_MAX = 400
+_NUMBER_BYTES = 8  # "12345| " and the line's end
+_HEADER_BYTES = 60
+_BREAKS = re.compile("[\r\v\f\x1c-\x1e\x85\u2028\u2029]")  # within a line, these could pass for the start of another
+
+
+class Handed(Struct, frozen=True):
+    text: str
+    remaining: tuple[Range, ...]  # what did not fit
+
+
+def merged(ranges: Iterable[Range], gap: int = 3) -> list[Range]:
+    """Each line once, in order. A gap of a few lines costs less to show than a second header."""
+    result: list[Range] = []
+    for each in sorted(ranges):
+        if result and result[-1].path == each.path and each.first <= result[-1].last + gap + 1:
+            result[-1] = Range(each.path, result[-1].first, max(result[-1].last, each.last))
+        else:
+            result.append(each)
+    return result
+
+
+def enclosing(source: Source, path: str, line: int) -> Symbol | None:
+    return next((each for each in reversed(source.symbols(path)) if each.range.holds(path, line)), None)
+
+
+def plain_path(path: str) -> str:
+    """A path as the snapshot spells it. Models often write the sandbox's spelling, or a leading dot."""
+    path = "" if path in ("/", "/target") else path.removeprefix("/target/").removeprefix("./").rstrip("/")
+    return "" if path == "." else path
+
+
+def no_such_path(source: Source, path: str) -> ToolError:
+    for each in source.manifest.files:
+        if each.skipped and (path == each.path or (each.path.endswith("/") and f"{path}/".startswith(each.path))):
+            return ToolError(f"{visible(path)} was left out of the snapshot: {each.skipped}")
+    if any(name.startswith(f"{path}/") for name in source.files):
+        return ToolError(f"{visible(path)} is a folder. Use list_files.")
+    leaf = path.rpartition("/")[2]
+    near = [name for name in source.files if name.rpartition("/")[2] == leaf][:200] or list(source.files)[:200]
+    return ToolError(f"The target has no {path[:300]!r}. Paths are relative to its root.{suggestion(path, near)}")
+
+
+def folder_or_file(source: Source, path: str) -> str:
+    path = plain_path(path)
+    if path and path not in source.files and not any(name.startswith(f"{path}/") for name in source.files):
+        raise no_such_path(source, path)
+    return path
+
+
+class Reader:
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._source = tools.source
+        self._pieces: dict[tuple[str, int], int] = {}  # how far a line that is shown in pieces has got
+
+    async def hand(self, choices: Sequence[Iterable[Range]], bytes_max: int) -> Handed:
+        """The first of `choices` that fits whole, else as much of the last as does."""
+        ranges: list[Range] = []
+        for choice in choices:
+            ranges = merged(filter(None, map(self._clipped, choice)))
+            if await self._fits(ranges, bytes_max):
+                break
+        parts: list[str] = []
+        remaining: list[Range] = []
+        for each in ranges:
+            last = await self._last_that_fits(each, bytes_max)
+            if last >= each.first:
+                parts.append(await self._serve(Range(each.path, each.first, last)))
+                bytes_max -= size(parts[-1])
+            if last < each.last:
+                remaining.append(Range(each.path, last + 1, each.last))
+        return Handed("\n".join(parts), tuple(remaining))
+
+    async def read_file(self, path: str, first: int, last: int | None, column: int, bytes_max: int) -> str:
+        path = plain_path(path)
+        if path not in self._source.files:
+            raise no_such_path(self._source, path)
+        total = self._source.files[path].lines
+        if total == 0:
+            return f"{visible(path)} is empty."
+        wanted = self._clipped(Range(path, first, last or total))
+        if wanted is None:
+            raise ToolError(f"{visible(path)} has lines 1-{total}, and `last` cannot be before `first`.")
+        end = await self._last_that_fits(wanted, bytes_max)
+        if end < first or column > 1:
+            return await self._piece(path, first, column, bytes_max)
+        text = await self._serve(Range(path, first, end))
+        return text if end == wanted.last else f"{text}\n[Output limit. Continue with first={end + 1}.]"
+
+    async def search(self, pattern: str, under: str, bytes_max: int) -> str:
+        hits = await self._source.search(pattern, folder_or_file(self._source, under), HITS_MAX + 1)
+        parts: list[str] = []
+        place, shown = "", 0
+        for hit in hits[:HITS_MAX]:
+            symbol = enclosing(self._source, hit.path, hit.line)
+            here = f"== {visible(hit.path)}"
+            if symbol:
+                here = f"== {span(symbol.range)} {visible(symbol.name)}"
+            line = (await self._source.lines(hit.path))[hit.line - 1]
+            bytes_max -= size(line[:_HIT_CHARS_MAX]) + _NUMBER_BYTES + (size(here) if here != place else 0)
+            if bytes_max < 0:
+                break
+            if here != place:
+                parts.append(place := here)
+            parts.append(await self._hit(hit, line))
+            shown += 1
+        if shown < len(hits):
+            parts.append(f"[More matches, from {visible(hits[shown].path)} on. Narrow the pattern or the path.]")
+        return "\n".join(parts) or "No line matches."
+
+    async def _hit(self, hit: Hit, line: str) -> str:
+        if len(line) > _HIT_CHARS_MAX:
+            return f"{hit.line}| [a line of {len(line)} characters matches; use read_file to see it]"
+        return _numbered(hit.line, await self._tools.read(Range(hit.path, hit.line, hit.line)))
+
+    async def _piece(self, path: str, number: int, column: int, bytes_max: int) -> str:
+        line = (await self._source.lines(path))[number - 1]
+        start = column - 1
+        piece = line[start : start + bytes_max].encode(errors="replace")[:bytes_max].decode(errors="ignore")
+        end = start + len(piece)
+        if not piece:
+            raise ToolError(f"Line {number} has {len(line)} characters.")
+        seen = self._pieces.get((path, number), 0)
+        if start <= seen:
+            seen = self._pieces[path, number] = max(seen, end)
+        text = f"== {visible(path)}, line {number}, characters {column}-{end} of {len(line)}\n"
+        text += _numbered(number, [piece])
+        if seen < len(line):
+            return f"{text}\n[Not yet read in full. Continue with first={number}, column={seen + 1}.]"
+        await self._tools.read(Range(path, number, number))
+        return text
+
+    async def _serve(self, lines: Range) -> str:
+        header = f"== {span(lines)} of {self._source.files[lines.path].lines}"
+        return f"{header}\n{_numbered(lines.first, await self._tools.read(lines))}"
+
+    def _clipped(self, lines: Range) -> Range | None:
+        file = self._source.files.get(lines.path)
+        first, last = max(lines.first, 1), min(lines.last, file.lines if file else 0)
+        return Range(lines.path, first, last) if first <= last else None
+
+    async def _fits(self, ranges: Sequence[Range], bytes_max: int) -> bool:
+        for each in ranges:
+            lines = (await self._source.lines(each.path))[each.first - 1 : each.last]
+            bytes_max -= sum(map(size, lines)) + _NUMBER_BYTES * len(lines) + _HEADER_BYTES + size(each.path)
+            if bytes_max < 0:
+                return False
+        return True
+
+    async def _last_that_fits(self, wanted: Range, bytes_max: int) -> int:
+        bytes_max -= _HEADER_BYTES + size(wanted.path)
+        if bytes_max <= 0:
+            return wanted.first - 1
+        lines = await self._source.lines(wanted.path)
+        for number in range(wanted.first, wanted.last + 1):
+            bytes_max -= size(lines[number - 1]) + _NUMBER_BYTES
+            if bytes_max < 0:
+                return number - 1
+        return wanted.last
+
+
+def _numbered(first: int, lines: Iterable[str]) -> str:
+    return _BREAKS.sub(" ", "\n".join(f"{number}| {line}" for number, line in enumerate(lines, first)))

@@ -1,0 +1,53 @@
+"""The packaged prompts. Templates are ours; whatever fills them is inserted as text and never evaluated."""
+
+import functools
+import tomllib
+from pathlib import Path
+
+import jinja2
+import msgspec
+
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.survey import Range
+
+_FOLDER = Path(__file__).with_name("prompts")
+
+
+def span(lines: Range) -> str:
+    return f"{visible(lines.path)}:{lines.first}-{lines.last}"
+
+
+def one_line(text: str) -> str:
+    """Others' text on one line, so that it cannot start a heading of the prompt."""
+    return visible(" ".join(text.split()))
+
+
+def _quoted(text: str) -> str:
+    return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters.update(span=span, line=one_line, path=visible, quoted=_quoted, json=_json)
+
+
+def render(name: str, **values: object) -> str:
+    return _TEMPLATES.get_template(f"{name}.md").render(values).strip()
+
+
+@functools.cache
+def _phrases() -> dict[str, dict[str, str]]:
+    return tomllib.loads((_FOLDER / "phrases.toml").read_text(encoding="utf-8"))
+
+
+def phrase(table: str, key: str) -> str:
+    return _phrases()[table][key].strip()
