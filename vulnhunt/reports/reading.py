@@ -2,7 +2,6 @@
 
 import codecs
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,15 +94,10 @@ def load_items(folder: Folder, kind: Format, names: list[str]) -> list[Any]:
     for name in names:
         content = folder.read(name, FILE_BYTES_MAX).removeprefix(codecs.BOM_UTF8)
         parts[name] = folder.decode(name, content)
+        if shape := other_shape(kind, parts[name]):
+            raise FolderError(f"{name}: {shape}")
         if errors := limit_errors(content, kind.limits):
             raise FolderError(f"{name}: {errors[0]}")
-    return valid_items(kind, parts)
-
-
-def valid_items(kind: Format, parts: Mapping[str, Any]) -> list[Any]:
-    for name, part in parts.items():
-        if shape := other_shape(kind, part):
-            raise FolderError(f"{name}: {shape}")
     if errors := kind.whole_errors(parts):
         raise FolderError(*errors)
     return [item for part in parts.values() for item in part]
@@ -113,8 +107,9 @@ def other_shape(kind: Format, document: object) -> str | None:
     """What a file is, if it has the name of this format and is plainly something else."""
     wanted = "finding records" if kind is FINDINGS else "coverage units"
     if not isinstance(document, list):
-        keys = f" with the keys {', '.join(map(quoted, list(document)[:5]))}" if isinstance(document, dict) else ""
-        return f"is in an unrelated format: it holds {quoted(document)}{keys if document else ''}, not an array of {wanted}"
+        keys = ", ".join(map(quoted, list(document)[:5])) if isinstance(document, dict) else ""
+        held = f"an object with the keys {keys}" if keys else quoted(document)
+        return f"is in an unrelated format: it holds {held}, not an array of {wanted}"
     objects = [item for item in document if isinstance(item, dict)]
     if kind is FINDINGS and any("verdict" in item for item in objects):
         if any("fingerprint" in item or "evidence" in item for item in objects):
