@@ -1,0 +1,111 @@
+"""The closing summary of an audit: about one screen, however large the run."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.run import Run
+from vulnhunt.reports.coverage import Coverage
+from vulnhunt.reports.digest import Digest, digest
+from vulnhunt.reports.entries import Entry
+from vulnhunt.reports.wording import ONE_RUN, count, cut, one_line, some
+
+FINDINGS_MAX = 8
+LEADS_MAX = 5
+POINTS_MAX = 3
+CHARACTERS_MAX = 400
+
+_TONES = {"stop": "bold red", "limit": "bold yellow", "plain": "bold"}
+_SEVERITIES = {"critical": "bold red", "high": "red", "medium": "yellow"}
+
+
+def print_summary(run: Run, folder: Path, console: Console) -> None:
+    report = digest(run)
+    sections = [_status(report, console)]
+    if report.ran:
+        sections += [
+            _entries("Confirmed findings", report.findings, FINDINGS_MAX),
+            _entries("Leads (not confirmed)", report.leads, LEADS_MAX),
+            _gaps(report.coverage, console),
+        ]
+    sections.append(_places(report, folder, console))
+    for section in sections:
+        if lines := list(section):
+            # A path must stay on one line to be copied or clicked, so prose is wrapped beforehand.
+            console.print(Text("\n").join([Text(), *lines]), soft_wrap=True)
+
+
+def _status(report: Digest, console: Console) -> Iterator[Text]:
+    yield Text(f"Audit of {_shown(report.metadata.repo)}", "bold")
+    for statement in report.statements:
+        yield from _wrapped(console, statement.text, head=Text(statement.head, _TONES[statement.tone]))
+        for point in statement.points[:POINTS_MAX]:
+            yield from _wrapped(console, point, indent="  - ")
+        yield from _more(len(statement.points) - POINTS_MAX)
+        if statement.advice:
+            yield from _wrapped(console, statement.advice)
+    yield from _wrapped(console, report.posture, head=Text("Result:", "bold"))
+    unchecked = report.metadata.unvalidated
+    for each in unchecked[:POINTS_MAX]:
+        yield Text.assemble(("  unchecked  ", "yellow"), _shown(each.title, 100), _place(f"{each.file}:{each.line}"))
+    yield from _more(len(unchecked) - POINTS_MAX)
+
+
+def _entries(title: str, entries: Sequence[Entry], most: int) -> Iterator[Text]:
+    if not entries:
+        return
+    yield Text(title, "bold")
+    shown = [(entry, "suppressed" if entry.suppressed else entry.severity) for entry in entries[:most]]
+    width = max(len(level) for _, level in shown)
+    for entry, level in shown:
+        yield Text.assemble(
+            f"  {entry.label}  ",
+            (f"{level:{width}}  " if width else "", _SEVERITIES.get(level, "")),
+            _shown(entry.record.title, 100),
+            _place(entry.where),
+        )
+    yield from _more(len(entries) - most)
+
+
+def _gaps(coverage: Coverage, console: Console) -> Iterator[Text]:
+    units = coverage.units
+    blocked = f"; {units.blocked:,} more looked at but not settled" if units.blocked else ""
+    yield Text.assemble(("Not looked at: ", "bold"), f"{units.missed:,} of {count(units.total, 'unit')}{blocked}")
+    for gap in coverage.missed[:POINTS_MAX]:
+        classes = some([name for name, _ in gap.classes], 2)
+        yield from _wrapped(console, f"{cut(gap.reason, 160)} ({classes})", indent=f"  {gap.units:>5,}  ")
+    if rest := sum(gap.units for gap in coverage.missed[POINTS_MAX:]):
+        yield Text(f"  {rest:>5,}  for other reasons, given in the report")
+    yield from _wrapped(console, coverage.files, indent="  ")
+    yield from _wrapped(console, ONE_RUN, indent="  ")
+
+
+def _places(report: Digest, folder: Path, console: Console) -> Iterator[Text]:
+    if report.ran:
+        yield from _wrapped(console, report.spent, head=Text("Spent:", "bold"))
+    yield Text.assemble(("Report: ", "bold"), visible(str(folder / "REPORT.md")))
+    if report.ran:
+        yield Text(f"        {visible(str(folder / 'report.html'))}")
+
+
+def _wrapped(console: Console, text: str, *, head: Text | None = None, indent: str = "") -> Iterator[Text]:
+    whole = Text.assemble(head, " ", _shown(text)) if head else Text(_shown(text))
+    for number, line in enumerate(whole.wrap(console, max(20, min(console.width, 120) - len(indent)))):
+        line.rstrip()
+        yield Text.assemble(" " * len(indent) if number else indent, line)
+
+
+def _more(number: int) -> Iterator[Text]:
+    if number > 0:
+        yield Text(f"  and {number:,} more in the report")
+
+
+def _place(where: str) -> Text:
+    return Text(f"  {visible(where)}", "cyan")
+
+
+def _shown(text: str, most: int = CHARACTERS_MAX) -> str:
+    return cut(one_line(text), most)

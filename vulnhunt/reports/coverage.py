@@ -1,0 +1,177 @@
+"""What a run looked at and what it did not, from its ledger and its files."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from vulnhunt.method.run import FileCoverage, Run
+from vulnhunt.method.units import Unit
+from vulnhunt.reports.wording import count, plain
+
+Outcome: TypeAlias = Literal[
+    "confirmed", "lead", "unchecked", "nothing", "blocked", "missed", "out_of_scope", "not_applicable"
+]
+
+OUTCOMES: dict[Outcome, str] = {
+    "confirmed": "Confirmed finding",
+    "lead": "Lead",
+    "unchecked": "Unchecked candidate",
+    "nothing": "Looked at, nothing found",
+    "blocked": "Looked at, not settled",
+    "missed": "Not looked at",
+    "out_of_scope": "Not looked at: out of scope",
+    "not_applicable": "Does not apply",
+}
+
+# Reasons are often a model's own words, so there can be as many as there are units.
+REASONS_MAX = 20
+
+
+class Tally(Struct, frozen=True, kw_only=True):
+    """Units that apply: each is examined, blocked or not looked at."""
+
+    name: str = ""
+    examined: int
+    blocked: int
+    missed: int
+
+    @property
+    def total(self) -> int:
+        return self.examined + self.blocked + self.missed
+
+
+class Gap(Struct, frozen=True, kw_only=True):
+    """Units left for one reason."""
+
+    reason: str
+    units: int
+    classes: tuple[tuple[str, int], ...]
+    surfaces: tuple[str, ...]
+
+
+class Unread(Struct, frozen=True, kw_only=True):
+    """Files that were not read in full, for one reason."""
+
+    state: str
+    reason: str
+    paths: tuple[str, ...]
+
+
+class Coverage(Struct, frozen=True, kw_only=True):
+    outcomes: tuple[Outcome, ...]  # one for each unit of the ledger
+    counts: tuple[tuple[Outcome, int], ...]
+    units: Tally
+    classes: tuple[Tally, ...]
+    missed: tuple[Gap, ...]
+    blocked: tuple[Gap, ...]
+    files: str  # a sentence
+    unread: tuple[Unread, ...]
+    lines: int
+    lines_read: int
+
+
+def coverage_of(run: Run) -> Coverage:
+    verdicts = {record.fingerprint: record.verdict for record in run.findings}
+    outcomes = tuple(_outcome(unit, verdicts) for unit in run.ledger)
+    pairs = tuple(zip(run.ledger, outcomes, strict=True))
+    by_class: dict[str, list[Outcome]] = defaultdict(list)
+    for unit, outcome in pairs:
+        by_class[unit.attack_class].append(outcome)
+    classes = (_tally(each, name) for name, each in by_class.items())
+    counts = Counter(outcomes)
+    return Coverage(
+        outcomes=outcomes,
+        counts=tuple((outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]),
+        units=_tally(outcomes),
+        classes=tuple(sorted((each for each in classes if each.total), key=lambda each: (-each.total, each.name))),
+        missed=_gaps(unit for unit, outcome in pairs if outcome in ("missed", "out_of_scope")),
+        blocked=_gaps(unit for unit, outcome in pairs if outcome == "blocked"),
+        files=_files(run.files),
+        unread=_unread(run.files),
+        lines=sum(file.lines for file in run.files),
+        lines_read=sum(file.lines_read for file in run.files),
+    )
+
+
+def why_left(unit: Unit) -> str:
+    if unit.unresolved:
+        return plain(unit.unresolved[0])
+    return "Started, but not finished." if unit.status == "in_progress" else "Planned, but not started."
+
+
+def _outcome(unit: Unit, verdicts: Mapping[str, str]) -> Outcome:
+    match unit.status:
+        case "candidate":
+            found = {verdicts.get(fingerprint) for fingerprint in unit.result_fingerprints}
+            if "confirmed" in found:
+                return "confirmed"
+            if "needs_validation" in found:
+                return "lead"
+            return "nothing" if found == {"rejected"} else "unchecked"
+        case "covered":
+            return "nothing"
+        case "blocked" | "out_of_scope" | "not_applicable":
+            return unit.status
+        case _:
+            return "missed"
+
+
+def _tally(outcomes: Sequence[Outcome], name: str = "") -> Tally:
+    counts = Counter(outcomes)
+    return Tally(
+        name=name,
+        examined=counts["confirmed"] + counts["lead"] + counts["unchecked"] + counts["nothing"],
+        blocked=counts["blocked"],
+        missed=counts["missed"] + counts["out_of_scope"],
+    )
+
+
+def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
+    by_reason: dict[str, list[Unit]] = defaultdict(list)
+    for unit in units:
+        by_reason[why_left(unit)].append(unit)
+    # What the owner left out on purpose comes after what the run failed to reach.
+    groups = sorted(by_reason.items(), key=lambda each: (each[1][0].status == "out_of_scope", -len(each[1]), each[0]))
+    if len(groups) > REASONS_MAX:
+        rest = groups[REASONS_MAX - 1 :]
+        others = f"{count(len(rest), 'other reason')}, each given in coverage-ledger.json."
+        groups[REASONS_MAX - 1 :] = [(others, [unit for _, each in rest for unit in each])]
+    return tuple(
+        Gap(
+            reason=reason,
+            units=len(group),
+            classes=tuple(Counter(unit.attack_class for unit in group).most_common()),
+            surfaces=tuple(dict.fromkeys(unit.surface for unit in group)),
+        )
+        for reason, group in groups
+    )
+
+
+def _files(files: Sequence[FileCoverage]) -> str:
+    states = Counter(file.state for file in files)
+    skipped = states.pop("skipped", 0)
+    parts = [f"{states['read']:,} of {count(states.total(), 'file')} read in full"]
+    if states["partly_read"]:
+        parts.append(f"{states['partly_read']:,} in part")
+    if states["not_read"]:
+        parts.append(f"{states['not_read']:,} not at all")
+    more = f"; {count(skipped, 'more file or folder', 'more files or folders')} skipped" if skipped else ""
+    return f"{', '.join(parts)}{more}."
+
+
+def _unread(files: Sequence[FileCoverage]) -> tuple[Unread, ...]:
+    groups = []
+    for state, label in (("not_read", "Not read"), ("partly_read", "Partly read"), ("skipped", "Skipped")):
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for file in files:
+            if file.state == state:
+                # A partly read file's reason tends to count its lines, which would give each a group to itself.
+                by_reason["" if state == "partly_read" else file.reason].append(file.path)
+        ranked = sorted(by_reason.items(), key=lambda each: (-len(each[1]), each[0]))
+        if len(ranked) > REASONS_MAX:
+            rest = [path for _, paths in ranked[REASONS_MAX - 1 :] for path in paths]
+            ranked[REASONS_MAX - 1 :] = [("Other reasons, each given in coverage-files.json.", rest)]
+        groups += [Unread(state=label, reason=plain(reason), paths=tuple(paths)) for reason, paths in ranked]
+    return tuple(groups)

@@ -1,0 +1,216 @@
+"""Everything that is said about a run, decided once. Markdown, HTML and the terminal only lay it out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from vulnhunt.method.run import Alert, Metadata, Run, Usage
+from vulnhunt.reports import wording
+from vulnhunt.reports.coverage import Coverage, coverage_of
+from vulnhunt.reports.entries import Entry, entries_of
+from vulnhunt.reports.wording import count, plain, sentence, some
+
+
+class Statement(Struct, frozen=True):
+    """Something that a reader must know before the results."""
+
+    head: str
+    text: str = ""
+    points: tuple[str, ...] = ()
+    advice: str = ""
+    tone: Literal["stop", "limit", "plain"] = "limit"
+
+
+class Phase(Struct, frozen=True, kw_only=True):
+    name: str
+    model: str
+    agents: int
+    failed: int
+    usage: Usage
+
+
+class Imported(Struct, frozen=True):
+    alert: Alert
+    outcome: str
+    entry: Entry | None
+
+
+class Digest(Struct, frozen=True, kw_only=True):
+    metadata: Metadata
+    ran: bool  # False: there is no result of any kind to show
+    statements: tuple[Statement, ...]
+    posture: str
+    facts: tuple[tuple[str, str], ...]  # (label, value) about the run
+    findings: tuple[Entry, ...]
+    leads: tuple[Entry, ...]
+    rejected: tuple[Entry, ...]
+    coverage: Coverage
+    critic: str
+    earlier: tuple[tuple[str, int], ...]  # units by what earlier runs knew of them
+    hardening: tuple[tuple[str, tuple[str, ...]], ...]  # (note, files)
+    alerts: tuple[Imported, ...]
+    phases: tuple[Phase, ...]
+    total: Phase
+    spent: str
+
+
+def digest(run: Run) -> Digest:
+    metadata, coverage = run.metadata, coverage_of(run)
+    findings, leads, rejected = (entries_of(run, each) for each in ("confirmed", "needs_validation", "rejected"))
+    by_fingerprint = {entry.record.fingerprint: entry for entry in (*findings, *leads, *rejected)}
+    phases = tuple(
+        Phase(name=name, model=each.model, agents=each.agents, failed=each.failed, usage=each.usage)
+        for role, name in wording.PHASES.items()
+        for each in metadata.spending
+        if each.role == role
+    )
+    total = Phase(
+        name="Total",
+        model="",
+        agents=sum(phase.agents for phase in phases),
+        failed=sum(phase.failed for phase in phases),
+        usage=sum((phase.usage for phase in phases), Usage()),
+    )
+    spent = _spent(metadata, total.usage)
+    hardening: dict[str, dict[str, None]] = {}
+    for each in metadata.hardening:
+        hardening.setdefault(each.note, {})[each.file] = None
+    earlier = Counter(wording.EARLIER[unit.prior_status] for unit in run.ledger if unit.prior_status != "none")
+    return Digest(
+        metadata=metadata,
+        ran=metadata.agents_spent > 0,
+        statements=tuple(_statements(metadata)),
+        posture=_posture(metadata, findings, leads, coverage),
+        facts=tuple((label, value) for label, value in _facts(run, spent) if value),
+        findings=findings,
+        leads=leads,
+        rejected=rejected,
+        coverage=coverage,
+        critic=_critic(metadata),
+        earlier=tuple(earlier.most_common()),
+        hardening=tuple((note, tuple(files)) for note, files in hardening.items()),
+        alerts=tuple(_imported(alert, by_fingerprint.get(alert.fingerprint or "")) for alert in metadata.alerts),
+        phases=phases,
+        total=total,
+        spent=spent,
+    )
+
+
+def _statements(metadata: Metadata) -> Iterator[Statement]:
+    ran = metadata.agents_spent > 0
+    if ran and metadata.model == metadata.verifier_model == "builtin":
+        yield Statement(
+            "No model took part.",
+            "The built-in analyst applied fixed rules, which cannot judge what the code is meant to do. "
+            "For a fuller audit, name a --model.",
+        )
+    yield _status(metadata)
+    if ran and metadata.partial and metadata.run_status != "complete":
+        yield Statement("A partial pass.", points=tuple(map(plain, metadata.partial_reasons)))
+    if ran and metadata.no_sandbox:
+        yield Statement(
+            "Source only.",
+            f"No code was run, so nothing could be confirmed and every defect stays a lead. {plain(metadata.no_sandbox)}",
+        )
+    if metadata.notices:
+        yield Statement("Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
+
+
+def _status(metadata: Metadata) -> Statement:
+    cause, advice = wording.ENDINGS[metadata.incomplete_reason] if metadata.incomplete_reason else ("", "")
+    why = f"{cause} {plain(metadata.incomplete_detail)}".strip()
+    if metadata.agents_spent == 0:
+        return Statement("No audit pass ran.", why or "No agent has started.", advice=advice, tone="stop")
+    if metadata.run_status == "in_progress":
+        return Statement("Still in progress.", "Whatever is shown here may change.", tone="stop")
+    if metadata.run_status == "incomplete":
+        return Statement("This audit is incomplete.", why, advice=advice, tone="stop")
+    if metadata.partial:
+        return Statement("Complete, as a partial pass.", points=tuple(map(plain, metadata.partial_reasons)))
+    return Statement(
+        "Complete.", "The run reached its end, and every candidate was checked independently.", tone="plain"
+    )
+
+
+def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entry], coverage: Coverage) -> str:
+    units = coverage.units
+    if metadata.agents_spent == 0 or not (units.examined or findings or leads or metadata.unvalidated):
+        return "Nothing was examined to a conclusion, so this run says nothing about the security of the target."
+    results = []
+    if findings:
+        levels = Counter("suppressed" if entry.suppressed else entry.severity for entry in findings)
+        kinds = ", ".join(f"{number:,} {level}" for level, number in levels.items())
+        results.append(f"{count(len(findings), 'confirmed finding')} ({kinds})")
+    if leads:
+        suppressed = sum(entry.suppressed for entry in leads)
+        results.append(count(len(leads), "lead") + (f" ({suppressed:,} suppressed)" if suppressed else ""))
+    if metadata.unvalidated:
+        results.append(count(len(metadata.unvalidated), "unchecked candidate"))
+    examined = f"{units.examined:,} of {count(units.total, 'unit')}"
+    if not results:
+        rest = " That says nothing about the rest." if units.examined < units.total else ""
+        return f"No finding or lead in the {examined} examined.{rest}"
+    if not findings:
+        results.append("no confirmed finding")
+    listed = f"{', '.join(results[:-1])} and {results[-1]}" if len(results) > 1 else results[0]
+    return f"{listed}, from {examined} examined."
+
+
+def _spent(metadata: Metadata, usage: Usage) -> str:
+    text = count(metadata.agents_spent, "agent")
+    if metadata.budget is not None:
+        text += f" of a budget of {metadata.budget:,}"
+    if metadata.agents_planned:
+        text += f" ({metadata.agents_planned:,} planned, before any candidate)"
+    if tokens := usage.input_tokens + usage.output_tokens:
+        text += f"; {count(tokens, 'token')}; cost {wording.cost(usage)}"
+    if metadata.max_cost_usd is not None:
+        text += f"; ceiling ${metadata.max_cost_usd:,.2f}"
+    return text
+
+
+def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
+    metadata, source = run.metadata, run.metadata.source_ref
+    yield "Target", metadata.target
+    revision = f"commit {source.commit[:12]}" if source.commit else "no commit"
+    yield (
+        "Source",
+        f"{revision}{', with uncommitted changes' * source.dirty}; snapshot {source.snapshot[:12] or 'none'}",
+    )
+    yield "Profile", metadata.profile
+    scope = [
+        some(metadata.scope_paths, 20),
+        metadata.domain and f"the domain {metadata.domain}",
+        metadata.diff and f"the diff {metadata.diff}",
+    ]
+    yield "Scope", "; ".join(filter(None, scope)) or "the whole target"
+    finder, checker = (
+        "the built-in analyst" if model == "builtin" else model for model in (metadata.model, metadata.verifier_model)
+    )
+    yield "Models", finder if finder == checker else f"{finder} to search, {checker} to verify"
+    yield "Spent", spent
+    if toolchain := metadata.toolchain:
+        lacking = f"; left out: {some(toolchain.left_out, 10)}" if toolchain.left_out else ""
+        yield "Sandbox", f"toolchain {toolchain.name}, with no network{lacking}"
+    else:
+        yield "Sandbox", "none; no code was run"
+    yield "Earlier runs", some(metadata.prior_run_paths, 5) or "none used"
+    yield "Added domains", ", ".join(metadata.selected_companion_files)
+    yield "Operator's classes", ", ".join(metadata.operator_class_files)
+    yield "Started", metadata.started_at
+    yield "Ended", metadata.ended_at or ""
+    yield "Run", f"{metadata.run_id}, by vulnhunt {metadata.vulnhunt_version}"
+
+
+def _critic(metadata: Metadata) -> str:
+    waves = count(metadata.waves, "wave")
+    if metadata.coverage_clean:
+        return f"After {waves} of hunting, the final critic asked for no more work. The gaps listed here remain."
+    return f"After {waves} of hunting, no final critic has agreed that the coverage is sufficient."
+
+
+def _imported(alert: Alert, entry: Entry | None) -> Imported:
+    outcome = alert.outcome or (entry.record.verdict if entry else "No verdict, and no reason was recorded.")
+    return Imported(alert, wording.OUTCOMES.get(outcome) or plain(outcome), entry)

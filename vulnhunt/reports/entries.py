@@ -1,0 +1,121 @@
+"""Each record as the reports show it: labelled, joined to its detail, and with its trace laid over the source."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from vulnhunt.method.records import LEVELS, Confirmed, Record
+from vulnhunt.method.run import Detail, Run, Triage
+from vulnhunt.reports.wording import EARLIER, sentence
+
+_LETTERS = {"confirmed": "F", "needs_validation": "L", "rejected": "R"}
+_STEPS = {"entrypoint": "Input arrives", "propagation": "Passed on", "sink": "Takes effect"}
+
+
+class Note(Struct, frozen=True):
+    label: str
+    text: str
+    root_cause: bool = False
+
+
+class SourceLine(Struct, frozen=True):
+    number: int
+    text: str | None  # None when the run kept no excerpt
+    notes: tuple[Note, ...]
+
+
+class Passage(Struct, frozen=True):
+    """Consecutive lines of one file."""
+
+    file: str
+    lines: tuple[SourceLine, ...]
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    label: str  # F1, L2, R3: short, and good for this run only
+    record: Record
+    detail: Detail
+    severity: str  # empty unless confirmed
+    where: str
+    suppressed: bool
+    triage: str
+    earlier: str
+    facts: tuple[tuple[str, str], ...]
+
+    @property
+    def passages(self) -> tuple[Passage, ...]:
+        """The cited lines in their context, in the order that the trace first reaches them."""
+        notes: dict[tuple[str, int], list[Note]] = defaultdict(list)
+        for number, step in enumerate(self.record.trace, 1):
+            notes[step.file, step.line].append(Note(f"{number}. {_STEPS[step.kind]}", step.description))
+        for number, evidence in enumerate(self.record.evidence):
+            cited = notes[evidence.file, evidence.line]
+            if number == 0:
+                cited.append(Note("Root cause", evidence.description, root_cause=True))
+            elif all(note.text != evidence.description for note in cited):
+                cited.append(Note("Evidence", evidence.description))
+        source = {
+            (excerpt.file, number): text
+            for excerpt in self.detail.excerpts
+            for number, text in enumerate(excerpt.lines, excerpt.first)
+        }
+        passages, shown = [], set()
+        for file, line in notes:
+            if (file, line) in shown:
+                continue
+            first = last = line
+            while (file, first - 1) in source and (file, first - 1) not in shown:
+                first -= 1
+            while (file, last + 1) in source and (file, last + 1) not in shown:
+                last += 1
+            places = [(file, number) for number in range(first, last + 1)]
+            shown.update(places)
+            lines = (SourceLine(place[1], source.get(place), tuple(notes.get(place, ()))) for place in places)
+            passages.append(Passage(file, tuple(lines)))
+        return tuple(passages)
+
+
+def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
+    """What still needs attention first, then by severity, then by place."""
+    pairs = [pair for pair in zip(run.findings, run.details, strict=True) if pair[0].verdict == verdict]
+    facts = dict(run.metadata.operator_facts)
+    return tuple(
+        _entry(f"{_LETTERS[verdict]}{number}", record, detail, facts)
+        for number, (record, detail) in enumerate(sorted(pairs, key=_rank), 1)
+    )
+
+
+def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:
+    record, detail = pair
+    level = LEVELS.index(record.severity.overall_severity) if isinstance(record, Confirmed) else 0
+    return _suppressed(detail), -level, record.evidence[0].file, record.evidence[0].line
+
+
+def _suppressed(detail: Detail) -> bool:
+    return detail.triage is not None and detail.triage.suppresses
+
+
+def _entry(label: str, record: Record, detail: Detail, facts: Mapping[str, str]) -> Entry:
+    return Entry(
+        label=label,
+        record=record,
+        detail=detail,
+        severity=record.severity.overall_severity if isinstance(record, Confirmed) else "",
+        where=f"{record.evidence[0].file}:{record.evidence[0].line}",
+        suppressed=_suppressed(detail),
+        triage=_triage(detail.triage) if detail.triage else "",
+        earlier=EARLIER[detail.prior_status],
+        facts=tuple((name, facts.get(name, "Its text is not in this run.")) for name in detail.facts),
+    )
+
+
+def _triage(triage: Triage) -> str:
+    who = f"by {triage.author} on {triage.decided_at[:10]}"
+    reason = sentence(triage.reason)
+    if triage.state == "open":
+        return f"Marked open {who}: {reason}"
+    decision = "a false positive" if triage.state == "false-positive" else "an accepted risk"
+    if triage.reopened:
+        return f"Reopened. {sentence(triage.reopened)} It had been suppressed as {decision} {who}: {reason}"
+    return f"Suppressed as {decision} {who}, {f'until {triage.until}' if triage.until else 'with no expiry'}: {reason}"

@@ -1,0 +1,119 @@
+"""The page's two pictures of coverage: surfaces by attack class, and the tree of files by share read."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from vulnhunt.method.classes import OF_CODE, OF_ENTRY_POINTS, ORDINARY
+from vulnhunt.method.run import FileCoverage
+from vulnhunt.method.units import Unit
+from vulnhunt.reports.coverage import Outcome, why_left
+from vulnhunt.reports.digest import Digest
+from vulnhunt.reports.entries import Entry
+from vulnhunt.reports.wording import EARLIER, cut, sentence
+
+NOTE_CHARACTERS_MAX = 500
+TREE_ROWS_MAX = 4000
+FOLDER_ROWS_MAX = 300
+TREE_DEPTH_MAX = 12
+
+_COLUMNS = {attack.partition("#")[2]: place for place, attack in enumerate((*OF_ENTRY_POINTS, *OF_CODE))}
+_URGENCY: dict[Outcome, int] = {"confirmed": 0, "lead": 1, "unchecked": 1, "missed": 2, "blocked": 2, "nothing": 3}
+
+
+class Mark(Struct, frozen=True):
+    """One unit."""
+
+    outcome: Outcome
+    note: str
+    labels: str  # of its findings and leads, with spaces between
+
+
+class Row(Struct, frozen=True):
+    name: str
+    place: str
+    cells: tuple[tuple[Mark, ...], ...]  # a cell is empty where no unit was planned
+
+
+class Grid(Struct, frozen=True):
+    title: str
+    classes: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+
+class Folder(Struct):
+    name: str
+    lines: int = 0
+    lines_read: int = 0
+    folders: dict[str, "Folder"] = {}
+    files: list[tuple[str, FileCoverage]] = []
+    unlisted: int = 0  # entries that are counted in the lines, but have no row
+
+
+def grids(ledger: Sequence[Unit], report: Digest) -> tuple[Grid, ...]:
+    """One grid for each domain, because their classes together would make too many columns."""
+    entries = {entry.record.fingerprint: entry for entry in (*report.findings, *report.leads, *report.rejected)}
+    domains: dict[str, dict[str, dict[str, list[Mark]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for unit, outcome in zip(ledger, report.coverage.outcomes, strict=True):
+        domain, found, _ = unit.canonical_refs.attack_class.partition("#")
+        surface = f"{unit.surface}, during {unit.lifecycle}" if unit.lifecycle else unit.surface
+        domains[domain if found else ORDINARY][surface][unit.attack_class].append(_mark(unit, outcome, entries))
+    return tuple(_grid(name, domains[name]) for name in sorted(domains, key=lambda name: (name != ORDINARY, name)))
+
+
+def file_tree(files: Sequence[FileCoverage]) -> Folder:
+    root = Folder("")
+    for file in files:
+        *parents, name = file.path.removesuffix("/").split("/", TREE_DEPTH_MAX)
+        chain = [root]
+        for parent in parents:
+            chain.append(chain[-1].folders.setdefault(parent, Folder(parent)))
+        chain[-1].files.append((name + "/" * file.path.endswith("/"), file))
+        for folder in chain:
+            folder.lines += file.lines
+            folder.lines_read += file.lines_read
+    # Rows go to the shallowest folders first, so that a huge target still shows its whole outline.
+    rows, waiting = TREE_ROWS_MAX, deque([root])
+    while waiting:
+        folder = waiting.popleft()
+        entries = len(folder.folders) + len(folder.files)
+        listed = min(entries, rows, FOLDER_ROWS_MAX)
+        folder.folders = dict(sorted(folder.folders.items())[:listed])
+        folder.files = folder.files[: listed - len(folder.folders)]
+        folder.unlisted = entries - listed
+        rows -= listed
+        waiting.extend(folder.folders.values())
+    return root
+
+
+def _grid(domain: str, surfaces: Mapping[str, Mapping[str, Sequence[Mark]]]) -> Grid:
+    names = {name for cells in surfaces.values() for name in cells}
+    classes = tuple(sorted(names, key=lambda name: (_COLUMNS.get(name, len(_COLUMNS)), name)))
+
+    def urgency(surface: str) -> tuple[int, str]:
+        return min(_URGENCY.get(mark.outcome, 4) for marks in surfaces[surface].values() for mark in marks), surface
+
+    rows = []
+    for surface in sorted(surfaces, key=urgency):
+        name, bracket, place = surface.partition(" (")
+        rows.append(
+            Row(name, f"({place}" if bracket else "", tuple(tuple(surfaces[surface].get(each, ())) for each in classes))
+        )
+    title = "" if domain == ORDINARY else domain.removesuffix(".md").replace("-", " ").capitalize()
+    return Grid(title, classes, tuple(rows))
+
+
+def _mark(unit: Unit, outcome: Outcome, entries: Mapping[str, Entry]) -> Mark:
+    found = [entries[fingerprint] for fingerprint in unit.result_fingerprints if fingerprint in entries]
+    if found:
+        note = " ".join(f"{entry.label}: {sentence(entry.record.title)}" for entry in found)
+    elif unit.status == "covered":
+        note = " ".join(sentence(check.result) for check in unit.local_checks[:3])
+    elif unit.status == "candidate":
+        note = "A hunter reported something here, and it has no independent verdict."
+    else:
+        note = why_left(unit)
+    earlier = sentence(EARLIER[unit.prior_status])
+    note = f"{cut(note, NOTE_CHARACTERS_MAX)} Trust boundary: {sentence(unit.boundary)} {earlier}".strip()
+    return Mark(outcome, note, " ".join(entry.label for entry in found))

@@ -1,0 +1,32 @@
+"""What the templates of every format share."""
+
+from collections.abc import Callable
+
+import jinja2
+
+from vulnhunt.reports import coverage, wording
+
+
+def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> jinja2.Environment:
+    """`finalize` sees every value that a template writes, so that none can be forgotten."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=autoescape,
+        finalize=finalize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters.update(
+        counted=wording.count,
+        cost=wording.cost,
+        ending=wording.ending,
+        output=wording.output,
+        number="{:,}".format,
+        percent=wording.percent,
+        plain=wording.plain,
+        some=wording.some,
+    )
+    templates.globals.update(ONE_RUN=wording.ONE_RUN, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS)
+    return templates

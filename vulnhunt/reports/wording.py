@@ -1,0 +1,175 @@
+"""The method's codes and numbers in words that a repository's owner would use."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sandbox.interface import Receipt, Reproduction
+from vulnhunt.method.assignments import Role
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.run import Reason, Usage
+from vulnhunt.method.units import PriorStatus
+
+
+class Ending(NamedTuple):
+    cause: str
+    advice: str
+
+
+ENDINGS: dict[Reason, Ending] = {
+    "budget_cannot_fund_reconnaissance_and_reserves": Ending(
+        "The budget is too small to pay for reconnaissance, the critics and one verifier.",
+        "Run again with a larger --budget. vulnhunt plan shows what this target needs.",
+    ),
+    "budget_cannot_reserve_critics_and_validation": Ending(
+        "The budget could not pay for more hunting and still pay for checking the results.",
+        "Run again with a larger --budget or a narrower --scope. A later run starts with what this one left.",
+    ),
+    "critic_budget_exhausted": Ending(
+        "The budget ran out before a critic could check the coverage for gaps.",
+        "Run again with a larger --budget.",
+    ),
+    "validation_budget_exhausted": Ending(
+        "The budget ran out before every candidate had been checked.",
+        "Read the unchecked candidates yourself, or run again with a larger --budget.",
+    ),
+    "cost_ceiling_reached": Ending(
+        "The cost ceiling was reached.",
+        "Run again with a higher --max-cost or a narrower --scope. A later run starts with what this one left.",
+    ),
+    "wave_cap_reached": Ending(
+        "The limit on waves of hunting was reached with work still to do.",
+        "Run again: a later run starts with what this one left.",
+    ),
+    "nothing_examined": Ending(
+        "Nothing in scope was examined.",
+        "Check the target and --scope. For a language that the built-in analyst has no rules for, name a --model.",
+    ),
+    "model_unavailable": Ending(
+        "A model could not be used.",
+        "Check the model's name, address and key with vulnhunt doctor, then run again.",
+    ),
+    "agent_failures": Ending(
+        "Some work was lost to refusals, timeouts or malformed answers.",
+        "Run again. If the same work fails, try another --model.",
+    ),
+    "cancelled": Ending("The run was cancelled.", "Run again: a later run starts with what this one left."),
+    "internal_error": Ending(
+        "vulnhunt itself failed.",
+        "Run again. If it fails the same way, report it as a bug with run-metadata.json.",
+    ),
+}
+
+_REASONS: dict[str, str] = {
+    **{code: each.cause for code, each in ENDINGS.items()},
+    "budget_cannot_reserve_critics_and_validation": "The budget did not reach this far.",
+    "validation_budget_exhausted": "The budget ran out while candidates were being checked.",
+    "quick_profile_final_critic": "The critic asked for this after the quick profile's only wave.",
+}
+
+PHASES: dict[Role, str] = {
+    "recon": "Reconnaissance",
+    "hunter": "Hunting",
+    "critic": "Coverage critics",
+    "verifier": "Validation",
+    "reviewer": "Record verification",
+}
+
+EARLIER: dict[PriorStatus, str] = {
+    "none": "",
+    "new": "New since the earlier runs",
+    "prior_confirmed_same_source": "Confirmed earlier; the source is unchanged",
+    "prior_confirmed_changed_source": "Confirmed earlier; the source has changed",
+    "prior_needs_validation": "A lead in an earlier run",
+    "prior_deferred": "Not reached by an earlier run",
+    "prior_blocked": "Left unsettled by an earlier run",
+    "prior_out_of_scope": "Outside an earlier run's scope",
+    "prior_covered_same_source": "Nothing found earlier; the source is unchanged",
+    "prior_covered_changed_source": "Nothing found earlier; the source has changed",
+    "prior_rejected_claim_changed": "Rejected earlier; the claim or its source has changed",
+}
+
+TRIALS = {
+    "benign": "Harmless input",
+    "hostile": "Hostile input",
+    "emptied": "Hostile input, with the traced files emptied",
+}
+
+OUTCOMES = {"confirmed": "Confirmed.", "needs_validation": "A lead.", "rejected": "Disproved."}
+
+ONE_RUN = "One run does not exhaust a target: a later run can find what this one missed, even where it looked."
+
+OUTPUT_CHARACTERS_MAX = 3000
+
+_CODE = re.compile(r"[a-z]+(?:_[a-z]+)+")
+_LINE_BREAK = re.compile(r"\r?\n")
+
+
+def plain(reason: str) -> str:
+    """A reason as a sentence, be it a bare code, a code with a detail after a colon, or words already."""
+    code, _, detail = reason.strip().partition(": ")
+    if code in _REASONS:
+        return f"{_REASONS[code]} {sentence(detail)}".strip()
+    return sentence(reason.replace("_", " ") if _CODE.fullmatch(reason) else reason)
+
+
+def sentence(text: str) -> str:
+    text = text.strip()
+    first = text.partition(" ")[0]
+    # A first word such as app.py, or our own name, keeps its case.
+    if first.isalpha() and first.islower() and first != "vulnhunt":
+        text = text[0].upper() + text[1:]
+    return text if not text or text[-1] in ".!?" else f"{text}."
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(names: Sequence[str], most: int) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1].rstrip()}…"
+
+
+def percent(part: int, whole: int) -> str:
+    """Rounded down, so that only everything is 100%."""
+    share = 100 * part // whole if whole else 0
+    return "<1%" if part and not share else f"{share}%"
+
+
+def cost(usage: Usage) -> str:
+    if usage.unpriced and not usage.cost_microusd:
+        return "unpriced"
+    amount = "<$0.01" if 0 < usage.cost_microusd < 10_000 else f"${usage.cost_microusd / 1e6:,.2f}"
+    marks = ["estimated"] * usage.estimated + ["partly unpriced, so too low"] * usage.unpriced
+    return f"{amount} ({'; '.join(marks)})" if marks else amount
+
+
+def ending(receipt: Receipt) -> str:
+    return f"exit status {receipt.exit_status}" if receipt.ending == "exited" else receipt.ending.replace("_", " ")
+
+
+def output(receipt: Receipt, reproduction: Reproduction | None) -> str:
+    """A trial's output. Of a long one, the part around the proof."""
+    proof = receipt.output.find(reproduction.failure_text) if reproduction else 0
+    start = max(0, min(proof - OUTPUT_CHARACTERS_MAX // 2, len(receipt.output) - OUTPUT_CHARACTERS_MAX))
+    end = start + OUTPUT_CHARACTERS_MAX
+    before = "[earlier output is in the receipt]\n" if start else ""
+    after = "\n[later output is in the receipt]" if end < len(receipt.output) else ""
+    capped = "\n[the sandbox cut the output short]" if receipt.truncated else ""
+    return f"{before}{receipt.output[start:end]}{after}{capped}" or "[no output]"
+
+
+def one_line(text: str) -> str:
+    return visible(" ".join(text.split()))
+
+
+def many_lines(text: str) -> str:
+    """Line breaks and tabs stay; every other hidden character is spelled out."""
+    if text.isascii() and text.isprintable():
+        return text
+    return "\n".join("\t".join(map(visible, line.split("\t"))) for line in _LINE_BREAK.split(text))
