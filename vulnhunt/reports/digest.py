@@ -10,6 +10,7 @@ from vulnhunt.method.run import Alert, Metadata, Run, Usage
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
 from vulnhunt.reports.entries import Entry, entries_of
+from vulnhunt.reports.layout import FINDINGS, LEDGER, count_parts
 from vulnhunt.reports.wording import count, plain, sentence, some
 
 
@@ -112,7 +113,7 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     if ran and metadata.no_sandbox:
         yield Statement(
             "Source only.",
-            f"No code was run, so nothing could be confirmed and every defect stays a lead. {plain(metadata.no_sandbox)}",
+            f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}",
         )
     if metadata.notices:
         yield Statement("Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
@@ -199,6 +200,10 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     yield "Earlier runs", some(metadata.prior_run_paths, 5) or "none used"
     yield "Added domains", ", ".join(metadata.selected_companion_files)
     yield "Operator's classes", ", ".join(metadata.operator_class_files)
+    for kind, parts in zip((FINDINGS, LEDGER), count_parts(run), strict=True):
+        if parts > 1:
+            rest = kind.name(2) if parts == 2 else f"{kind.name(2)} to {kind.name(parts)}"
+            yield "Split file", f"{kind.name()} goes on in {rest}: read all {parts:,} parts"
     yield "Started", metadata.started_at
     yield "Ended", metadata.ended_at or ""
     yield "Run", f"{metadata.run_id}, by vulnhunt {metadata.vulnhunt_version}"
