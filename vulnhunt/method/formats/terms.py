@@ -77,6 +77,8 @@ def visible(text: str) -> str:
 
 def as_text(text: str) -> str:
     """Return a label for `text` that passes `is_text`. Distinct texts give distinct labels."""
+    if is_text(text) and _is_clean(text.replace("\n", " ").replace("\t", " ")):
+        return text
     return _as_label(text, TEXT_UNITS)
 
 
