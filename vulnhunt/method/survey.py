@@ -46,6 +46,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     base: str
     changed: tuple[Range, ...]  # in the snapshot's lines; a deletion marks the lines beside it
     deleted: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()  # changed, but no agent can read them: a gap to disclose
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -64,7 +65,11 @@ class Symbol(Struct, frozen=True, kw_only=True):
 
 
 class EntryPoint(Struct, frozen=True, kw_only=True):
-    """Where outside input arrives. `symbol` does not depend on line numbers, and is unique within its file."""
+    """Where outside input arrives. `symbol` does not depend on line numbers, and is unique within its file.
+
+    The second handler of one name in a file is `name#2`. An HTTP route starts with a slash, Django's too; one that
+    is a regular expression has lost its `^` and `$`; one that is computed at run time is "". No methods means any.
+    """
 
     kind: EntryKind
     framework: str
@@ -73,6 +78,7 @@ class EntryPoint(Struct, frozen=True, kw_only=True):
     route: str = ""  # as the framework spells it, with any prefix that could be resolved
     methods: tuple[str, ...] = ()
     guards: tuple[str, ...] = ()  # decorators, middleware or dependencies that check who is calling
+    other_routes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # further (route, methods) of the same handler
 
 
 class Secret(Struct, frozen=True, kw_only=True):
