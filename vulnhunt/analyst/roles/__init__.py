@@ -1,0 +1,1 @@
+"""How the analyst fills each role of an audit."""

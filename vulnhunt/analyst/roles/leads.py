@@ -1,0 +1,70 @@
+"""The leads of one analysis, by place, and how a lead becomes a claim."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+
+from vulnhunt.agents.interface import Tools
+from vulnhunt.analyst.interface import Analysis, Lead, Place
+from vulnhunt.analyst.proof.wording import LINE_MAX, cut
+from vulnhunt.method.assignments import UnitBrief
+from vulnhunt.method.submissions import Cite, Claim
+from vulnhunt.method.survey import Range
+from vulnhunt.source.interface import Source
+
+_TRACE_MAX = 40
+
+
+class Leads:
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.all = analysis.leads
+        self.skipped = dict(analysis.skipped)
+        places = defaultdict(set)
+        for index, lead in enumerate(self.all):
+            for place in (lead.root_cause, *lead.trace):
+                places[place.file].add((place.line, index))
+        self._places = {path: sorted(found) for path, found in places.items()}
+
+    def through(self, ranges: Iterable[Range]) -> list[Lead]:
+        """The leads with a root cause or a step in these lines."""
+        indexes: set[int] = set()
+        for each in ranges:
+            places = self._places.get(each.path, [])
+            held = places[bisect_left(places, (each.first, 0)) : bisect_left(places, (each.last + 1, 0))]
+            indexes.update(index for _, index in held)
+        return [self.all[index] for index in sorted(indexes)]
+
+    def of_unit(self, unit: UnitBrief) -> list[Lead]:
+        return [lead for lead in self.through(unit.ranges) if lead.attack_class == unit.attack_class]
+
+    def rules_for(self, source: Source, unit: UnitBrief) -> tuple[str, ...]:
+        """The rules of the unit's class that ran on every one of its files."""
+        rules = [self.analysis.rules_for(unit.attack_class, language) for language in languages(source, unit)]
+        return tuple(dict.fromkeys(rule for rule in rules[0] if all(rule in each for each in rules))) if rules else ()
+
+
+def languages(source: Source, unit: UnitBrief) -> list[str]:
+    return sorted({source.files[each.path].language for each in unit.ranges if each.path in source.files})
+
+
+async def claim_of(lead: Lead, tools: Tools) -> Claim:
+    """Every line that it cites is served on the way."""
+    trace = lead.trace if len(lead.trace) <= _TRACE_MAX else (*lead.trace[: _TRACE_MAX - 1], lead.trace[-1])
+    return Claim(
+        title=cut(lead.title, 200),
+        description=cut(lead.description, 8000),
+        cwe=lead.cwe,
+        attacker=cut(lead.attacker),
+        affected=cut(lead.affected),
+        root_cause=await _cite(lead.root_cause, tools),
+        trace=tuple([await _cite(place, tools) for place in trace]),
+    )
+
+
+async def _cite(place: Place, tools: Tools) -> Cite:
+    quote = "".join(await tools.read(Range(place.file, place.line, place.line))).strip()
+    if len(quote) > LINE_MAX:
+        # Cut anywhere else, a secret might be halved, and half of one is not recognised for masking.
+        quote = quote[:4]
+    return Cite(place.file, place.line, quote, cut(place.description))
