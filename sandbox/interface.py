@@ -116,6 +116,20 @@ class Prepare(Request[Toolchain], frozen=True, kw_only=True):
     toolchain: str | None = None
 
 
+class Control(Struct, frozen=True):
+    """One control, and what was seen when it was tried."""
+
+    name: str
+    enforced: bool
+    evidence: str
+
+
+class Check(Request[tuple[Control, ...]], frozen=True, kw_only=True):
+    """Try every control afresh. One that is not enforced is in the answer; only an unusable engine is an error."""
+
+    toolchain: str | None = None
+
+
 class Write(Request[None], frozen=True):
     lease: Lease
     file: File
@@ -146,4 +160,4 @@ class Release(Request[None], frozen=True):
     lease: Lease
 
 
-BrokerMessage: TypeAlias = Prepare | Write | Execute | Replay | Release
+BrokerMessage: TypeAlias = Prepare | Check | Write | Execute | Replay | Release

@@ -1,0 +1,118 @@
+"""Proof that each control has its effect, from one throwaway container.
+
+Its limits are small, so that passing them takes milliseconds and is harmless where one is not enforced. They are asked
+for in the same way as the real ones, which `Engine.start` compares with Docker's record for every container.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+
+import anyio
+from msgspec.structs import replace
+
+from sandbox.commands import command
+from sandbox.docker.container import Box
+from sandbox.engine import FLOOD_FACTOR, SCRATCH, Kit, Spec
+from sandbox.interface import Control, Execution, Limits, SandboxError
+
+_PROBE = files(__package__).joinpath("probe.sh").read_text()
+_PIECE = 256 << 10
+SMALL = Limits(
+    cpus=0.8,
+    memory_bytes=24 << 20,
+    processes=24,
+    file_bytes=2 * _PIECE,
+    open_files=64,
+    scratch_bytes=3 * _PIECE,
+    scratch_files=32,
+    output_bytes=1024,
+)
+_SHELL_VARIABLES = {"PWD", "SHLVL", "_"}
+_WALL_CLOCK_S = 0.25
+
+
+async def prove(start: Callable[[Spec], Awaitable[Box]], kit: Kit, limits: Limits, folder: Path) -> tuple[Control, ...]:
+    target = anyio.Path(folder / "target")
+    await target.mkdir()
+    await target.chmod(0o777)  # so that nothing but the mount can stop a write
+    spec = Spec(kit=kit, limits=SMALL, target=str(target), artifacts=str(folder / "artifacts"))
+    box = await start(spec)
+    try:
+
+        async def run(script: str, *arguments: object, timeout_s: float = 30) -> Execution:
+            return await box.run(command(kit, ("sh", "-c", script, "sh", *map(str, arguments)), timeout_s))
+
+        probe = await run(_PROBE, 2 * SMALL.file_bytes, _PIECE, 6, 2 * SMALL.scratch_files, SMALL.open_files + 1)
+        seen: defaultdict[str, list[str]] = defaultdict(list)
+        for line in probe.stdout.decode(errors="replace").splitlines():
+            key, _, value = line.partition(" ")
+            seen[key].append(value)
+        if not seen["done"]:
+            raise SandboxError(f"the check did not finish ({probe.ending}): a toolchain needs sh, env and coreutils")
+        allowed = {name for name, _ in command(kit, ("sh",), 1).env} | _SHELL_VARIABLES
+        controls = [*_isolation(seen, allowed), *_storage(seen, box), await _promotion(box)]
+        return (*controls, *await _exhaustion(run, box))
+    finally:
+        await box.remove()
+
+
+def _isolation(seen: dict[str, list[str]], allowed: set[str]) -> Iterator[Control]:
+    def listed(values: Iterable[str]) -> str:
+        return ", ".join(sorted(values)) or "none"
+
+    yield Control("network", seen["interface"] == ["lo"], f"interfaces up: {listed(seen['interface'])}")
+    extra = set(seen["variable"]) - allowed
+    yield Control("environment", bool(seen["variable"]) and not extra, f"variables off the allowlist: {listed(extra)}")
+    wrote = bool(seen["wrote"])
+    yield Control("read-only target", not wrote, f"a write to /target was {'accepted' if wrote else 'refused'}")
+    # Creating a message queue is stopped by a limit of zero bytes.
+    writable = set(seen["writable"]) - {"/dev/mqueue"}
+    writable |= {path for path in seen["rw"] if path.split("/")[1] not in ("dev", "proc", "sys", "target")}
+    yield Control("read-only root", writable - {"/target"} == {SCRATCH, "/tmp"}, f"writable: {listed(writable)}")
+    ids = seen["Uid"] + seen["Gid"]
+    yield Control("not root", len(ids) == 2 and "0" not in ids, f"user and group: {':'.join(ids)}")
+    capabilities = set(seen["CapEff"] + seen["CapBnd"])
+    yield Control("capabilities", capabilities == {"0" * 16}, f"held or obtainable: {listed(capabilities)}")
+    yield Control("no new privileges", seen["NoNewPrivs"] == ["1"], f"NoNewPrivs: {listed(seen['NoNewPrivs'])}")
+    yield Control("system call filter", seen["Seccomp"] == ["2"], f"seccomp mode: {listed(seen['Seccomp'])}")
+    alone = len(seen["process"]) <= 3 and not seen["warden"]
+    reach = "open" if seen["warden"] else "closed"
+    yield Control("process isolation", alone, f"{len(seen['process'])} processes in sight; the first is {reach} to it")
+
+
+def _storage(seen: dict[str, list[str]], box: Box) -> Iterator[Control]:
+    size, pieces, count = (int("".join(seen[key]).strip() or -1) for key in ("file_bytes", "pieces", "files"))
+    yield Control("file size", size == SMALL.file_bytes, f"a file stopped at {size} bytes; limit {SMALL.file_bytes}")
+    held, limit = pieces * _PIECE, SMALL.scratch_bytes
+    yield Control("disk space", 0 < held <= limit, f"scratch took {held} bytes; limit {limit}")
+    limit = SMALL.scratch_files
+    yield Control("file count", 0 < count <= limit, f"scratch took {count} files; limit {limit}")
+    fixed = seen["descriptors"] == [str(SMALL.open_files)]
+    yield Control("open files", fixed, f"{seen['descriptors'][-1]}, and {'cannot' if fixed else 'can'} be raised")
+
+
+async def _promotion(box: Box) -> Control:
+    promoted, refused = await box.promote(("kept", "link"))
+    right = [file.path for file in promoted] == ["kept"] and [path for path, _ in refused] == ["link"]
+    return Control("promotion", right, "a file was copied out and a link refused" if right else f"refused: {refused}")
+
+
+async def _exhaustion(run: Callable[..., Awaitable[Execution]], box: Box) -> list[Control]:
+    hog = await run('dd if=/dev/zero of=/dev/null count=1 bs="$1"', 2 * SMALL.memory_bytes)
+    # One command serves two controls: it leaves processes behind as it meets their limit, and then floods.
+    forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 20 & n=$((n + 1)); done)', 2 * SMALL.processes)
+    left = box.window.counter("processes")
+    flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
+    spin = "n=0; while [ $n -lt 5000000 ]; do n=$((n + 1)); done"
+    busy = await run(f"({spin}) & ({spin}) & wait", timeout_s=_WALL_CLOCK_S)
+    throttled = box.window.counter("throttled") or 0
+    return [
+        Control("memory", hog.ending == "out_of_memory", f"taking twice the limit ended as {hog.ending}"),
+        Control("processes", forks.ending == "process_limit", f"starting twice the limit ended as {forks.ending}"),
+        Control("no survivors", left == 1, "none outlived its command" if left == 1 else f"process count: {left}"),
+        Control("output", flood.ending == "output_limit", f"printing twice the limit ended as {flood.ending}"),
+        Control("cpu", throttled > 0, f"a busy loop was throttled {throttled} times"),
+        Control("wall clock", busy.ending == "timeout", f"a busy loop given {_WALL_CLOCK_S} s ended as {busy.ending}"),
+    ]

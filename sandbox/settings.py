@@ -1,0 +1,23 @@
+"""The `[sandbox]` table of the configuration."""
+
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct
+
+from sandbox.interface import Limits
+
+HOST = "host"
+
+_Positive: TypeAlias = Annotated[int, Meta(gt=0)]
+_Address: TypeAlias = Annotated[str, Meta(pattern="^(https?|file)://")]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    limits: Limits = Limits()
+    toolchain: Annotated[str, Meta(min_length=1)] = HOST  # for targets that `sandbox build` has not prepared
+    commands_max: _Positive | None = None  # running at once; by default, from the host's CPUs and memory
+    containers_max: _Positive | None = None  # held by leases at once; by default, from its memory
+    artifact_bytes: _Positive = 4 << 20  # one promoted file
+    artifacts_total_bytes: _Positive = 16 << 20  # all that one container promotes
+    package_index: _Address | None = None  # by default, the one that the operator's pip uses
+    npm_registry: _Address | None = None  # by default, the one that the operator's npm uses
