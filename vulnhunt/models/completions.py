@@ -67,7 +67,8 @@ class _Reader(Reader):
             if reason := choice.get("finish_reason"):
                 self._finish(reason, choice.get("native_finish_reason"))
 
-    feed_whole = feed
+    def feed_whole(self, document: Json) -> None:
+        self.feed(document)
 
     def _take(self, delta: Json) -> None:
         for key in ("content", "refusal", *_REASONING):

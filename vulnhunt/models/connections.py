@@ -49,7 +49,7 @@ class Connections:
                 if not response.is_closed:
                     with anyio.move_on_after(1, shield=True):
                         await response.aclose()
-        except (httpx.HTTPError, ssl.SSLError) as error:
+        except (httpx.HTTPError, OSError, anyio.BrokenResourceError, anyio.EndOfStream) as error:
             raise TransportError(str(error) or type(error).__name__, sent=not isinstance(error, _UNSENT)) from None
         finally:
             self._idle[url].append(pool)

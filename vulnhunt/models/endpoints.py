@@ -5,10 +5,12 @@ import re
 import stat
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from vulnhunt import __version__
 from vulnhunt.errors import InputError
 from vulnhunt.models import messages
-from vulnhunt.models.interface import Model
+from vulnhunt.models.interface import Model, ModelTurn
 from vulnhunt.models.protocols import WIRES
 from vulnhunt.models.specs import check_url
 
@@ -23,7 +25,9 @@ _KEY_VARIABLES = {
 }
 _OPENAI_HEADERS = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 _HEADER_VALUE = re.compile(r"[!-~]{1,16384}")
-_SECRET_CHARS_MIN = 8  # anything shorter is a placeholder such as "none", and hiding it would mangle ordinary words
+# A short key is a placeholder such as "x" or "password". Hiding it mangles words, which matters more in a tool call.
+_SECRET_CHARS_MIN = 6
+_REAL_KEY_CHARS_MIN = 16
 _DETAIL_CHARS_MAX = 600
 
 
@@ -52,12 +56,19 @@ class Endpoint:
     def key_hint(self) -> str:
         return f"Check the key in {self.key_source}." if self._key else f"No key was sent: set {self.key_source}."
 
-    def without_key(self, text: str) -> str:
+    def without_key(self, turn: ModelTurn) -> ModelTurn:
+        """Transcripts and reports are made of text and calls. `raw` only goes back to the server that sent it."""
+        if len(self._key) < _REAL_KEY_CHARS_MIN or self._key.encode() not in turn.raw:
+            return turn
+        calls = tuple(replace(call, arguments=self._hide(call.arguments)) for call in turn.calls)
+        return replace(turn, text=self._hide(turn.text), calls=calls)
+
+    def _hide(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _SECRET_CHARS_MIN else text
 
     def fit_to_show(self, detail: str) -> str:
         """One short, printable line without the key, which servers do quote back."""
-        line = " ".join(self.without_key(detail)[: 4 * _DETAIL_CHARS_MAX].split())
+        line = " ".join(self._hide(detail)[: 4 * _DETAIL_CHARS_MAX].split())
         line = "".join(character if character.isprintable() else "?" for character in line)
         return line if len(line) <= _DETAIL_CHARS_MAX else f"{line[:_DETAIL_CHARS_MAX]}..."
 

@@ -58,11 +58,11 @@ class Exchange:
             if not reader.ended:
                 return self._broken(f"the connection broke: {error}")
         except StreamError as error:
-            rejection = classify(200, {}, orjson.dumps(error.document))
+            rejection = classify(200, {}, error.body)
             if not reader.began and reader.usage is None:
                 return rejection
             if rejection.kind == "refused" or rejection.kind == "overflow":
-                reader.stop = rejection.kind, _mid_reply(rejection)
+                reader.stop = rejection.kind, rejection.explanation
             return self._broken(rejection.detail)
         except _Broken as error:
             return self._broken(str(error))
@@ -124,8 +124,10 @@ class Exchange:
             turn = reader.turn()
         except _MALFORMED:
             return self._broken(self._off_protocol())
-        usage = reader.usage or self._estimate(math.ceil(len(turn.raw) / BYTES_PER_TOKEN))
-        return Reply(turn, priced(self._model, usage))
+        usage = reader.usage
+        if usage is None or (not usage.output_tokens and (turn.text or turn.calls)):
+            usage = self._estimate(math.ceil(len(turn.raw) / BYTES_PER_TOKEN))
+        return Reply(self._endpoint.without_key(turn), priced(self._model, usage))
 
     def _broken(self, detail: str) -> Failure:
         """Reasoning is billed unseen, so a reply that was never counted is taken at the output limit."""
@@ -135,10 +137,6 @@ class Exchange:
     def _estimate(self, output_tokens: int) -> Usage:
         known = self._reader.usage or Usage(requests=1, input_tokens=estimate_tokens(self._prompt))
         return replace(known, output_tokens=min(output_tokens, self._model.output_tokens), estimated=True)
-
-
-def _mid_reply(rejection: Rejection) -> str:
-    return f"the model refused: {rejection.detail}" if rejection.kind == "refused" else rejection.detail
 
 
 async def _rejection(response: Response) -> Rejection:

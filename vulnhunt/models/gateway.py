@@ -1,7 +1,9 @@
 """The actor through which every model request goes. It alone holds keys and connections, and it decides on retries."""
 
 import logging
+import math
 from collections.abc import Hashable
+from typing import Final
 
 import anyio
 from msgspec.structs import replace
@@ -24,6 +26,7 @@ from vulnhunt.models.interface import (
 )
 from vulnhunt.models.lane import Attempt, Lane, backoff_s
 from vulnhunt.models.rejections import Rejection
+from vulnhunt.models.specs import describe
 from vulnhunt.models.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -41,7 +44,6 @@ PING = Prompt(
 )
 PREFLIGHT_OUTPUT_TOKENS = 32
 SERVER_ERRORS_MAX = 4  # for one request
-UNREACHABLE_MAX = 6  # in a row, for the model; a server that has never answered gets half as many
 REJECTIONS_MAX = 20  # for one request, while others get through
 
 
@@ -84,13 +86,10 @@ class Gateway:
 
     async def _preflight(self, model: Model) -> Failure | None:
         small = replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
-        for _ in range(2):
+        outcome = await self._complete(small, PING, "preflight")
+        if isinstance(outcome, Failure) and outcome.kind == "interrupted":
             outcome = await self._complete(small, PING, "preflight")
-            if isinstance(outcome, Reply) or outcome.kind in ("truncated", "refused"):
-                return None
-            if outcome.kind != "interrupted":
-                break
-        return outcome
+        return None if isinstance(outcome, Reply) or outcome.kind in ("truncated", "refused") else outcome
 
     async def _complete(self, model: Model, prompt: Prompt, group: str) -> Reply | Failure:
         try:
@@ -117,6 +116,8 @@ class Gateway:
             attempt = await lane.admit(verdicts_seen, model.timeout_s)
             if isinstance(attempt, Failure):
                 return attempt
+            if not lane.takes_boundaries:
+                model = replace(model, cache_boundaries=False)
             try:
                 outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._transport())
             finally:
@@ -125,54 +126,60 @@ class Gateway:
                 if isinstance(outcome, Failure) and prompt is not PING:
                     lane.errors[outcome.kind] += 1
                 return outcome
-            outcome = replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
-            lane.errors[outcome.kind] += 1
-            log.info("%s: %s", model.model, outcome.detail)
-            if outcome.kind == "server_error":
-                if (server_errors := server_errors + 1) >= SERVER_ERRORS_MAX:
-                    return Failure("exhausted", f"{outcome.detail} (tried {server_errors} times)")
-                await anyio.sleep(min(outcome.wait_s or backoff_s(server_errors), model.timeout_s))
-            elif outcome.kind == "no_credit":
-                self._run_dry(lane, attempt, outcome, model)
-            elif outcome.kind in ("rate_limited", "overloaded", "unreachable"):
-                _hold_back(lane, attempt, outcome, model)
-                if (rejections := rejections + (lane.setbacks <= 1)) >= REJECTIONS_MAX:
-                    return Failure("exhausted", f"{outcome.detail} (tried {rejections} times)")
-            else:
-                return _final(outcome, endpoint, lane)
+            rejection = replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
+            lane.errors[rejection.kind] += 1
+            log.info("%s: %s", describe(model), rejection.explanation)
+            match rejection.kind:
+                case "no_cache_boundaries" if model.cache_boundaries:
+                    lane.takes_boundaries = False
+                case "server_error":
+                    if (server_errors := server_errors + 1) >= SERVER_ERRORS_MAX:
+                        return Failure("exhausted", f"{rejection.detail} (tried {server_errors} times)")
+                    await anyio.sleep(min(rejection.wait_s or backoff_s(server_errors), model.timeout_s))
+                case "no_credit":
+                    self._run_dry(lane, attempt, rejection, model)
+                case "rate_limited" | "overloaded" | "unreachable":
+                    self._hold_back(lane, attempt, rejection, model)
+                    rejections += lane.setbacks == 1  # the one before it got through
+                    if rejections >= REJECTIONS_MAX:
+                        return Failure("exhausted", f"{rejection.detail} (tried {rejections} times)")
+                case _:
+                    lane.paused = ""
+                    return _final(rejection, endpoint, lane)
 
     def _run_dry(self, lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
-        why = f"out of credit: {rejection.detail}"
         if not self._wait_for_credit:
-            lane.turn_away(Failure("unavailable", why))
+            lane.turn_away(Failure("unavailable", rejection.explanation))
             return
         if not lane.paused:
-            log.warning("%s is paused, %s", model.model, why)
-        lane.paused = why
+            log.warning("%s is paused, %s", describe(model), rejection.explanation)
+        lane.paused = rejection.explanation
         lane.shut(attempt, None)
 
+    def _hold_back(self, lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
+        lane.shut(attempt, rejection.wait_s)
+        if lane.paused or not lane.setbacks:
+            return
+        troubled_s = anyio.current_time() - lane.troubled_since
+        if troubled_s >= model.timeout_s or lane.setbacks >= self._setbacks_max(rejection, lane):
+            kind: Final = "unavailable" if rejection.kind == "unreachable" else "exhausted"
+            lane.turn_away(Failure(kind, f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
 
-def _hold_back(lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
-    lane.shut(attempt, rejection.wait_s)
-    if lane.paused:
-        return
-    troubled_s = anyio.current_time() - lane.troubled_since
-    tries_max = UNREACHABLE_MAX if lane.proven else UNREACHABLE_MAX // 2
-    if (rejection.kind == "unreachable" and lane.setbacks >= tries_max) or (
-        lane.setbacks and troubled_s >= model.timeout_s
-    ):
-        lane.turn_away(Failure("exhausted", f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
+    def _setbacks_max(self, rejection: Rejection, lane: Lane) -> float:
+        """A wrong address should be reported soon. A server that has worked is worth waiting for, most in a daemon."""
+        if rejection.kind == "rate_limited" or rejection.wait_s:
+            return math.inf
+        if not lane.proven:
+            return 3 if rejection.kind == "unreachable" else 5
+        return 6 if rejection.kind == "unreachable" and not self._wait_for_credit else math.inf
 
 
 def _final(rejection: Rejection, endpoint: Endpoint, lane: Lane) -> Failure:
-    match rejection.kind:
-        case "refused":
-            return Failure("refused", f"the model refused: {rejection.detail}")
-        case "overflow":
-            return Failure("overflow", f"the prompt does not fit; check context_tokens. {rejection.detail}")
-        case "unauthorized":
-            return Failure("unavailable", f"access is denied. {endpoint.key_hint} {rejection.detail}")
-        case "not_found":
-            return Failure("unavailable", f"check the model's name and its address, {endpoint.url}. {rejection.detail}")
+    if rejection.kind == "refused" or rejection.kind == "overflow":
+        return Failure(rejection.kind, rejection.explanation)
+    if rejection.kind == "unauthorized":
+        return Failure("unavailable", f"access is denied. {endpoint.key_hint} {rejection.detail}")
+    if rejection.kind == "not_found":
+        return Failure("unavailable", f"check the model's name and its address, {endpoint.url}. {rejection.detail}")
     # Once other turns have been answered, the fault lies in this conversation and need not end the audit.
-    return Failure("exhausted" if lane.proven else "unavailable", f"the request was rejected. {rejection.detail}")
+    return Failure("exhausted" if lane.proven else "unavailable", rejection.explanation)

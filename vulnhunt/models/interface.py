@@ -34,6 +34,7 @@ class Model(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     context_tokens: Count = 128_000
     output_tokens: Count = 16_000
     effort: str | None = None
+    cache_boundaries: bool = True  # mark them in requests, where the protocol can
     concurrency: Count = 8
     requests_per_minute: Count | None = None
     timeout_s: Seconds = 600.0

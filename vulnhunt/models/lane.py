@@ -29,6 +29,7 @@ class Lane:
         self.errors = Counter[str]()
         self.paused = ""
         self.proven = False  # a real turn has been answered, so the settings are right
+        self.takes_boundaries = True
         self.setbacks = 0  # times the gate has shut since the model last started on a request
         self.troubled_since = 0.0
         self.round = 0  # counts the times the gate has shut

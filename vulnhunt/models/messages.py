@@ -33,8 +33,9 @@ def _body(model: Model, prompt: Prompt) -> Json:
     # Four boundaries are allowed. Two end what agents share. One ends this request, and one is where the last
     # request ended: the server looks back only so far, and a turn of many parallel calls would hide it.
     ends = [message["content"][-1] for message in messages if message["role"] == "user"]
-    for block in (system[-2:] or tools[-1:]) + ends[-2:]:
-        block["cache_control"] = _BOUNDARY
+    if model.cache_boundaries:
+        for block in (system[-2:] or tools[-1:]) + ends[-2:]:
+            block["cache_control"] = _BOUNDARY
     body: Json = {"model": model.model, "stream": True, "max_tokens": model.output_tokens}
     if model.effort:
         body["output_config"] = {"effort": model.effort}

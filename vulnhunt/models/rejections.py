@@ -18,10 +18,17 @@ Kind: TypeAlias = Literal[
     "unauthorized",
     "not_found",
     "invalid",
+    "no_cache_boundaries",
     "overflow",
     "refused",
 ]
 
+_LEAD_INS = {
+    "refused": "the model refused: ",
+    "overflow": "the prompt does not fit; check context_tokens. ",
+    "no_credit": "out of credit: ",
+    "invalid": "the request was rejected: ",
+}
 _WAIT_MAX_S = 3600.0
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|spend_limit_(reached|exceeded)|usage_limit_exceeded"
@@ -33,6 +40,7 @@ _OVERFLOW = re.compile(
     r"|maximum context length|exceeds? the (available )?context|exceed context limit|context size has been exceeded"
 )
 _REFUSED = re.compile(r"(cyber|bio|content)_policy|content_filter|invalid_prompt|content filtering policy|was flagged")
+_BOUNDARY = re.compile(r"cache.breakpoint|cache_control")
 _NO_MODEL = re.compile(r"model_not_found|not_found_error|not a valid model|model\b.{0,120}(does not exist|not found)")
 # An error inside a stream has no status of its own.
 _STATUS_OF = {
@@ -52,6 +60,10 @@ class Rejection(Struct, frozen=True):
     kind: Kind
     detail: str  # the server's words, which may quote the key
     wait_s: float | None = None
+
+    @property
+    def explanation(self) -> str:
+        return _LEAD_INS.get(self.kind, "") + self.detail
 
 
 def classify(status: int, headers: Mapping[str, str], body: bytes) -> Rejection:
@@ -78,6 +90,8 @@ def _by_words(words: str, status: int) -> Kind | None:
         return "refused"
     if _OVERFLOW.search(words):
         return "overflow"
+    if status in (400, 422) and _BOUNDARY.search(words):
+        return "no_cache_boundaries"
     return "not_found" if status < 429 and _NO_MODEL.search(words) else None
 
 
@@ -107,7 +121,12 @@ def _read_error(body: bytes) -> tuple[str, str, int | None]:
     if not isinstance(error, dict):
         return "", error if isinstance(error, str) else text, None
     details, code, message = error.get("details"), error.get("code"), error.get("message")
-    codes = (error.get("type"), code, details.get("error_code") if isinstance(details, dict) else None)
+    codes = (
+        error.get("type"),
+        code,
+        error.get("param"),
+        details.get("error_code") if isinstance(details, dict) else None,
+    )
     return (
         " ".join(each for each in codes if isinstance(each, str)),
         message if isinstance(message, str) and message else text,

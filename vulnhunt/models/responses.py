@@ -11,7 +11,11 @@ from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, Wire, argum
 def _body(model: Model, prompt: Prompt) -> Json:
     items: list[object] = []
     if prompt.system:
-        items.append(_message("system", *prompt.system))
+        shared = _message("system", *prompt.system)
+        # The server puts a boundary at the end of each request, and newer models match at boundaries only.
+        for part in shared["content"] if model.cache_boundaries else ():
+            part["prompt_cache_breakpoint"] = {"mode": "explicit"}
+        items.append(shared)
     for turn in prompt.turns:
         if isinstance(turn, ModelTurn):
             # `raw` is an array of items, which are spliced into ours.

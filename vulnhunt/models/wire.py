@@ -22,7 +22,7 @@ class StreamError(Exception):
     """The server reported an error inside a successful response."""
 
     def __init__(self, document: Json) -> None:
-        self.document = document
+        self.body = orjson.dumps(document)
 
 
 class Reader(ABC):

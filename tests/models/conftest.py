@@ -1,0 +1,13 @@
+import pytest
+
+from bench.model_server import PROTOCOLS
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("vulnhunt.models.lane.BACKOFF_S", 0.005)
