@@ -15,7 +15,19 @@ from msgspec.structs import replace
 
 from sandbox.interface import File, Limits, Receipt, Reproduction, Toolchain
 from vulnhunt.method import classes, proof, records
-from vulnhunt.method.run import Anchor, Detail, Excerpt, FileCoverage, Metadata, Run, Spending, Unvalidated, Usage
+from vulnhunt.method.run import (
+    Alert,
+    Anchor,
+    Detail,
+    Excerpt,
+    FileCoverage,
+    Metadata,
+    Run,
+    Spending,
+    Triage,
+    Unvalidated,
+    Usage,
+)
 from vulnhunt.method.submissions import Hardening
 from vulnhunt.method.survey import SourceRef
 from vulnhunt.method.units import Check, Refs, Unit
@@ -399,3 +411,26 @@ def _rejected(number, path, tail):
     fields, detail = _claim(number, path, "Disproved SQL injection", tail)
     reason = f"The route is registered only in tests.{tail}"
     return records.Rejected(**fields, claimed_root_cause="The query is built with an f-string.", reason=reason), detail
+
+
+def make_hostile_run():
+    """Hostile text wherever a target, a model, a scanner or an operator can put any."""
+    run = make_unfinished_run(hostile=True)
+    triage = Triage(state="accepted", reason=HOSTILE, author=HOSTILE, decided_at="2026-01-05T09:00:00Z")
+    return with_metadata(
+        replace(
+            run,
+            architecture=f"## {HOSTILE}\n\n{HOSTILE}",
+            files=(*run.files, FileCoverage(path=f"z{HOSTILE}", state="skipped", reason=HOSTILE)),
+            details=tuple(replace(detail, triage=triage, facts=(HOSTILE,)) for detail in run.details),
+        ),
+        target=HOSTILE,
+        model=HOSTILE,
+        diff=HOSTILE,
+        scope_paths=(HOSTILE_FOLDER,),
+        no_sandbox=HOSTILE,
+        incomplete_detail=HOSTILE,
+        prior_run_paths=(HOSTILE,),
+        operator_facts=((HOSTILE, HOSTILE),),
+        alerts=(Alert(tool=HOSTILE, rule=HOSTILE, file=HOSTILE, line=1, message=HOSTILE, outcome=HOSTILE),),
+    )

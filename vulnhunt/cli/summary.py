@@ -73,7 +73,8 @@ def _entries(title: str, entries: Sequence[Entry], most: int) -> Iterator[Text]:
 def _gaps(coverage: Coverage, console: Console) -> Iterator[Text]:
     units = coverage.units
     blocked = f"; {units.blocked:,} more looked at but not settled" if units.blocked else ""
-    yield Text.assemble(("Not looked at: ", "bold"), f"{units.missed:,} of {count(units.total, 'unit')}{blocked}")
+    missed = f"{units.missed:,} of {count(units.total, 'unit')}" if units.total else "everything; no unit was planned"
+    yield Text.assemble(("Not looked at: ", "bold"), missed, blocked)
     for gap in coverage.missed[:POINTS_MAX]:
         classes = some([name for name, _ in gap.classes], 2)
         yield from _wrapped(console, f"{cut(gap.reason, 160)} ({classes})", indent=f"  {gap.units:>5,}  ")

@@ -43,6 +43,8 @@ class Digest(Struct, frozen=True, kw_only=True):
     ran: bool  # False: there is no result of any kind to show
     statements: tuple[Statement, ...]
     posture: str
+    no_findings: str  # what stands in place of an empty list
+    no_leads: str
     facts: tuple[tuple[str, str], ...]  # (label, value) about the run
     findings: tuple[Entry, ...]
     leads: tuple[Entry, ...]
@@ -79,11 +81,14 @@ def digest(run: Run) -> Digest:
     for each in metadata.hardening:
         hardening.setdefault(each.note, {})[each.file] = None
     earlier = Counter(wording.EARLIER[unit.prior_status] for unit in run.ledger if unit.prior_status != "none")
+    none = "None in what was examined." if coverage.units.examined else "None, because nothing was examined."
     return Digest(
         metadata=metadata,
         ran=metadata.agents_spent > 0,
         statements=tuple(_statements(metadata)),
         posture=_posture(metadata, findings, leads, coverage),
+        no_findings="None could be confirmed, because this run had no sandbox." if metadata.no_sandbox else none,
+        no_leads=none,
         facts=tuple((label, value) for label, value in _facts(run, spent) if value),
         findings=findings,
         leads=leads,
