@@ -117,6 +117,39 @@ def test_gaps_are_grouped_by_reason_and_class(show):
 
 
 @in_reports
+def test_reasons_that_differ_only_by_class_are_one_group(show):
+    units = [left(f'No rules for "{each.partition("#")[2]}" in Go.', each) for each in classes.OF_CODE]
+    text = show(with_units(runs.make_run(), *units))
+    assert text.count("No rules for") == 1
+    assert "Wildcard (1)" in text
+
+
+@in_reports
+@pytest.mark.parametrize("verdicts", [(1, 0, 0), (0, 1, 0), (0, 0, 1)])
+def test_a_question_left_beside_a_verdict_is_not_lost(show, verdicts):
+    run = runs.make_run(**dict(zip(("confirmed", "leads", "rejected"), verdicts, strict=True)))
+    unit = next(unit for unit in run.ledger if unit.status == "candidate")
+    assert "40 lines were not read." in show(
+        replace(run, ledger=(replace(unit, unresolved=("40 lines were not read",)),))
+    )
+
+
+@everywhere
+def test_nothing_is_said_twice(show):
+    run = runs.make_unfinished_run(
+        model="builtin",
+        verifier_model="builtin",
+        partial_reasons=("no model took part",),
+        incomplete_reason="cancelled",
+        incomplete_detail="The run was cancelled. 3 units were not examined.",
+    )
+    text = show(run)
+    assert text.count("No model took part") == text.count("The run was cancelled") == 1
+    assert "3 units were not examined" in text
+    assert "partial pass" in text
+
+
+@in_reports
 def test_reasons_past_the_limit_are_still_counted(show):
     units = [left(f"Reason {number}.", status="blocked", path=f"m{number}.py") for number in range(100)]
     assert "81 other reasons" in show(with_units(runs.make_run(), *units))
@@ -209,7 +242,7 @@ def test_spending_is_by_phase_and_marks_what_is_uncertain(show):
 def test_only_the_final_critics_agreement_is_reported_as_one(show):
     assert "the final critic asked for no more work" in show(runs.make_run())
     text = show(runs.make_run(coverage_clean=False))
-    assert "no final critic has agreed" in text
+    assert "coverage is not called clean" in text
     assert "Every route in the outline has a unit" in text
 
 

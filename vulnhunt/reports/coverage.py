@@ -66,6 +66,7 @@ class Coverage(Struct, frozen=True, kw_only=True):
     classes: tuple[Tally, ...]
     missed: tuple[Gap, ...]
     blocked: tuple[Gap, ...]
+    unfinished: tuple[Gap, ...]  # something was found there, but a question is left as well
     files: str  # a sentence
     unread: tuple[Unread, ...]
     lines: int
@@ -88,6 +89,9 @@ def coverage_of(run: Run) -> Coverage:
         classes=tuple(sorted((each for each in classes if each.total), key=lambda each: (-each.total, each.name))),
         missed=_gaps(unit for unit, outcome in pairs if outcome in ("missed", "out_of_scope")),
         blocked=_gaps(unit for unit, outcome in pairs if outcome == "blocked"),
+        unfinished=_gaps(
+            unit for unit, outcome in pairs if unit.unresolved and outcome in ("confirmed", "lead", "unchecked")
+        ),
         files=_files(run.files),
         unread=_unread(run.files),
         lines=sum(file.lines for file in run.files),
@@ -109,7 +113,9 @@ def _outcome(unit: Unit, verdicts: Mapping[str, str]) -> Outcome:
                 return "confirmed"
             if "needs_validation" in found:
                 return "lead"
-            return "nothing" if found == {"rejected"} else "unchecked"
+            if found != {"rejected"}:
+                return "unchecked"
+            return "blocked" if unit.unresolved else "nothing"
         case "covered":
             return "nothing"
         case "blocked" | "out_of_scope" | "not_applicable":
@@ -131,7 +137,8 @@ def _tally(outcomes: Sequence[Outcome], name: str = "") -> Tally:
 def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
     by_reason: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
-        by_reason[why_left(unit)].append(unit)
+        # Reasons that differ only in naming the unit's class are one reason.
+        by_reason[why_left(unit).replace(f'"{unit.attack_class}"', "the classes listed")].append(unit)
     # What the owner left out on purpose comes after what the run failed to reach.
     groups = sorted(by_reason.items(), key=lambda each: (each[1][0].status == "out_of_scope", -len(each[1]), each[0]))
     if len(groups) > REASONS_MAX:

@@ -13,6 +13,10 @@ from vulnhunt.reports.entries import Entry, entries_of
 from vulnhunt.reports.layout import FINDINGS, LEDGER, count_parts
 from vulnhunt.reports.wording import count, plain, sentence, some
 
+_NO_MODEL = "No model took part."
+# Reasons for a partial pass that have a statement of their own.
+_SAID_ALREADY = (_NO_MODEL, "The run ended before its work was done.")
+
 
 class Statement(Struct, frozen=True):
     """Something that a reader must know before the results."""
@@ -108,13 +112,14 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     ran = metadata.agents_spent > 0
     if ran and metadata.model == metadata.verifier_model == "builtin":
         yield Statement(
-            "No model took part.",
+            _NO_MODEL,
             "The built-in analyst applied fixed rules, which cannot judge what the code is meant to do. "
             "For a fuller audit, name a --model.",
         )
-    yield _status(metadata)
+    partial = tuple(each for each in map(plain, metadata.partial_reasons) if each not in _SAID_ALREADY)
+    yield _status(metadata, partial)
     if ran and metadata.partial and metadata.run_status != "complete":
-        yield Statement("A partial pass.", points=tuple(map(plain, metadata.partial_reasons)))
+        yield Statement("A partial pass.", "" if partial else "It does not cover the whole target in full.", partial)
     if ran and metadata.no_sandbox:
         yield Statement(
             "Source only.",
@@ -124,17 +129,17 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
         yield Statement("Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
 
 
-def _status(metadata: Metadata) -> Statement:
+def _status(metadata: Metadata, partial: tuple[str, ...]) -> Statement:
     cause, advice = wording.ENDINGS[metadata.incomplete_reason] if metadata.incomplete_reason else ("", "")
-    why = f"{cause} {plain(metadata.incomplete_detail)}".strip()
+    why = f"{cause} {plain(metadata.incomplete_detail).removeprefix(cause).strip()}".strip()
     if metadata.agents_spent == 0:
-        return Statement("No audit pass ran.", why or "No agent has started.", advice=advice, tone="stop")
+        return Statement("No audit pass ran.", why or "No agent was started.", advice=advice, tone="stop")
     if metadata.run_status == "in_progress":
         return Statement("Still in progress.", "Whatever is shown here may change.", tone="stop")
     if metadata.run_status == "incomplete":
         return Statement("This audit is incomplete.", why, advice=advice, tone="stop")
     if metadata.partial:
-        return Statement("Complete, as a partial pass.", points=tuple(map(plain, metadata.partial_reasons)))
+        return Statement("Complete, as a partial pass.", "The run reached its end, but is not a full audit.", partial)
     return Statement(
         "Complete.", "The run reached its end, and every candidate was checked independently.", tone="plain"
     )
@@ -217,8 +222,11 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
 def _critic(metadata: Metadata) -> str:
     waves = count(metadata.waves, "wave")
     if metadata.coverage_clean:
-        return f"After {waves} of hunting, the final critic asked for no more work. The gaps listed here remain."
-    return f"After {waves} of hunting, no final critic has agreed that the coverage is sufficient."
+        return f"After {waves} of hunting, the final critic asked for no more work in scope."
+    return (
+        f"After {waves} of hunting, coverage is not called clean: "
+        "that takes the final critic's agreement, and no unit in scope left open."
+    )
 
 
 def _imported(alert: Alert, entry: Entry | None) -> Imported:

@@ -106,12 +106,16 @@ def _grid(domain: str, surfaces: Mapping[str, Mapping[str, Sequence[Mark]]]) -> 
 
 def _mark(unit: Unit, outcome: Outcome, entries: Mapping[str, Entry]) -> Mark:
     found = [entries[fingerprint] for fingerprint in unit.result_fingerprints if fingerprint in entries]
-    if found:
-        note = " ".join(f"{entry.label}: {sentence(entry.record.title)}" for entry in found)
+    if unit.status == "candidate":
+        parts = [why_left(unit)] if unit.unresolved else []
+        if len(found) < len(unit.result_fingerprints):
+            parts.append("A candidate from here has no independent verdict.")
+        for entry in found:
+            state = " (disproved)" if entry.record.verdict == "rejected" else " (suppressed)" * entry.suppressed
+            parts.append(f"{entry.label}{state}: {sentence(entry.record.title)}")
+        note = " ".join(parts)
     elif unit.status == "covered":
         note = " ".join(sentence(check.result) for check in unit.local_checks[:3])
-    elif unit.status == "candidate":
-        note = "A hunter reported something here, and it has no independent verdict."
     else:
         note = why_left(unit)
     earlier = sentence(EARLIER[unit.prior_status])
