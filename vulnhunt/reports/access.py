@@ -5,8 +5,9 @@ import errno
 import hashlib
 import os
 import stat
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from vulnhunt.errors import InputError
 from vulnhunt.method.formats.documents import MalformedError, parse
@@ -57,9 +58,9 @@ class Folder:
 
     def sha256(self, name: str) -> str:
         with self._open(name, ARTIFACT_BYTES_MAX) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def _open(self, name: str, bytes_max: int) -> BinaryIO:
+    def _open(self, name: str, bytes_max: int) -> BufferedReader:
         parts = name.split("/")
         if "\0" in name or {"", ".", ".."}.intersection(parts):
             raise FolderError(f"{visible(name)}: is not a path inside the folder")

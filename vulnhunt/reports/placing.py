@@ -53,24 +53,29 @@ class Placer:
         fitting = (shifts for path in paths if (shifts := list(self._shifts(path, plain))))
         votes: Counter[_Shift] = Counter()
         for shifts in islice(fitting, _VOTERS_MAX):
-            for shift, weight in shifts:
-                votes[shift] += weight
+            votes.update(shifts)
         most = max(votes.values(), default=0)
-        if most < 2 or votes[plain] == most:
-            return plain
         best = sorted((shift for shift in votes if votes[shift] == most), key=lambda each: (each[1], len(each[0])))
-        return plain if best[0][1] and len(best) > 1 else best[0]
+        if not best or plain in best or (best[0][1] and len(best) > 1):
+            return plain
+        return best[0] if most > 1 or any(self._is_telling(path, best[0]) for path in paths) else plain
 
-    def _shifts(self, path: str, plain: _Shift) -> Iterator[tuple[_Shift, int]]:
-        """Each shift that would make `path` a file. A match on a bare file name counts half: it may be chance."""
+    def _shifts(self, path: str, plain: _Shift) -> Iterator[_Shift]:
+        """Each shift that would make `path` a file."""
         for start in (0, *(slash.end() for slash in re.finditer("/", path))):
-            off, rest = path[:start], path[start:]
-            if rest in self._files and ((off, "") == plain or not _INSTALLED.search(off)):
-                names_root = off == plain[0] or off.startswith("/") or self._root.endswith(f"/{off}")
-                yield (off, ""), 2 if names_root or "/" in rest else 1
+            off = path[:start]
+            if path[start:] in self._files and (off == plain[0] or not _INSTALLED.search(off)):
+                yield off, ""
         for file in self._by_name.get(posixpath.basename(path), [])[:100]:
             if file.endswith(f"/{path}"):
-                yield ("", file.removesuffix(path)), 2 if "/" in path else 1
+                yield "", file.removesuffix(path)
+
+    def _is_telling(self, path: str, shift: _Shift) -> bool:
+        """Whether this one path is enough to go on. A relative path that shares only a file name may be chance."""
+        off, on = shift
+        rest = path.removeprefix(off)
+        names_root = off.startswith("/") or (bool(off) and self._root.endswith(f"/{off}"))
+        return on + rest in self._files and (names_root or "/" in rest)
 
 
 def _as_path(uri: str) -> str:

@@ -98,8 +98,8 @@ def load_items(folder: Folder, kind: Format, names: list[str]) -> list[Any]:
             raise FolderError(f"{name}: {shape}")
         if errors := limit_errors(content, kind.limits):
             raise FolderError(f"{name}: {errors[0]}")
-    if errors := kind.whole_errors(parts):
-        raise FolderError(*errors)
+    if problems := kind.whole_errors(parts):
+        raise FolderError(*problems)
     return [item for part in parts.values() for item in part]
 
 
