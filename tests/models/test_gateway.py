@@ -87,6 +87,12 @@ async def test_broken_arguments_reach_the_agent_and_not_the_server(protocol):
     assert server.requests[1].turns[1].calls[0].arguments == {}
 
 
+async def test_chat_templates_get_roles_that_alternate():
+    async with served("compatible", in_order(Answer())) as (client, server):
+        await client.complete(replace(PROMPT, turns=(UserTurn(text="Begin."), UserTurn(text="Be brief."))))
+    assert [m["content"] for m in server.requests[0].json["messages"][1:]] == ["Begin.\n\nBe brief."]
+
+
 async def test_a_file_name_that_is_not_utf8_can_be_sent(protocol):
     async with served(protocol, in_order(Answer("Fine."))) as (client, server):
         await client.complete(replace(PROMPT, turns=(UserTurn(text="caf\udce9.py"),)))

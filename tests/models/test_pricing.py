@@ -25,7 +25,13 @@ def test_cost_is_exact_and_rounded_up():
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(PROTOCOLS), PRICES, st.text("a\0\"é語🙂"), st.integers(1, 2000), st.sampled_from([(0, 0), (1, 0), (0, 1)]))
+@given(
+    st.sampled_from(PROTOCOLS),
+    PRICES,
+    st.text('a\0"é語🙂'),
+    st.integers(1, 2000),
+    st.sampled_from([(0, 0), (1, 0), (0, 1)]),
+)
 def test_no_bill_passes_the_worst_case(protocol, price, text, repeats, shares):
     model = Model(protocol=protocol, model="m", price=price)
     prompt = replace(PROMPT, turns=(UserTurn(results=(Result("c", text * repeats),), text=text),))

@@ -22,7 +22,7 @@ def _body(model: Model, prompt: Prompt) -> Json:
             text = f"Error: {result.text}" if result.is_error else result.text
             messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text or NOTHING})
         if turn.text or not turn.results:
-            messages.append({"role": "user", "content": turn.text or NOTHING})
+            _say(messages, turn.text or NOTHING)
     body: Json = {"model": model.model, "stream": True, "stream_options": {"include_usage": True}}
     body["max_tokens"] = model.output_tokens
     if model.effort:
@@ -36,6 +36,14 @@ def _body(model: Model, prompt: Prompt) -> Json:
             for t in prompt.tools
         ]
     return body | {"messages": messages}
+
+
+def _say(messages: list[object], text: str) -> None:
+    """A reminder may follow the user's last message directly, and many chat templates refuse two in a row."""
+    if messages and isinstance(last := messages[-1], dict) and last["role"] == "user":
+        last["content"] += f"\n\n{text}"
+    else:
+        messages.append({"role": "user", "content": text})
 
 
 def _assistant(turn: ModelTurn) -> Json:
