@@ -42,6 +42,8 @@ async def launches(entry: EntryPoint, source: Source) -> list[Launch]:
     makers = {each for each in makers if each.endswith(".py") and source.files[each].purpose == "code"}
     if entry.framework == "http.server" and not makers:
         return [_launch(path, source, as_main=False)]
+    # One repository may hold several applications. Each usually stands in a folder above its handlers.
+    makers = {each for each in makers if PurePosixPath(path).is_relative_to(PurePosixPath(each).parent)} or makers
     usual = {str(folder / f"{name}.py") for folder in PurePosixPath(path).parents for name in _PROGRAMS}
     candidates = makers if entry.framework == "django" else makers | (usual & source.files.keys())
 

@@ -75,7 +75,7 @@ async def prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
             break
     if not failures:
         return Blocked(f"No file was found that starts the {entry.framework} application of {entry.symbol}.")
-    launch, report = max(failures, key=lambda each: (each[1].entered, not each[1].start_error))
+    launch, report = max(failures, key=lambda each: each[1].entered)
     return blocked_by(report, lead.sink, launch, toolchain)
 
 
@@ -148,9 +148,13 @@ def _place(sink: Sink) -> dict[str, Any]:
 
 
 def _case(lead: Lead, entry: EntryPoint, sink: Sink, launch: Launch, source: Source) -> dict[str, Any]:
-    lines = entry.range
+    lines, symbol = entry.range, entry.symbol.partition("#")[0]
+    if entry.kind == "library":  # of a public class, the method where the trace starts
+        start = lead.trace[0]
+        functions = (each for each in source.symbols(lines.path) if each.kind == "function")
+        symbol = next((each.name for each in functions if each.range.holds(start.file, start.line)), symbol)
     return {
-        "entry": {"symbol": entry.symbol, "file": lines.path, "first": lines.first, "last": lines.last},
+        "entry": {"symbol": symbol, "file": lines.path, "first": lines.first, "last": lines.last},
         "steps": [(place.file, place.line) for place in lead.trace],
         "sink": _place(sink),
         "driver": "drive_http" if entry.kind == "http" else "drive_call",

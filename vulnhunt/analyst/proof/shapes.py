@@ -64,7 +64,9 @@ def _command_lines(names: list[str], code: Code) -> Iterator[Shape]:
 
 
 def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, needs_victim: bool) -> Iterator[Shape]:
-    routes = [entry.route] if entry.route.strip("/*") else _unique([*_ROUTE.findall(code.handler)[:8], "/"])
+    routes = [entry.route, *(route for route, _ in entry.other_routes[:3])]
+    if not entry.route:
+        routes = _unique([*_ROUTE.findall(code.handler)[:8], "/"])
     carriers = [
         each
         for each in _carriers(lead.input or Input("argument"), guesses)

@@ -16,6 +16,7 @@ from vulnhunt.method.proof import shortfalls
 from vulnhunt.method.records import ValidationPlan
 from vulnhunt.method.submissions import Checked, Claim, Confirm, Review, Suspect, Uphold, Validation
 from vulnhunt.method.survey import Range
+from vulnhunt.method.weaknesses import OTHER, family_of
 
 NO_RULE = "The built-in analyst has no rule that derives this claim from the source, so it cannot judge it."
 _FOREIGN_REPRODUCTION = "The built-in analyst cannot judge a reproduction that it did not write."
@@ -29,12 +30,17 @@ async def validate(assignment: Validate, tools: Tools, leads: Leads) -> None:
         await tools.submit(Validation(Suspect(checks=(check,), blockers=(NO_RULE,), validation_plan=_ASK_A_MODEL)))
         return
     # Only what the rules derived may be confirmed, so another finder's account gives way to theirs.
-    own = replace(await claim_of(lead, tools), root_cause=assignment.claim.root_cause, cwe=assignment.claim.cwe)
-    correction = None if _lines(own) == _lines(assignment.claim) and own.title == assignment.claim.title else own
+    own = replace(await claim_of(lead, tools), root_cause=assignment.claim.root_cause)
+    # Not compared whole: the claim comes back with its secrets masked.
+    is_same = (_lines(own), own.title, own.cwe) == (
+        _lines(assignment.claim),
+        assignment.claim.title,
+        assignment.claim.cwe,
+    )
     outcome = await prove(lead, tools, check)
     if isinstance(outcome, Confirm):
         try:
-            await tools.submit(Validation(replace(outcome, claim=correction)))
+            await tools.submit(Validation(replace(outcome, claim=None if is_same else own)))
             return
         except ToolError as error:
             reason = str(error).strip().partition("\n\n")[0]
@@ -64,9 +70,13 @@ async def _derive(claim: Claim, tools: Tools, leads: Leads) -> tuple[Lead | None
     cited = _lines(claim)
     for lines in sorted(set(cited)):
         await tools.read(lines)
-    same = [lead for lead in leads.through(cited) if lead.cwe == claim.cwe and _is_at(lead, claim)]
+    same = [lead for lead in leads.through(cited) if _is_like(lead.cwe, claim.cwe) and _is_at(lead, claim)]
     cause = (claim.root_cause.file, claim.root_cause.line)
-    lead = min(same, key=lambda each: (each.root_cause.file, each.root_cause.line) != cause, default=None)
+    lead = min(
+        same,
+        key=lambda each: ((each.root_cause.file, each.root_cause.line) != cause, each.title != claim.title),
+        default=None,
+    )
     result = (
         f"The rule {lead.rule} matches at {lead.root_cause.file}:{lead.root_cause.line}."
         if lead
@@ -74,6 +84,10 @@ async def _derive(claim: Claim, tools: Tools, leads: Leads) -> tuple[Lead | None
     )
     paths = tuple(dict.fromkeys(each.path for each in cited))
     return lead, Checked(paths=paths, invariant=_INVARIANT, result=cut(result))
+
+
+def _is_like(one: int, other: int) -> bool:
+    return one == other or family_of(one) == family_of(other) != OTHER
 
 
 def _is_at(lead: Lead, claim: Claim) -> bool:

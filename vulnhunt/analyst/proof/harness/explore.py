@@ -46,6 +46,9 @@ def search(driver, observer, plan, shapes):
     ways.sort(key=lambda way: (way[0], not way[3]["error"]), reverse=True)
     report = {**(ways[0][3] if ways else {}), "tried": 0}
     done = []
+    # Where some routes lead to the sink, the others are not worth a hostile request.
+    routes = {shape.get("path") for (_, reached, *_), shape, _, _ in ways if reached}
+    ways = [way for way in ways if not routes or way[1].get("path") in routes]
     for (entered, *_), shape, benign, _ in ways:
         if not entered or shape in done or time.monotonic() > deadline or report["tried"] > HOSTILE_MAX:
             continue

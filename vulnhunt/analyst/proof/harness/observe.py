@@ -65,9 +65,8 @@ class Observer:
         if event == "line":
             self.lines.add(place)
             # Defining a function runs its first lines too, which is not a call.
-            self.entered |= holds(self.case["entry"], *place) and (
-                frame.f_code.co_name != "<module>" or self.case["driver"] == "drive_call"
-            )
+            is_call = frame.f_code.co_name != "<module>" or self.case["entry"]["symbol"] in ("__main__", "(module)")
+            self.entered |= is_call and holds(self.case["entry"], *place)
             self.active.discard(frame)
             if holds(self.case["sink"], *place):
                 self.reached = True

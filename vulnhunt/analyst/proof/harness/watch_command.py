@@ -18,13 +18,12 @@ def watch(case, observer):
         """Credit the result to that command, before another can write it."""
         while running:
             command, from_sink = running.pop()
-            for _ in range(10):  # the target need not wait for its child
-                if result.exists() and result.read_text().startswith("42"):
-                    os.unlink(result)
-                    if from_sink:
-                        observer.seen.append("a shell ran the input as a command: " + command[:400])
-                    break
-                time.sleep(0.03)
+            deadline = time.monotonic() + 0.5
+            while has_running_child() and time.monotonic() < deadline:  # the target need not wait for it
+                time.sleep(0.01)
+            if from_sink and result.exists() and result.read_text().startswith("42"):
+                observer.seen.append("a shell ran the input as a command: " + command[:400])
+            result.unlink(missing_ok=True)
 
     def on_event(event, values):
         if event in STARTS:
@@ -41,3 +40,10 @@ def watch(case, observer):
 
     sys.addaudithook(on_event)
     return effect
+
+
+def has_running_child():
+    try:
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
