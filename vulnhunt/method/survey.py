@@ -79,6 +79,7 @@ class EntryPoint(Struct, frozen=True, kw_only=True):
     methods: tuple[str, ...] = ()
     guards: tuple[str, ...] = ()  # decorators, middleware or dependencies that check who is calling
     other_routes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # further (route, methods) of the same handler
+    declared: tuple[Range, ...] = ()  # where its routes are declared, if not in `range`
 
 
 class Secret(Struct, frozen=True, kw_only=True):
@@ -90,6 +91,7 @@ class Secret(Struct, frozen=True, kw_only=True):
     end: int
     kind: str
     name: str = ""  # what it is assigned to
+    continued: bool = False  # a further line of the secret before it: to be masked, but no finding of its own
 
 
 class Survey(Struct, frozen=True, kw_only=True):

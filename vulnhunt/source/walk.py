@@ -31,7 +31,7 @@ def copy_commit(repository: Repository, blobs: Mapping[str, Blob], tree: Tree) -
 
 
 class Walk:
-    """Goes level by level, so that git is asked what is ignored once a level, and never about an ignored folder's inside."""
+    """Goes level by level, to ask git what is ignored once a level, and never about an ignored folder's inside."""
 
     def __init__(
         self, root: Folder, tree: Tree, repository: Repository | None, tracked: Mapping[str, int], exclude: list[Path]

@@ -106,6 +106,8 @@ def _given_name(node: SgNode, is_outermost: bool) -> str:
         label = next(iter(parent.named_children()), node)
         if _REGISTERS.fullmatch(verb := called_name(call)) and "string" in label.kind():
             return f"{verb} {printable(label.text()[1:-1][:100])}".strip()
+        if verb == "Group":  # its parameter is a router of its own
+            return verb
         parent = call.parent()
     if (own := node.field("name")) is not None:
         return own.text()

@@ -26,13 +26,15 @@ class Project:
         self._resolved: dict[Term, Term] = {}
         self._unbound: dict[tuple[str, str, str], Term] = {}
         self._module_terms: dict[str, Term] = {}
+        self._member_names: dict[str, dict[str, list[str]]] = {}
         self._depth = 0
         self._python_folders: set[str] = set()
         self._importable: dict[str, str] = {}
         self._go_packages: dict[str, dict[str, list[Term]]] = defaultdict(dict)
         for path, module in modules.items():
             if module.language == "go":
-                self._go_packages[posixpath.dirname(path)].update(module.values)
+                own = {name: values for name, values in module.values.items() if values[0].kind != "import"}
+                self._go_packages[posixpath.dirname(path)].update(own)
             elif module.language == "python":
                 self._python_folders.update(_folders_above(path))
                 for root in _folders_above(path):
@@ -60,6 +62,8 @@ class Project:
         if term.kind == "import":
             return self.imported(term.text, term.path)
         if term.kind == "call":
+            if term.callee.spelling == "require" and term.parts[1:] and term.parts[1].kind == "text":
+                return self._required(self.imported(term.parts[1].text, term.path))
             callee = self.resolve(term.callee)
             if callee.kind == "function" and (results := self.members(callee, "return")):
                 return self.resolve(results[-1])
@@ -74,6 +78,15 @@ class Project:
         if term.kind == "member" and (owner := self.resolve(term.parts[0])).kind == "foreign":
             return Term("foreign", term.path, text=f"{owner.text}.{term.text}")
         return self._unbound.setdefault((term.path, term.scope, term.spelling), term)
+
+    def _required(self, module: Term) -> Term:
+        exported = (
+            self.modules[module.path].values.get("exports")
+            if module.text == "script" and module.kind == "module"
+            else None
+        )
+        whole = self.resolve(exported[-1]) if exported else module
+        return whole if whole.kind in ("call", "function", "class") else module
 
     def bindings(self, term: Term) -> list[Term]:
         """Everything that is assigned or added to a name."""
@@ -112,8 +125,8 @@ class Project:
             return self._module_members(owner, name)
         if owner.kind == "mapping":
             return [found] if (found := owner.keyword(name)) else []
-        if owner.kind == "call":  # an instance
-            owner = self.resolve(owner.callee)
+        if owner.kind in ("call", "parameter") and owner.parts:  # an instance, of what was called or of its type
+            owner = self.resolve(owner.parts[0])
         for holder in self.lineage(owner) if owner.kind in ("class", "function") else ():
             if holder.kind not in ("class", "function"):
                 continue
@@ -122,6 +135,13 @@ class Project:
             if members := values.get(f"{holder.text}.{name}"):
                 return members
         return []
+
+    def member_names(self, definition: Term) -> list[str]:
+        if definition.path not in self._member_names:
+            by_owner = self._member_names[definition.path] = defaultdict(list)
+            for owner, _, name in (dotted.rpartition(".") for dotted in self.modules[definition.path].values):
+                by_owner[owner].append(name)
+        return self._member_names[definition.path][definition.text]
 
     def _module_members(self, owner: Term, name: str) -> list[Term]:
         if owner.text == "go":
@@ -145,7 +165,8 @@ class Project:
 
     def lineage(self, definition: Term) -> list[Term]:
         """A class and its bases, nearest first, whether they are the target's own or foreign."""
-        found, pending = [], [definition]
+        found: list[Term] = []
+        pending = [definition]
         while pending and len(found) < _STEPS_MAX:
             if (current := pending.pop()) not in found:
                 found.append(current)
@@ -226,14 +247,19 @@ class Project:
         seen.add(term)
         if term.kind == "list":
             return list(term.parts)
-        if term.kind == "sum":
+        if term.kind == "sum" and not self._is_textual(term):
             return [item for part in term.parts for item in self.items(part, seen)]
         if term.kind in ("name", "member") and (bound := self.bindings(term)):
-            if any(self.resolve(value).kind in ("list", "sum") for value in bound):
+            if any(each.kind in ("list", "sum") and not self._is_textual(each) for each in map(self.resolve, bound)):
                 return [item for value in bound for item in self.items(value, seen)]
         elif self.resolve(term).kind == "list":
             return self.items(self.resolve(term), seen)
         return [term]
+
+    def _is_textual(self, term: Term) -> bool:
+        return term.kind == "text" or (
+            term.kind == "sum" and (any(map(self._is_textual, term.parts)) or self.text(term) is not None)
+        )
 
     def texts(self, term: Term | None) -> list[str]:
         return [text for item in self.items(term) if (text := self.text(item)) is not None]

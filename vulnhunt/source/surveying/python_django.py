@@ -1,5 +1,7 @@
 """Entry points of Django and its REST framework."""
 
+from functools import partial
+
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.python_routers import class_guards, decorator_guards, unwrap, view_methods
 from vulnhunt.source.surveying.routes import Entries
@@ -85,15 +87,15 @@ class Urls:
             for inner in included:
                 self._visit(inner, route, depth + 1)
         elif view := row.argument(1, "view"):
-            self._view(view, route or "")
+            self._view(view, route or "", row)
 
     def _extend(self, prefix: str | None, term: Term | None, is_pattern: bool) -> str | None:
         if prefix is None or (text := self.project.text(term)) is None:
             return None
         return prefix + (text.removeprefix("^").removesuffix("$") if is_pattern else text)
 
-    def _view(self, view: Term, route: str) -> None:
-        project = self.project
+    def _view(self, view: Term, route: str, row: Term) -> None:
+        project, add = self.project, partial(self.entries.add, at=row)
         if view.kind == "text" and "." in view.text:  # before Django 1.10
             module, _, name = view.text.rpartition(".")
             view = project.imported(module, view.path).member(name)
@@ -102,7 +104,7 @@ class Urls:
             return
         if handler.kind == "function":
             guards += decorator_guards(project, handler.decorators)
-            self.entries.add(handler, "django", route, self._allowed(handler), guards)
+            add(handler, "django", route, self._allowed(handler), guards)
             return
         guards += class_guards(project, handler)
         methods = view_methods(project, handler)
@@ -110,9 +112,9 @@ class Urls:
             named = ((verb, project.members(handler, name.text)) for verb, name in actions.keywords)
             methods = [(verb, project.resolve(bound[-1])) for verb, bound in named if bound]
         for verb, method in methods:
-            self.entries.add(method, "django", route, [verb], (*guards, *decorator_guards(project, method.decorators)))
+            add(method, "django", route, [verb], (*guards, *decorator_guards(project, method.decorators)))
         if not methods or self._is_generic(handler):
-            self.entries.add(handler, "django", route, (), guards)
+            add(handler, "django", route, (), guards)
 
     def _is_generic(self, view: Term) -> bool:
         """Whether it inherits handlers from the framework, which answer by what the class declares."""
@@ -151,8 +153,9 @@ class Urls:
                     own = decorator_guards(project, method.decorators)
                     self.entries.add(method, "django", route(is_detail), [verb], (*guards, *own))
         for base in project.lineage(view):
-            methods = project.modules[base.path].definitions if base.kind == "class" else ()
-            for method, action in ((m, d) for m in methods if m.scope == base.text for d in m.decorators):
+            names = project.member_names(base) if base.kind == "class" else ()
+            methods = [method for name in names for method in project.members(base, name)]
+            for method, action in ((m, d) for m in methods for d in m.decorators):
                 if action.verb == "action":
                     tail = project.text(action.keyword("url_path")) or method.verb
                     is_detail = bool((detail := action.keyword("detail")) and detail.text == "True")

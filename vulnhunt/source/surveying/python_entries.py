@@ -1,11 +1,11 @@
-"""Entry points of Python: handler classes, tasks, command lines and libraries, after those of the routing frameworks."""
+"""Entry points of Python: routes, then handler classes, tasks, command lines and libraries."""
 
 import re
 from collections.abc import Collection
 
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.python_django import Urls
-from vulnhunt.source.surveying.python_routers import Routers, decorator_guards, view_methods
+from vulnhunt.source.surveying.python_routers import Routers, class_guards, decorator_guards, view_methods
 from vulnhunt.source.surveying.routes import HTTP_METHODS, Entries
 from vulnhunt.source.surveying.terms import Module, Term
 
@@ -61,8 +61,9 @@ def _handler_class(project: Project, entries: Entries, view: Term, routes: list[
         return [found for found in project.members(view, name)[-1:] if found.kind == "function"]
 
     if any(base.endswith("HTTPRequestHandler") for base in bases):
-        for verb in HTTP_METHODS:
-            for bound in project.members(view, f"do_{verb.upper()}")[-1:]:
+        names = (name for base in project.lineage(view) if base.kind == "class" for name in project.member_names(base))
+        for verb in dict.fromkeys(name[3:] for name in names if re.fullmatch("do_[A-Z]+", name)):
+            for bound in project.members(view, f"do_{verb}")[-1:]:
                 if (method := project.resolve(bound)).kind == "function":
                     entries.add(method, "http.server", "", [verb], decorator_guards(project, method.decorators))
     elif any("tornado" in base and base.endswith("Handler") for base in bases):
@@ -71,6 +72,18 @@ def _handler_class(project: Project, entries: Entries, view: Term, routes: list[
                 entries.add(method, "tornado", route, [verb], decorator_guards(project, method.decorators))
             for method in own("on_message"):
                 entries.add(method, "tornado", route, kind="message")
+    elif any(base.endswith(".FlaskView") for base in bases):
+        for method in (method for name in project.member_names(view) for method in own(name)):
+            if not method.verb.startswith(("_", "before_", "after_")):
+                verbs = [method.verb if method.verb in HTTP_METHODS else "get"]
+                if not entries.has(method):
+                    entries.add(
+                        method,
+                        "flask",
+                        "",
+                        verbs,
+                        class_guards(project, view) + decorator_guards(project, method.decorators),
+                    )
     elif any(base.startswith("socketserver.") and base.endswith("RequestHandler") for base in bases):
         for method in own("handle"):
             entries.add(method, "socketserver", kind="message")
@@ -104,12 +117,12 @@ def _command_lines(project: Project, entries: Entries, module: Module) -> None:
                 if around.kind == "function" and around.first <= call.first <= around.last:
                     entries.add(around, framework, kind="command")
         elif call.verb == "run" and project.origin(call) == "typer.run" and call.parts[1:]:
-            if (function := project.resolve(call.parts[1])).kind == "function":
-                entries.add(function, "typer", kind="command")
+            function = project.resolve(call.parts[1])
+            entries.add(function if function.kind == "function" else call, "typer", kind="command")
 
 
 def _library(project: Project, entries: Entries, module: Module, packaged_folders: Collection[str]) -> None:
-    """What a package offers: the public definitions of public modules, and what an `__init__` takes from private ones."""
+    """The public definitions of public modules, and what an `__init__` takes from private ones."""
     parts = module.path.removesuffix(".py").removesuffix("/__init__").split("/")
     starts = [at for at in range(len(parts)) if "/".join(parts[:at]) in packaged_folders]
     if not starts or _ASIDE.search(module.path):

@@ -36,6 +36,12 @@ def read_module(path: str, text: str, found: Outline, is_web: bool) -> Module:
         elif term.decorators or has_dependencies:
             sides = (each.field(side) for each in named(node.field("parameters")) for side in ("type", "value"))
             term.parts = tuple(terms.of(side, scope) for side in sides if side)
+        # A decorator or a dependency runs when the function is called, as surely as what its body calls.
+        definition.calls |= {each.verb: None for each in term.decorators if each.callee.kind == "name"}
+        given = (
+            inner for part in term.parts for inner in (part, *part.parts, *(p for q in part.parts for p in q.parts))
+        )
+        definition.calls |= {each.parts[1].verb: None for each in given if each.verb == "Depends" and each.parts[1:]}
         module.bind("", definition.name, term)
         module.definitions.append(term)
     for scope, kind, node in found.others:

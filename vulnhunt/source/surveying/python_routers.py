@@ -168,6 +168,8 @@ class Routers:
         methods = self._methods(call, call.argument(1) if framework == "bottle" else None)
         if framework == "aiohttp" and call.verb == "route":
             methods, route = self.project.texts(route), call.argument(1, "path")
+        if self.project.origin(call).startswith("flask_class"):
+            route = None  # its prefix is made from the class's name at run time
         if (
             not framework
             and call.receiver
@@ -249,4 +251,4 @@ class Routers:
                 own += tuple(name for part in function.parts for name in self._dependencies(part))
             for place in self.mounts.places(router):
                 whole_route = "" if text is None else join(place.prefix, text)
-                self.entries.add(function, framework, whole_route, verbs, (*place.guards, *guards, *own))
+                self.entries.add(function, framework, whole_route, verbs, (*place.guards, *guards, *own), at=call)

@@ -73,6 +73,7 @@ class _Way(NamedTuple):
 
 class Entries:
     def __init__(self) -> None:
+        self._declared: dict[Range, set[Range]] = defaultdict(set)
         self._ways: dict[tuple[Range, str], dict[_Way, None]] = defaultdict(dict)
 
     def add(
@@ -83,13 +84,21 @@ class Entries:
         methods: Iterable[str] = (),
         guards: Iterable[str] = (),
         kind: EntryKind = "http",
+        at: Term | None = None,
     ) -> None:
         """`handler` is a definition, or for want of one the place where the route is declared."""
         verbs = tuple(dict.fromkeys(printable(method.upper()) for method in methods))
         name = handler.text if handler.kind in ("function", "class") else ""
         name = printable(name or " ".join((handler.scope, *verbs, route)).strip() or "(module)")
         way = _Way(kind, framework, printable(route), verbs, tuple(dict.fromkeys(map(printable, guards))))
-        self._ways[Range(handler.path, handler.first, handler.last), name][way] = None
+        where = Range(handler.path, handler.first, handler.last)
+        self._ways[where, name][way] = None
+        declared = self._declared[where]
+        if at and not where.holds(at.path, at.first):
+            declared.add(Range(at.path, at.first, at.last))
+
+    def has(self, handler: Term) -> bool:
+        return Range(handler.path, handler.first, handler.last) in self._declared
 
     def paths(self, kind: EntryKind) -> set[str]:
         return {where.path for (where, _), ways in self._ways.items() if any(way.kind == kind for way in ways)}
@@ -118,6 +127,7 @@ class Entries:
                     # A handler is only as guarded as the most open way to it.
                     guards=min((way.guards for way in ways), key=len),
                     other_routes=tuple(routes[1:]),
+                    declared=tuple(sorted(self._declared[where])),
                 )
             )
         return tuple(found)

@@ -23,6 +23,7 @@ Kind = Literal[
     "import",
     "module",
     "foreign",
+    "parameter",
     "other",
 ]
 _DEPTH_MAX = 60
