@@ -7,6 +7,7 @@ from vulnhunt.agents.limits import size
 from vulnhunt.agents.reader import folder_or_file
 from vulnhunt.agents.texts import one_line, span
 from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.lines import is_under
 from vulnhunt.method.survey import EntryPoint, Symbol, TargetFile
 from vulnhunt.source.interface import Source
 
@@ -26,14 +27,10 @@ def fits(lines: Iterable[str], bytes_max: int) -> bool:
     return all((bytes_max := bytes_max - size(line) - 1) >= 0 for line in lines)
 
 
-def inside(path: str, under: str) -> bool:
-    return not under or path == under or path.startswith(f"{under}/")
-
-
 def list_files(source: Source, under: str, bytes_max: int) -> str:
     """Every file if that fits, else folders with their totals, as deep as fits."""
     under = folder_or_file(source, under)
-    files = [each for each in source.manifest.files if inside(each.path, under)]
+    files = [each for each in source.manifest.files if is_under(each.path, under)]
     if fits(map(_file, files), bytes_max):
         return "\n".join(map(_file, files)) or "The target has no files."
     top = under.count("/") + bool(under)
@@ -69,7 +66,7 @@ def _folded(files: Sequence[TargetFile], depth: int) -> list[str]:
 
 
 def entry_points(source: Source, under: Sequence[str], bytes_max: int) -> str:
-    found = [each for each in source.survey.entry_points if any(inside(each.range.path, path) for path in under)]
+    found = [each for each in source.survey.entry_points if any(is_under(each.range.path, path) for path in under)]
     if fits(map(_entry_point, found), bytes_max):
         return "\n".join(map(_entry_point, found))
     by_file: dict[str, list[EntryPoint]] = defaultdict(list)
@@ -120,7 +117,7 @@ def _uses(source: Source, under: str, name: str, bytes_max: int) -> str:
     defined = [
         f"{span(each.range)} {each.kind} {visible(each.name)}"
         for each in symbols
-        if (each.name == name or each.name.endswith(suffix)) and inside(each.range.path, under)
+        if (each.name == name or each.name.endswith(suffix)) and is_under(each.range.path, under)
     ]
     callers = [f"{span(each.range)} {visible(each.name)}" for each in symbols if leaf in each.calls]
     return "\n".join(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from vulnhunt.agents import digest, listings
 from vulnhunt.agents.interface import Tools
 from vulnhunt.agents.limits import size
-from vulnhunt.agents.reader import Reader, enclosing
+from vulnhunt.agents.reader import Reader, enclosing, plain_path
 from vulnhunt.agents.texts import one_line, phrase, render, span
 from vulnhunt.method.assignments import (
     Assignment,
@@ -19,6 +19,8 @@ from vulnhunt.method.assignments import (
 )
 from vulnhunt.method.classes import AttackClass, Library
 from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.lines import is_under
+from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.submissions import Claim
 from vulnhunt.method.survey import Range, TargetFile
 
@@ -46,7 +48,7 @@ class Opening:
 
     def __init__(self, tools: Tools, reader: Reader, free_bytes: int) -> None:
         self._source = tools.source
-        self._scope = tuple(path.strip("/").removeprefix("./").removesuffix(".") for path in tools.briefing.scope)
+        self._scope = tuple(map(plain_path, tools.briefing.scope)) or ("",)
         self._reader = reader
         self._free = free_bytes
 
@@ -73,10 +75,10 @@ class Opening:
 
     async def _recon(self, it: Reconnoitre) -> str:
         head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
-        return await self._overview(head, it.path.rstrip("/"), with_code=it.topic != "execution")
+        return await self._overview(head, plain_path(it.path), with_code=it.topic != "execution")
 
     async def _overview(self, head: str, under: str, with_code: bool) -> str:
-        places = (under,) if under else self._scope or ("",)
+        places = (under,) if under else self._scope
         files = self._source.files.values()
         list_bytes = self._share(_LIST_BYTES, 0.15)
         lists = render(
@@ -116,7 +118,7 @@ class Opening:
         unowned = [
             f"{visible(path)} ({file.lines} lines)"
             for path, file in self._source.files.items()
-            if file.lines and _is_own(file) and path not in owned and _within(path, self._scope or ("",))
+            if file.lines and file.purpose in AUDITED and path not in owned and _within(path, self._scope)
         ]
         return render(
             "criticise",
@@ -165,7 +167,7 @@ def _is_own(file: TargetFile) -> bool:
 
 
 def _within(path: str, places: Iterable[str]) -> bool:
-    return any(listings.inside(path, place) for place in places)
+    return any(is_under(path, place) for place in places)
 
 
 def _joined(*parts: str) -> str:

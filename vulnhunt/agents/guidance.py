@@ -1,0 +1,150 @@
+"""Guidance: one question about a target, answered with read-only tools. No run, ledger or file comes of it."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from actors import Address
+from sandbox.interface import Execution, File
+from vulnhunt.agents.conversation import Conversation, Prefix
+from vulnhunt.agents.interface import AgentFailed, ToolError
+from vulnhunt.agents.limits import AgentLimits, fitted
+from vulnhunt.agents.openings import Opening
+from vulnhunt.agents.texts import render
+from vulnhunt.agents.toolset import offered
+from vulnhunt.method.assignments import Briefing
+from vulnhunt.method.formats.terms import is_prose
+from vulnhunt.method.lines import Lines
+from vulnhunt.method.masking import Masker
+from vulnhunt.method.records import Closed
+from vulnhunt.method.run import Usage
+from vulnhunt.method.submissions import Cite, Line, Prose, Submission
+from vulnhunt.method.survey import Range
+from vulnhunt.models.interface import GatewayMessage, Model
+from vulnhunt.source.interface import Hit, Source
+
+_CODE_CHARS_MAX = 200
+_READ_ONLY = "Guidance has read-only tools, and takes no audit result."
+
+
+class _Answer(Closed, frozen=True):
+    answer: Prose
+    citations: Annotated[tuple[Cite, ...], Meta(max_length=30)] = ()
+    not_checked: Annotated[tuple[Line, ...], Meta(max_length=10)] = ()
+
+
+class Citation(Struct, frozen=True, kw_only=True):
+    file: str
+    line: int
+    code: str  # from the snapshot, not from the model
+    description: str
+
+
+class Guidance(Struct, frozen=True, kw_only=True):
+    """Secrets are masked in all of it."""
+
+    answer: str
+    citations: tuple[Citation, ...]
+    not_checked: tuple[str, ...]
+    files_read: int  # wholly or in part
+    files: int
+    usage: Usage
+
+
+class _Desk:
+    """The `Tools` of an agent that has no ticket: it can read, and spend up to a ceiling."""
+
+    def __init__(
+        self, source: Source, briefing: Briefing, masker: Masker, ceiling: int | None, watch: Callable[[str], None]
+    ) -> None:
+        self.source = source
+        self.briefing = briefing
+        self.usage = Usage()
+        self.guidance: Guidance | None = None
+        self._masker = masker
+        self._ceiling = ceiling
+        self._watch = watch
+        self._served = Lines()
+
+    async def read(self, lines: Range) -> tuple[str, ...]:
+        text = (await self.source.lines(lines.path))[lines.first - 1 : lines.last]
+        self._served.add(Range(lines.path, lines.first, lines.first + len(text) - 1))
+        return text
+
+    async def search(self, pattern: str, under: str, hits_max: int) -> tuple[Hit, ...]:
+        hits = await self.source.search(pattern, under, hits_max)
+        for hit in hits:
+            self._served.add(Range(hit.path, hit.line, hit.line))
+        return hits
+
+    async def write_scratch(self, file: File) -> None:
+        raise ToolError(_READ_ONLY)
+
+    async def run(self, command: str, keep: tuple[str, ...] = ()) -> tuple[int, Execution]:
+        raise ToolError(_READ_ONLY)
+
+    async def submit(self, submission: Submission) -> None:
+        raise ToolError(_READ_ONLY)
+
+    async def hold(self, worst_microusd: int) -> None:
+        if self._ceiling is not None and self.usage.cost_microusd + worst_microusd > self._ceiling:
+            spent, worst = self.usage.cost_microusd / 1e6, worst_microusd / 1e6
+            why = f"${spent:.2f} is spent and the next request could cost ${worst:.2f}, which would pass --max-cost"
+            raise AgentFailed("cost_ceiling", why)
+
+    async def charge(self, usage: Usage) -> None:
+        self.usage += usage
+
+    def record(self, speaker: str, text: str) -> None:
+        if speaker == "model" and text.startswith(("read_file ", "search ", "outline ", "list_files ")):
+            self._watch(self._masker.text(text))
+
+    async def accept(self, given: _Answer) -> None:
+        if not is_prose(given.answer):
+            raise ToolError("answer is blank.")
+        self.guidance = Guidance(
+            answer=self._masker.text(given.answer),
+            citations=tuple([await self._citation(cite) for cite in given.citations]),
+            not_checked=tuple(map(self._masker.text, given.not_checked)),
+            files_read=len({each.path for each in self._served.ranges()}),
+            files=len(self.source.files),
+            usage=self.usage,
+        )
+
+    async def _citation(self, cite: Cite) -> Citation:
+        if not self._served.has(cite.file, cite.line):
+            raise ToolError(f"You were not shown {cite.file}:{cite.line}. Read it first, or leave it out.")
+        line = (await self.source.lines(cite.file))[cite.line - 1]
+        quote = "".join(cite.quote.split())
+        if not quote or quote not in "".join(line.split()):
+            raise ToolError(f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}.")
+        code = self._masker.text(line).strip()[:_CODE_CHARS_MAX]
+        return Citation(file=cite.file, line=cite.line, code=code, description=self._masker.text(cite.description))
+
+
+async def guide(
+    question: str,
+    source: Source,
+    model: Model,
+    gateway: Address[GatewayMessage],
+    limits: AgentLimits,
+    *,
+    facts: tuple[tuple[str, str], ...] = (),
+    ceiling_microusd: int | None = None,
+    watch: Callable[[str], None] = lambda call: None,
+) -> Guidance:
+    """Raises `AgentFailed`. `watch` is told of each tool call."""
+    secrets = source.survey.secrets
+    masker = Masker().with_secrets(secrets, {each.path: await source.lines(each.path) for each in secrets})
+    desk = _Desk(source, Briefing(facts=facts), masker, ceiling_microusd, watch)
+    system = (render("guide", sandbox=False, limits=limits), render("briefing", it=desk.briefing, role="guide"))
+    prefix = Prefix(tools=offered(_Answer, runs=False), system=system, result=_Answer, runs=False)
+    try:
+        conversation = Conversation(fitted(model), gateway, limits, desk, prefix)
+        opening = await Opening(desk, conversation.reader, conversation.free_bytes).question(question)
+        await conversation.run(opening, desk.accept)
+    except AgentFailed as failure:
+        raise AgentFailed(failure.kind, masker.text(str(failure))) from None
+    assert desk.guidance is not None
+    return desk.guidance
