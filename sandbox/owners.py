@@ -20,7 +20,8 @@ class Ownership:
         if not _NAME.fullmatch(owner):
             raise SandboxError(f"{owner!r} cannot name an owner: use letters, digits, '.', '_' and '-'")
         self.folder = state / "owners" / owner
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        state.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        state.mkdir(mode=0o700, exist_ok=True)
         # Another process may hold the lock for a moment, to learn whether we are alive.
         for _ in range(20):
             self.folder.mkdir(parents=True, exist_ok=True)

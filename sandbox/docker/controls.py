@@ -10,7 +10,6 @@ from importlib.resources import files
 from pathlib import Path
 
 import anyio
-from msgspec.structs import replace
 
 from sandbox.commands import command
 from sandbox.docker.container import Box

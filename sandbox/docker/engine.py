@@ -104,7 +104,8 @@ class DockerEngine:
             with patiently(f"cannot remove container {name}", shield=True):
                 while not self.client.session.closed:
                     try:
-                        return await self.client.containers.container(name).delete(force=True, v=True)
+                        await self.client.containers.container(name).delete(force=True, v=True)
+                        return
                     except DockerError as error:
                         if error.status == 404:
                             return
