@@ -1,0 +1,147 @@
+"""The analysis of a whole snapshot: computed once, in workers, and kept beside the snapshot."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import anyio
+import msgspec
+from anyio.lowlevel import RunVar
+from msgspec.structs import replace
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.checks import Examined, examine
+from vulnhunt.analyst.flow.leads import follow
+from vulnhunt.analyst.interface import Analysis, Lead, Place
+from vulnhunt.method.survey import EntryPoint, TargetFile
+from vulnhunt.source.interface import Source
+from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
+
+FILE_TIMEOUT_S = 20.0
+FLOW_LINES_PER_S_MIN = 200
+LEADS_PER_FILE_MAX = 200
+
+_running: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("analyses under way")
+
+
+async def analyse(source: Source) -> Analysis:
+    """Callers that ask at once share one computation. If the one that computes is cancelled, the next starts afresh."""
+    if (locks := _running.get(None)) is None:
+        _running.set(locks := WeakValueDictionary())
+    async with locks.setdefault(source.root, anyio.Lock()):
+        cache = source.root.parent / f"analysis-{await anyio.to_thread.run_sync(_edition)}.json"
+        with suppress(OSError, msgspec.DecodeError):
+            return await anyio.to_thread.run_sync(_load, cache)
+        analysis = await _compute(source)
+        with suppress(OSError):  # a full disk costs only the time to compute it again
+            await anyio.to_thread.run_sync(_store, cache, analysis)
+        return analysis
+
+
+@functools.cache
+def _edition() -> str:
+    """A snapshot may outlive an upgrade, so the cache is named after the code and rules that made it."""
+    own = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".toml"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in own)).hexdigest()[:12]
+
+
+def _load(cache: Path) -> Analysis:
+    return msgspec.json.decode(cache.read_bytes(), type=Analysis)
+
+
+def _store(cache: Path, analysis: Analysis) -> None:
+    partial = cache.with_suffix(".partial")
+    partial.write_bytes(msgspec.json.encode(analysis))
+    partial.replace(cache)
+
+
+async def _compute(source: Source) -> Analysis:
+    files = {path: file for path, file in source.files.items() if file.purpose in ("code", "template", "config")}
+    entries: dict[str, list[EntryPoint]] = {}
+    for entry in source.survey.entry_points:
+        if entry.kind in ("http", "message"):  # the user of a command or a library can harm only themselves
+            entries.setdefault(entry.range.path, []).append(entry)
+    jobs = [(file, entries.get(path, [])) for path, file in files.items()]
+    results = dict(zip(files, await map_isolated(examine, jobs, source.root, timeout_s=FILE_TIMEOUT_S), strict=True))
+    examined = {path: each for path, each in results.items() if isinstance(each, Examined)}
+    skipped = {path: f"analysing it {each}" for path, each in results.items() if isinstance(each, WorkerFailed)}
+    skipped |= {path: each.fault for path, each in examined.items() if each.fault}
+    starts = [
+        files[path] for path, each in examined.items() if each.lowered and (each.lowered.reads_input or path in entries)
+    ]
+    flows = await _flows(starts, examined, entries, skipped)
+    return await anyio.to_thread.run_sync(_assembled, source, files, examined, flows, skipped)
+
+
+async def _flows(
+    starts: Sequence[TargetFile],
+    examined: Mapping[str, Examined],
+    entries: Mapping[str, Sequence[EntryPoint]],
+    skipped: dict[str, str],
+) -> list[Lead]:
+    """One worker follows them all, so that summaries are shared. If it fails, halving finds the file to blame."""
+    if not starts:
+        return []
+    lowered = {path: each.lowered for path, each in examined.items() if each.lowered}
+    outputs = [output for each in examined.values() for output in each.outputs]
+    timeout_s = FILE_TIMEOUT_S + sum(file.lines for file in starts) / FLOW_LINES_PER_S_MIN
+    try:
+        paths = [file.path for file in starts]
+        leads, partial = await isolated(follow, paths, lowered, entries, outputs, timeout_s=timeout_s)
+    except WorkerFailed as failure:
+        if len(starts) == 1:
+            skipped[starts[0].path] = f"following its flows {failure}"
+            return []
+        halves = starts[: len(starts) // 2], starts[len(starts) // 2 :]
+        return [lead for half in halves for lead in await _flows(half, examined, entries, skipped)]
+    skipped.update(partial)
+    return leads
+
+
+def _assembled(
+    source: Source,
+    files: Mapping[str, TargetFile],
+    examined: Mapping[str, Examined],
+    flows: Iterable[Lead],
+    skipped: dict[str, str],
+) -> Analysis:
+    silenced = {rule for each in examined.values() for rule in each.controls}
+    found = [
+        *flows,
+        *(lead for each in examined.values() for lead in each.leads),
+        *_unescaped(examined),
+        *_secrets(source),
+    ]
+    by_file: dict[str, dict[tuple[int, int], Lead]] = {}
+    for lead in sorted(found, key=_preference):
+        cause = lead.root_cause
+        if lead.rule not in silenced and cause.file in files:
+            by_file.setdefault(cause.file, {}).setdefault((cause.line, lead.cwe), lead)
+    leads = []
+    for path, own in sorted(by_file.items()):
+        if len(own) > LEADS_PER_FILE_MAX:
+            skipped[path] = f"it has {len(own)} leads, of which only {LEADS_PER_FILE_MAX} are kept"
+        leads += [replace(own[key], language=files[path].language) for key in sorted(list(own)[:LEADS_PER_FILE_MAX])]
+    return Analysis(leads=tuple(leads), skipped=tuple(sorted(skipped.items())), coverage=rulebook.coverage())
+
+
+def _preference(lead: Lead) -> tuple[int, ...]:
+    """Of the leads with one root cause, the one to keep is the easiest to prove."""
+    entry, source = lead.entry_point, lead.input
+    awkward = source is None or not source.name or source.channel == "header"
+    return lead.sink is None, entry is None, bool(entry and entry.guards), awkward, len(lead.trace)
+
+
+def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:
+    rule = rulebook.family("templates").output[1]
+    for output in (output for each in examined.values() for output in each.outputs if not output.trusted):
+        yield rulebook.weaknesses()[rule.weakness].lead(rule.id, output.place)
+
+
+def _secrets(source: Source) -> Iterator[Lead]:
+    for secret in source.survey.secrets:
+        place = Place(secret.path, secret.line, f"A credential ({secret.kind}) is written here.")
+        yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, place)

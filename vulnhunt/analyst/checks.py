@@ -1,0 +1,109 @@
+"""The work on one file, which runs in a worker: its checks, and its lowering for the flow engine."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from ast_grep_py import SgNode, SgRoot
+from msgspec import Struct
+
+from vulnhunt.analyst import rulebook, templates
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.javascript import JavaScript
+from vulnhunt.analyst.flow.leads import Lowered
+from vulnhunt.analyst.flow.python import Python
+from vulnhunt.analyst.interface import Lead, Place
+from vulnhunt.analyst.rulebook import CheckRule, Family, RouteRule, pattern
+from vulnhunt.method.survey import EntryPoint, TargetFile
+from vulnhunt.source.text import read_text
+
+_LOWERINGS = {"python": Python, "javascript": JavaScript}
+_RECURSION_MAX = 3000
+_GUARDED_SHARE_MIN = 0.6
+
+
+class Examined(Struct, frozen=True, kw_only=True):
+    leads: tuple[Lead, ...] = ()
+    outputs: tuple[templates.Output, ...] = ()
+    controls: frozenset[str] = frozenset()  # the rules whose `unless_anywhere` this file meets
+    lowered: Lowered | None = None
+    fault: str = ""
+
+
+def examine(job: tuple[TargetFile, Sequence[EntryPoint]], root: Path) -> Examined:
+    file, entries = job
+    text, name = read_text(root / file.path), rulebook.family_of(file.language)
+    every = (rule for each in rulebook.FAMILIES for rule in rulebook.family(each).rules if rule.unless_anywhere)
+    controls = frozenset(rule.id for rule in every if pattern(rule.unless_anywhere).search(text))
+    if name is None:
+        return Examined(controls=controls)
+    family = rulebook.family(name)
+    if name not in _LOWERINGS:
+        leads = tuple(lead for rule in family.check for lead in _check(rule, file.path, text, None))
+        return Examined(leads=leads, outputs=tuple(templates.unescaped_outputs(file.path, text)), controls=controls)
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_MAX))
+    parsed = SgRoot(text, file.language).root()
+    error = parsed.find(kind="ERROR")
+    return Examined(
+        leads=(
+            *(lead for rule in family.check for lead in _check(rule, file.path, text, parsed)),
+            *_routes(family, text, [each for each in entries if each.kind == "http"]),
+        ),
+        controls=controls,
+        lowered=_lower(file.path, name, text, parsed),
+        fault=f"line {error.range().start.line + 1} does not parse, so code near it may be missed" if error else "",
+    )
+
+
+def _lower(path: str, name: str, text: str, parsed: SgNode) -> Lowered:
+    family = rulebook.family(name)
+    lowering = _LOWERINGS[name](pattern(family.input_words))
+    definitions = lowering.module(parsed)
+    module = tree.Module(path, name, definitions, tuple(lowering.stars), bool(pattern(family.serves).search(text)))
+    methods = tuple((each.name, index) for index, each in enumerate(definitions) if each.receiver and each.name)
+    return Lowered(msgspec.msgpack.encode(module), methods, definitions[0].reads_input)
+
+
+def _check(rule: CheckRule, path: str, text: str, parsed: SgNode | None) -> Iterator[Lead]:
+    if not all(pattern(each).search(text) for each in rule.needs) or (rule.lacks and pattern(rule.lacks).search(text)):
+        return
+    if rule.match and parsed:
+        lines = [node.range().start.line + 1 for node in parsed.find_all({"rule": _spelt_out(rule.match)})]
+    else:
+        line_at = templates.line_finder(text)
+        lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
+    for line in lines:
+        yield rulebook.weaknesses()[rule.weakness].lead(rule.id, Place(path, line, rule.says))
+
+
+def _spelt_out(rule: Any) -> Any:
+    if isinstance(rule, dict):
+        return {key: rulebook.spelt_out(value) if key == "regex" else _spelt_out(value) for key, value in rule.items()}
+    return [_spelt_out(each) for each in rule] if isinstance(rule, list) else rule
+
+
+def _routes(family: Family, text: str, entries: Sequence[EntryPoint]) -> Iterator[Lead]:
+    """Rules on a handler's own text, which is preceded by a line with its methods, route and name."""
+    lines = text.split("\n") if entries else []
+    guarded = Counter(bool(each.guards) for each in entries)
+    mostly_guarded = guarded[True] >= 2 and guarded[True] >= _GUARDED_SHARE_MIN * len(entries)
+    for entry in entries:
+        own = lines[entry.range.first - 1 : entry.range.last]
+        handler = "\n".join([f"ROUTE {','.join(entry.methods)} {entry.route} {entry.symbol}", *own])
+        for rule in family.route:
+            if _applies(rule, entry, handler, mostly_guarded):
+                place = Place(entry.range.path, entry.range.first, rule.says)
+                yield rulebook.weaknesses()[rule.weakness].lead(rule.id, place, entry_point=entry)
+
+
+def _applies(rule: RouteRule, entry: EntryPoint, handler: str, mostly_guarded: bool) -> bool:
+    return (
+        (mostly_guarded or not rule.siblings_guarded)
+        and rule.guarded in (None, bool(entry.guards))
+        and (not rule.frameworks or entry.framework in rule.frameworks)
+        and all(pattern(each).search(handler) for each in rule.has)
+        and not (rule.lacks and pattern(rule.lacks).search("\n".join([handler, *entry.guards])))
+    )

@@ -1,0 +1,1 @@
+"""The flow engine: each language is lowered to one small tree, and one interpreter follows input through it."""

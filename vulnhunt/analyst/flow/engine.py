@@ -1,0 +1,135 @@
+"""Starts the interpreter at a handler, with its parameters as outside input."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.calls import Calls
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import Effects, tainted
+from vulnhunt.analyst.flow.members import Members, definition_of
+from vulnhunt.analyst.flow.program import Program, Scope
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
+from vulnhunt.analyst.interface import Place
+from vulnhunt.method.survey import EntryPoint
+
+STEPS_MAX = 300_000  # from one handler
+NAMESAKES_MAX = 2
+_COMMON_METHODS = frozenset(
+    {name for kind in (str, dict, list, set) for name in dir(kind)}
+    | {"read", "write", "open", "close", "send", "run", "save", "load", "parse", "render", "execute", "query", "set"}
+    | {"push", "delete", "filter", "map", "create", "post", "put", "match", "search", "call", "apply", "emit", "log"}
+)
+_TYPED_ROUTE = r"<(?:int|float|uuid|slug|any)\b[^:>]*:NAME>|[<{]NAME:(?:int|float|uuid|\\d)|<NAME>(?:\\d|\[[-\w\\]+\])"
+_SEGMENT = r"(?<!\?P)<(?:str(?:ing)?:)?NAME>|\{NAME\}"
+
+
+class TooLong(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, program: Program, methods: Mapping[str, list[tuple[str, int]]]) -> None:
+        self.program, self.members, self.calls = program, Members(self), Calls(self)
+        self._methods = methods
+        self._steps = 0
+
+    def spend(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > STEPS_MAX:
+            raise TooLong
+
+    def frame(self, scope: Scope, effects: Effects) -> Frame:
+        """In a module that serves requests, a parameter that is named like the request is the request."""
+        frame = Frame(self, scope, effects)
+        for name, meaning in frame.library.family.parameters.items() if scope.module.serves else ():
+            if scope.variables.get(name) == UNKNOWN:
+                scope.variables[name] = frame.library.named(meaning, frame.site(scope.definition.first))
+        return frame
+
+    def methods_named(self, name: str, family: str) -> list[Defined]:
+        """What a method of an object of unknown class may be, if few in the target have its name."""
+        found = self._methods.get(name, [])
+        if name in _COMMON_METHODS or len(found) > NAMESAKES_MAX:
+            return []
+        defined = [self._defined(path, index) for path, index in found]
+        return [each for each in defined if each.scope.module.family == family]
+
+    def receiver_of(self, frame: Frame, method: Defined) -> Value:
+        """An instance of a method's class, made with unknown arguments."""
+        home = method.scope
+        while home.parent and home.parent.index == home.index:
+            home = home.parent
+        if home.definition.bases is None or home.parent is None:
+            return UNKNOWN
+        unknown = Arguments((), (("*", UNKNOWN),))
+        return self.calls.construct(frame, Defined(home.parent, home.index), unknown, frame.site(home.definition.first))
+
+    def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects) -> Frame:
+        """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
+        self._steps = 0
+        module = self.program.scope(path).module
+        defined = self._defined(path, index) if index else None
+        scope = Scope(module, index, defined.scope if defined else self.program.scope(path))
+        frame = Frame(self, scope, effects)
+        if defined and (receiver := definition_of(defined).receiver):
+            scope.variables[receiver] = self.receiver_of(frame, defined)
+        for position, parameter in enumerate(scope.definition.parameters):
+            value = scope.variables[parameter.name.lstrip("*")] = _argument(frame, parameter, position, entry)
+            effects.inputs.update(taint.input for taint in value.taints if taint.input.name)
+        frame, scope.running = self.frame(scope, effects), True
+        try:
+            frame.run(scope.definition.body)
+        finally:
+            scope.running = False
+        return frame
+
+    def _defined(self, path: str, index: int) -> Defined:
+        return Defined(self.program.scope(path, self.program.scope(path).module.definitions[index].parent), index)
+
+
+def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: EntryPoint | None) -> Value:
+    """What a framework passes for one parameter of a handler."""
+    family, definition, name = frame.library.family, frame.scope.definition, parameter.name.lstrip("*")
+    site = frame.site(definition.first)
+    by_name = bool(re.fullmatch(family.handlers, definition.name)) and frame.module.serves
+    declared = next(
+        (meaning for wanted, meaning in family.declarations.items() if re.search(wanted, parameter.declaration)), ""
+    )
+    if not (entry or by_name or "@" in parameter.declaration) or declared == "trusted":
+        return UNKNOWN
+    if declared.startswith(("request", "response")) or (name in family.parameters and not declared):
+        return frame.library.named(declared or family.parameters[name], site)
+    if frame.module.family == "javascript" and not declared:
+        if entry and entry.kind == "http" and position < 2:
+            return frame.library.named(("request", "response")[position], site)
+        if not (entry and position == 0):
+            return UNKNOWN
+    channel, safe = _channel(name, declared, parameter, entry)
+    if not channel or (by_name and not entry and name in ("root", "parent", "info", "cls", "_")):
+        return UNKNOWN
+    place = Place(site.path, site.line, f"Outside input arrives in the parameter `{name}`.")
+    whole = declared in ("json", "file") or name != parameter.name or frame.module.family == "javascript"
+    value = tainted(channel, "" if whole else name, place).clearing(safe)
+    return replace(value, referents=("request.files[]",)) if channel == "file" else value
+
+
+def _channel(name: str, declared: str, parameter: tree.Parameter, entry: EntryPoint | None) -> tuple[str, list[str]]:
+    """Where a parameter comes from, and what its route or type rules out."""
+    if entry is None or entry.kind != "http":
+        return ("argument" if declared in ("", "json") else declared), ["nosql"]
+    if re.search(_TYPED_ROUTE.replace("NAME", re.escape(name)), entry.route):
+        return "path", [ANY]
+    if re.search(_SEGMENT.replace("NAME", re.escape(name)), entry.route):
+        return "path", ["path"]
+    if re.search(rf"[<{{:]{re.escape(name)}[>}}:]", entry.route):
+        return "path", []
+    if entry.framework in rulebook.family("python").binding_frameworks or "@" in parameter.declaration:
+        return declared or "query", [] if re.search(r"(?i)dict|any", parameter.declaration) else ["nosql"]
+    # A route with no name for it: either its groups have no names, or a decorator supplies this parameter.
+    return ("path" if not entry.route or "(" in entry.route or parameter.name[0] == "*" else ""), []

@@ -1,0 +1,114 @@
+"""What a branch's condition proves of the input in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.library import Library
+from vulnhunt.analyst.flow.values import ANY, Value
+
+# The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
+Facts: TypeAlias = dict[object, frozenset[str]]
+
+_ALL = frozenset({ANY})
+_DESTINATIONS = frozenset({"ssrf", "redirect"})
+_WITHOUT = {"..": {"path"}, "../": {"path"}, "/": {"path"}, "'": {"sql", "xpath"}, "<": {"xss"}}
+_MEMBERSHIP = ("includes", "has", "hasOwnProperty")
+
+
+def both(one: Facts, other: Facts) -> Facts:
+    return one | {key: listed | one.get(key, frozenset()) for key, listed in other.items()}
+
+
+def either(one: Facts, other: Facts) -> Facts:
+    def common(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+        return b if ANY in a else a if ANY in b else a & b
+
+    return {key: common(listed, other[key]) for key, listed in one.items() if key in other}
+
+
+class Guards:
+    def __init__(self, library: Library, value_of: Callable[[tree.Node], Value]) -> None:
+        self._library, self._value_of = library, value_of
+
+    def facts(self, test: tree.Node, holds: bool) -> Facts:
+        match test:
+            case tree.Not():
+                return self.facts(test.operand, not holds)
+            case tree.Operation(operator="and" | "or"):
+                if (test.operator == "and") == holds:
+                    return both(self.facts(test.left, holds), self.facts(test.right, holds))
+                return either(self._operand(test.left, holds), self._operand(test.right, holds))
+            case tree.Operation(operator="==", right=tree.Literal(value=None | False)):
+                return self.facts(test.left, not holds)
+            case tree.Operation(operator="==", left=tree.Call(callee=tree.Name(name="typeof"), arguments=(subject,))):
+                return self._about_input(subject, frozenset({"nosql"})) if holds else {}
+            case tree.Operation(operator="==") if holds:
+                return both(self._one_of(test.left, test.right), self._one_of(test.right, test.left))
+            case tree.Operation(operator="in"):
+                return self._contains(test.right, test.left, holds)
+            case tree.Call(callee=tree.Member(name=name, owner=owner), arguments=(part,)) if name in _MEMBERSHIP:
+                return self._contains(owner, part, holds)
+            case tree.Call():
+                return self._of_call(test, "" if holds else "!")
+            case tree.Assign():
+                return self.facts(test.value, holds)
+        return {}
+
+    def of_statement(self, call: tree.Call) -> Facts:
+        """What is known once a call has returned and not raised."""
+        return self._of_call(call, ";")
+
+    def _of_call(self, call: tree.Call, mark: str) -> Facts:
+        """By the name of what is called: `x.isdigit()`, `is_safe_url(x)`, or `!isNaN(x)`."""
+        callee = call.callee
+        name = callee.name if isinstance(callee, tree.Name | tree.Member) else ""
+        listed = frozenset(self._library.guards(mark + name))
+        if not listed:
+            return {}
+        subjects = [*call.arguments, *(value for _, value in call.keywords)]
+        if isinstance(callee, tree.Member):
+            subjects.append(callee.owner)
+        return {key: listed for subject in subjects for key in self._about_input(subject, listed)}
+
+    def _operand(self, test: tree.Node, holds: bool) -> Facts:
+        """As `facts`, but an empty value counts as harmless, as in `if name and not valid(name)`."""
+        if isinstance(test, tree.Not):
+            return self._operand(test.operand, not holds)
+        if isinstance(test, tree.Name | tree.Member) and not holds:
+            return both(self._about_input(test, _ALL), {test.name: _ALL})
+        return self.facts(test, holds)
+
+    def _contains(self, container: tree.Node, part: tree.Node, holds: bool) -> Facts:
+        if holds:
+            return self._one_of(part, container)
+        if isinstance(part, tree.Literal) and part.value in _WITHOUT:
+            return self._about_input(container, frozenset(_WITHOUT[str(part.value)]))
+        return {}
+
+    def _one_of(self, subject: tree.Node, allowed: tree.Node) -> Facts:
+        """The subject is a value that the program chose. If it is part of an address, that fixes the destination."""
+        if not self._value_of(subject).tainted or self._value_of(allowed).tainted:
+            return {}
+        if isinstance(subject, tree.Call) and isinstance(subject.callee, tree.Member) and not subject.arguments:
+            subject = subject.callee.owner  # `x.lower()`
+        name = subject.name if isinstance(subject, tree.Name | tree.Member) else ""
+        if any(word in name.lower() for word in ("host", "netloc", "origin", "domain")):
+            return both(
+                self._about_input(subject, _DESTINATIONS), {name: _ALL} if isinstance(subject, tree.Name) else {}
+            )
+        if isinstance(subject, tree.Name):
+            return {name: _ALL}
+        if isinstance(subject, tree.Call) and "commonp" in getattr(subject.callee, "name", ""):
+            return self._about_input(subject, frozenset({"path"}))
+        # `query.kind` or `args["kind"]` is the input itself; `kind.split()[0]` is only a part of it.
+        key = subject.key if isinstance(subject, tree.Index) else None
+        if isinstance(subject, tree.Call) and subject.arguments:
+            key = subject.arguments[0]
+        name = str(key.value) if isinstance(key, tree.Literal) else name
+        return {taint.identity: _ALL for taint in self._value_of(subject).taints if name and taint.input.name == name}
+
+    def _about_input(self, subject: tree.Node, listed: frozenset[str]) -> Facts:
+        return {taint.identity: listed for taint in self._value_of(subject).all_taints()}

@@ -1,0 +1,261 @@
+"""Runs the tree on values that are only partly known: both sides of a branch, and a loop's body once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vulnhunt.analyst.flow import guards, strings, tree
+from vulnhunt.analyst.flow.guards import Facts, Guards
+from vulnhunt.analyst.flow.library import Effects, Site, item, library
+from vulnhunt.analyst.flow.program import Scope
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, cleared, join, join_all, literal
+
+if TYPE_CHECKING:
+    from vulnhunt.analyst.flow.engine import Engine
+
+
+class State(Struct):
+    variables: dict[str, Value]
+    facts: Facts
+
+
+class Frame:
+    """One run of one body."""
+
+    def __init__(self, engine: Engine, scope: Scope, effects: Effects) -> None:
+        self.engine, self.scope, self.effects = engine, scope, effects
+        self.module = scope.module
+        self.library = library(scope.module.family)
+        self.returns: list[tuple[Value, int]] = []
+        self.outer_writes: set[str] = set()
+        self._facts: Facts = {}
+        self._alive = True
+        self._exits: list[State] = []
+        self._breaks: list[State] = []
+        self._seen: dict[int, Value] | None = None  # while in a condition: the value of each of its nodes
+
+    def run(self, body: tree.Node) -> None:
+        """Leaves in the scope the variables as they are at any exit."""
+        self.evaluate(body)
+        self._resume([*self._exits, self._state()])
+
+    def evaluate(self, node: tree.Node) -> Value:
+        self.engine.spend()
+        value = _EVALUATORS[type(node)](self, node)
+        if self._facts and value.tainted:
+            value = self._checked(value, self._facts)
+        if self._seen is not None:
+            self._seen[id(node)] = value
+        return value
+
+    def site(self, line: int) -> Site:
+        return Site(self.module.path, line, line)
+
+    def assign(self, target: tree.Node, value: Value, line: int, *, declares: bool = False) -> None:
+        match target:
+            case tree.Name():
+                if not declares and target.name not in self.scope.variables:
+                    self.outer_writes.add(target.name)
+                self.scope.variables[target.name] = value
+            case tree.Collection():
+                for key, part in target.items:
+                    which = self.evaluate(key).key if key else ANY
+                    if target.mapping and isinstance(which, str) and which != ANY:
+                        found = self.engine.members.member(self, value, which, self.site(line), "?")
+                    else:
+                        found = item(value, which, self.effects)
+                    self.assign(part, found, line, declares=declares)
+            case tree.Member() | tree.Index():
+                owner = self.evaluate(target.owner)
+                key = target.name if isinstance(target, tree.Member) else self._key(target)
+                for name in self.engine.members.outside_names(owner, written(target.owner)) if value.tainted else ():
+                    member = f"{name}.{key}=" if isinstance(target, tree.Member) else f"{name}.[]="
+                    self.library.reach(
+                        member, Arguments((value, literal(key)), (), owner), self.site(line), self.effects
+                    )
+                self.update(target.owner, owner.storing(key, value))
+
+    def update(self, target: tree.Node, value: Value) -> None:
+        """Puts back an object that was changed in place."""
+        match target:
+            case tree.Name():
+                self.assign(target, value, 0)
+            case tree.Member() | tree.Index() if tree.root_name(target):
+                key = target.name if isinstance(target, tree.Member) else self._key(target)
+                self.update(target.owner, self.evaluate(target.owner).storing(key, value))
+            case tree.Call(callee=tree.Name(name="super")):
+                receiver = self.scope.definition.receiver
+                if current := self.scope.variables.get(receiver):
+                    self.scope.variables[receiver] = replace(value, referents=current.referents)
+
+    def stop(self) -> None:
+        self._alive = False
+
+    def _key(self, node: tree.Index) -> tree.Constant:
+        return self.evaluate(node.key).key if node.key else ANY
+
+    def _state(self) -> State | None:
+        return State(dict(self.scope.variables), self._facts) if self._alive else None
+
+    def _resume(self, states: list[State | None]) -> None:
+        """Goes on from wherever any of these paths has got to."""
+        living = [state for state in states if state]
+        self._alive = bool(living)
+        if not living:
+            return
+        variables, facts = dict(living[0].variables), living[0].facts
+        for state in living[1:]:
+            facts = guards.either(facts, state.facts)
+            for name, value in state.variables.items():
+                if (known := variables.setdefault(name, value)) is not value:
+                    variables[name] = join(known, value)
+        self.engine.spend(len(variables) * len(living) // 20)
+        self.scope.variables, self._facts = variables, facts
+
+    @staticmethod
+    def _checked(value: Value, facts: Facts) -> Value:
+        return value.changing(lambda taint: cleared(taint, facts[taint.identity]) if taint.identity in facts else taint)
+
+    def _learn(self, facts: Facts) -> None:
+        if facts:
+            for name, value in self.scope.variables.items():
+                if value.tainted:
+                    self.scope.variables[name] = self._checked(value, facts).clearing(facts.get(name, ()))
+            self._facts = guards.both(self._facts, facts)
+
+    def _condition(self, test: tree.Node) -> tuple[Value, Guards]:
+        outer, seen = self._seen, self._seen if self._seen is not None else {}
+        self._seen = seen
+        value = self.evaluate(test)
+        self._seen = outer
+        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN))
+
+    def _literal(self, node: tree.Literal) -> Value:
+        return literal(node.value)
+
+    def _name(self, node: tree.Name) -> Value:
+        return self.scope.variables.get(node.name) or self.engine.members.variable(self, node)
+
+    def _member(self, node: tree.Member) -> Value:
+        owner = self.evaluate(node.owner)
+        return self.engine.members.member(self, owner, node.name, self.site(node.line), written(node.owner))
+
+    def _index(self, node: tree.Index) -> Value:
+        owner, key = self.evaluate(node.owner), self._key(node)
+        return self.library.keyed(owner, key, self.site(node.line)) or item(owner, key, self.effects)
+
+    def _call(self, node: tree.Call) -> Value:
+        return self.engine.calls.call(self, node)
+
+    def _text(self, node: tree.Text) -> Value:
+        return strings.concatenate([self.evaluate(part) for part in node.parts], self.module.path, node.line)
+
+    def _operation(self, node: tree.Operation) -> Value:
+        left = self.evaluate(node.left)
+        if node.operator not in ("and", "or"):
+            return strings.operate(node.operator, left, self.evaluate(node.right), self.module.path, node.line)
+        if left.constant is not ...:
+            return left if bool(left.constant) == (node.operator == "or") else self.evaluate(node.right)
+        right = self.evaluate(node.right)
+        self._alive = True
+        return join(left if node.operator == "or" else UNKNOWN, right)
+
+    def _not(self, node: tree.Not) -> Value:
+        constant = self.evaluate(node.operand).constant
+        return UNKNOWN if constant is ... else literal(not constant)
+
+    def _collection(self, node: tree.Collection) -> Value:
+        fields: dict[tree.Constant, Value] = {}
+        for key, part in node.items:
+            which, value = self.evaluate(key).key if key else ANY, self.evaluate(part)
+            if key is None and node.mapping:
+                fields |= dict(value.fields)
+                value = Value(value.taints)
+            elif key is None:
+                value = item(value, ANY, self.effects)
+            fields[which] = join(fields[which], value) if which in fields else value
+        return Value(shape="mapping" if node.mapping else "list").holding(fields.items())
+
+    def _define(self, node: tree.Define) -> Value:
+        return Value(referents=(Defined(self.scope, node.index),))
+
+    def _import(self, node: tree.Import) -> Value:
+        return Value(referents=(self.engine.program.imported(node.module, self.module),))
+
+    def _assign(self, node: tree.Assign) -> Value:
+        value = self.evaluate(node.value)
+        self.assign(node.target, value, node.line, declares=node.declares)
+        return value
+
+    def _block(self, node: tree.Block) -> Value:
+        value = UNKNOWN
+        for each in node.body:
+            if not self._alive:
+                break
+            if isinstance(each, tree.Call):  # a check whose result is not used must raise
+                value, proved = self._condition(each)
+                self._learn(proved.of_statement(each))
+            else:
+                value = self.evaluate(each)
+        return value
+
+    def _if(self, node: tree.If) -> Value:
+        test, proved = self._condition(node.test)
+        before, ends, values = self._state(), [], []
+        for holds, branch in ((True, node.then), (False, node.otherwise)):
+            if before and (test.constant is ... or bool(test.constant) == holds):
+                self._resume([before])
+                self._learn(proved.facts(node.test, holds))
+                values.append(self.evaluate(branch))
+                ends.append(self._state())
+        self._resume(ends)
+        return join_all(values)
+
+    def _loop(self, node: tree.Loop) -> Value:
+        for name in tree.bound_names(node.body) & self.scope.variables.keys():
+            self.scope.variables[name] = self.scope.variables[name].loose()
+        outer, self._breaks, before = self._breaks, [], self._state()
+        value = self.evaluate(node.body)
+        self._resume([before, self._state(), *self._breaks])
+        self._breaks = outer
+        return value
+
+    def _try(self, node: tree.Try) -> Value:
+        before = self._state()
+        self.evaluate(node.body)
+        ends, partway = [self._state()], State(dict(self.scope.variables), self._facts)
+        for handler in node.handlers:
+            self._resume([before, partway])
+            self.evaluate(handler)
+            ends.append(self._state())
+        self._resume(ends)
+        return UNKNOWN
+
+    def _return(self, node: tree.Return) -> Value:
+        value = self.evaluate(node.value)
+        if state := self._state():
+            self.returns.append((Value(shape="list").storing(ANY, value) if node.yields else value, node.line))
+            if not node.yields:
+                self._exits.append(state)
+                self.stop()
+        return UNKNOWN
+
+    def _jump(self, node: tree.Jump) -> Value:
+        if not node.raises and (state := self._state()):
+            self._breaks.append(state)
+        self.stop()
+        return UNKNOWN
+
+
+_EVALUATORS: dict[type, Callable[[Frame, Any], Value]] = {
+    kind: getattr(Frame, f"_{kind.__name__.lower()}") for kind in tree.Node.__args__
+}
+
+
+def written(node: tree.Node) -> str:
+    """A name for something of which only the spelling is known."""
+    return "?" + (node.name if isinstance(node, tree.Name | tree.Member) else "")

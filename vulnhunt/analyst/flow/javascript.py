@@ -1,0 +1,246 @@
+"""Lowers JavaScript and TypeScript. An export becomes the variable `exports.NAME`, in either module system."""
+
+from typing import ClassVar
+
+from ast_grep_py import SgNode
+
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.lowering import Lowering, last_line, line, number, parts, string, text_of
+from vulnhunt.analyst.flow.tree import NOTHING, Node
+
+DEFAULT_EXPORT = "exports.default"
+_OPERATORS = {"&&": "and", "||": "or", "??": "or", "===": "==", "!==": "==", "!=": "==", "/": "div", "%": "mod"}
+_HOISTED = ("function_declaration", "generator_function_declaration")
+
+
+class JavaScript(Lowering):
+    constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False, "null": None, "undefined": None}
+    ignored = frozenset(
+        {"interface_declaration", "type_alias_declaration", "ambient_declaration", "type_annotation", "decorator"}
+    )
+
+    def module(self, root: SgNode) -> tuple[tree.Definition, ...]:
+        self.define(root, "", lambda: self.on_statement_block(root))
+        return tuple(self.definitions)
+
+    def on_statement_block(self, node: SgNode) -> Node:
+        return self.block(sorted(parts(node), key=lambda each: each.kind() not in _HOISTED))
+
+    def on_this(self, node: SgNode) -> Node:
+        return self.on_identifier(node)
+
+    on_shorthand_property_identifier = on_shorthand_property_identifier_pattern = on_this
+
+    def on_super(self, node: SgNode) -> Node:
+        return tree.Call(tree.Name("super"), (), (), line(node), line(node))
+
+    def on_number(self, node: SgNode) -> Node:
+        return number(node.text())
+
+    def on_string(self, node: SgNode) -> Node:
+        return string(node.text()[1:-1])
+
+    def on_property_identifier(self, node: SgNode) -> Node:
+        return tree.Literal(node.text())
+
+    def on_regex(self, node: SgNode) -> Node:
+        pattern = string(text_of(node, "pattern"), raw=True)
+        return tree.Call(tree.Name("RegExp"), (pattern,), (), line(node), line(node))
+
+    def on_template_string(self, node: SgNode) -> Node:
+        pieces = [
+            self.lower(each) if each.kind() == "template_substitution" else string(each.text()) for each in parts(node)
+        ]
+        return tree.Text(tuple(pieces), line(node))
+
+    def on_as_expression(self, node: SgNode) -> Node:
+        return self.block(parts(node)[:1])
+
+    on_satisfies_expression = on_as_expression
+
+    def on_member_expression(self, node: SgNode) -> Node:
+        owner, name = self.field(node, "object"), text_of(node, "property")
+        match owner, name:
+            case _, "prototype":
+                return owner
+            case tree.Name(name="module"), "exports":
+                return tree.Name(DEFAULT_EXPORT)
+            case tree.Name(name="exports" | "exports.default"), _:
+                return tree.Name(f"exports.{name}")
+        return tree.Member(owner, name, line(node))
+
+    def on_subscript_expression(self, node: SgNode) -> Node:
+        return tree.Index(self.field(node, "object"), self.field(node, "index"), line(node))
+
+    def on_call_expression(self, node: SgNode) -> Node:
+        new, given = node.kind() == "new_expression", node.field("arguments")
+        callee = self.field(node, "constructor" if new else "function")
+        if given and given.kind() == "template_string":  # a tag gets the values apart from the text
+            return tree.Block((self.lower(given), NOTHING))
+        arguments = self.block(each for each in parts(given) if each.kind() != "spread_element").body
+        spread = tuple(("*", self.lower(each)) for each in parts(given) if each.kind() == "spread_element")
+        match callee, arguments:
+            case tree.Name(name="require"), (tree.Literal(value=str(module)),):
+                return tree.Import(module)
+            case tree.Call(callee=tree.Name(name="super")), _:
+                callee = tree.Member(callee, "constructor", line(node))
+        return tree.Call(callee, arguments, spread, line(node), last_line(node), new)
+
+    on_new_expression = on_call_expression
+
+    def on_jsx_attribute(self, node: SgNode) -> Node:
+        name, *value = parts(node)
+        return tree.Assign(tree.Member(tree.Name("<element>"), name.text(), line(node)), self.block(value), line(node))
+
+    def on_binary_expression(self, node: SgNode) -> Node:
+        written = text_of(node, "operator")
+        left, right = self.field(node, "left"), self.field(node, "right")
+        operation = tree.Operation(_OPERATORS.get(written, written), left, right, line(node))
+        return tree.Not(operation) if written in ("!=", "!==") else operation
+
+    def on_unary_expression(self, node: SgNode) -> Node:
+        operator, operand = text_of(node, "operator"), self.field(node, "argument")
+        if operator == "typeof":
+            return tree.Call(tree.Name("typeof"), (operand,), (), line(node), line(node))
+        return tree.Not(operand) if operator == "!" else tree.Block((operand, NOTHING))
+
+    def on_update_expression(self, node: SgNode) -> Node:
+        return tree.Assign(self.field(node, "argument"), NOTHING, line(node), declares=False)
+
+    def on_array(self, node: SgNode) -> Node:
+        return self.sequence(parts(node), ("spread_element", "rest_pattern"))
+
+    on_array_pattern = on_array
+
+    def on_object(self, node: SgNode) -> Node:
+        return tree.Collection(tuple(self._entry(each) for each in parts(node)), mapping=True)
+
+    on_object_pattern = on_object
+
+    def _entry(self, node: SgNode) -> tuple[Node | None, Node]:
+        match node.kind():
+            case "pair" | "pair_pattern":
+                return self.field(node, "key"), self.field(node, "value")
+            case "method_definition":
+                return tree.Literal(text_of(node, "name")), self.on_function_expression(node)
+            case "object_assignment_pattern":
+                return tree.Literal(text_of(node, "left")), self.field(node, "left")
+            case "spread_element" | "rest_pattern":
+                return None, self.lower(node)
+        return tree.Literal(node.text()), self.lower(node)
+
+    def on_assignment_pattern(self, node: SgNode) -> Node:
+        return self.field(node, "left")
+
+    def on_variable_declarator(self, node: SgNode) -> Node:
+        return tree.Assign(self.field(node, "name"), self.field(node, "value"), line(node))
+
+    def on_assignment_expression(self, node: SgNode) -> Node:
+        return tree.Assign(self.field(node, "left"), self.field(node, "right"), line(node), declares=False)
+
+    def on_augmented_assignment_expression(self, node: SgNode) -> Node:
+        target, written = self.field(node, "left"), text_of(node, "operator")[:-1]
+        value = tree.Operation(_OPERATORS.get(written, written), target, self.field(node, "right"), line(node))
+        return tree.Assign(target, value, line(node), declares=False)
+
+    def on_if_statement(self, node: SgNode) -> Node:
+        return tree.If(self.field(node, "condition"), self.field(node, "consequence"), self.field(node, "alternative"))
+
+    on_ternary_expression = on_if_statement
+
+    def on_switch_statement(self, node: SgNode) -> Node:
+        subject = self.field(node, "value")
+        cases: list[Node] = []
+        for case in parts(node.field("body")):
+            test = tree.Operation("==", subject, self.field(case, "value"), line(case))
+            body = self.block(case.field_children("body"))
+            cases.append(tree.If(test if case.field("value") else NOTHING, body, NOTHING))
+        return tree.Loop(tree.Block(tuple(cases)))
+
+    def on_for_in_statement(self, node: SgNode) -> Node:
+        return self.each(self.field(node, "left"), node.field("right"), self.field(node, "body"), line(node))
+
+    def on_for_statement(self, node: SgNode) -> Node:
+        body = tree.Block(tuple(self.field(node, name) for name in ("condition", "increment", "body")))
+        return tree.Block((self.field(node, "initializer"), tree.Loop(body)))
+
+    def on_do_statement(self, node: SgNode) -> Node:
+        return self.on_while_statement(node)
+
+    def on_try_statement(self, node: SgNode) -> Node:
+        handler = node.field("handler")
+        attempt = tree.Try(self.field(node, "body"), (self.field(handler, "body"),) if handler else ())
+        return tree.Block((attempt, self.field(node, "finalizer")))
+
+    def on_import_statement(self, node: SgNode) -> Node:
+        module, at = tree.Import(text_of(node, "source")[1:-1]), line(node)
+        bindings: list[tuple[str, Node]] = []
+        for clause in parts(node):
+            if clause.kind() == "import_require_clause":
+                bindings.append((parts(clause)[0].text(), tree.Import(text_of(clause, "source")[1:-1])))
+            for each in parts(clause) if clause.kind() == "import_clause" else ():
+                if each.kind() == "named_imports":
+                    bindings += [(alias, tree.Member(module, name, at)) for name, alias in _specifiers(each)]
+                else:
+                    bindings.append((each.text().split()[-1], module))
+        return tree.Block(tuple(tree.Assign(tree.Name(name), value, at) for name, value in bindings))
+
+    def on_export_statement(self, node: SgNode) -> Node:
+        at, source, declared = line(node), text_of(node, "source")[1:-1], self.field(node, "declaration")
+        exported: list[tuple[str, Node]] = [(name, tree.Name(name)) for name in sorted(tree.bound_names(declared))]
+        if any(each.kind() == "default" for each in node.children()):
+            exported = [("default", exported[0][1] if exported else self.field(node, "value"))]
+        clause = next((each for each in parts(node) if each.kind() == "export_clause"), None)
+        for name, alias in _specifiers(clause):
+            exported.append((alias, tree.Member(tree.Import(source), name, at) if source else tree.Name(name)))
+        if source and not clause:
+            self.stars.append(source)
+        return tree.Block((declared, *(tree.Assign(tree.Name(f"exports.{n}"), value, at) for n, value in exported)))
+
+    def on_function_expression(self, node: SgNode) -> Node:
+        single, body = node.field("parameter"), node.field("body")
+        parameters, unpacking = [], []
+        for position, each in enumerate([single] if single else parts(node.field("parameters"))):
+            pattern = each.field("pattern") or each.field("left") or each
+            name = pattern.text().replace("...", "*")
+            if pattern.kind() in ("object_pattern", "array_pattern"):
+                name = f"<{position}>"
+                unpacking.append(tree.Assign(self.lower(pattern), tree.Name(name), line(each)))
+            elif any(child.kind() in ("accessibility_modifier", "readonly") for child in each.children()):
+                unpacking.append(tree.Assign(tree.Member(tree.Name("this"), name, 0), tree.Name(name), line(each)))
+            parameters.append(tree.Parameter(name, each.text()))
+
+        def lowered() -> Node:
+            bare = body is not None and body.kind() != "statement_block"
+            inside = tree.Return(self.lower(body), line(node)) if bare else self.lower(body)
+            return tree.Block((*unpacking, inside))
+
+        receiver = "" if node.kind() == "arrow_function" and not self.in_class else "this"
+        return self.define(node, text_of(node, "name"), lowered, parameters=tuple(parameters), receiver=receiver)
+
+    on_arrow_function = on_generator_function = on_function_expression
+
+    def on_function_declaration(self, node: SgNode) -> Node:
+        return tree.Assign(tree.Name(text_of(node, "name")), self.on_function_expression(node), line(node))
+
+    on_generator_function_declaration = on_method_definition = on_function_declaration
+
+    def on_field_definition(self, node: SgNode) -> Node:
+        name = text_of(node, "property") or text_of(node, "name")
+        return tree.Assign(tree.Name(name), self.field(node, "value"), line(node))
+
+    on_public_field_definition = on_field_definition
+
+    def on_class(self, node: SgNode) -> Node:
+        heritage = [each for clause in parts(node) if clause.kind() == "class_heritage" for each in parts(clause)]
+        bases = tuple(self.lower(each.field("value") or each) for each in heritage[:1])
+        return self.define(node, text_of(node, "name"), lambda: self.block(parts(node.field("body"))), bases=bases)
+
+    def on_class_declaration(self, node: SgNode) -> Node:
+        return tree.Assign(tree.Name(text_of(node, "name")), self.on_class(node), line(node))
+
+    on_abstract_class_declaration = on_class_declaration
+
+
+def _specifiers(clause: SgNode | None) -> list[tuple[str, str]]:
+    return [(text_of(each, "name"), text_of(each, "alias") or text_of(each, "name")) for each in parts(clause)]

@@ -1,0 +1,138 @@
+"""Runs the engine from every handler of a target, and turns what reached a sink into leads."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast, get_args
+
+from msgspec import Struct
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
+from vulnhunt.analyst.flow.program import Program
+from vulnhunt.analyst.flow.values import Arguments, Taint
+from vulnhunt.analyst.interface import Lead, Place, Sink, SinkKind
+from vulnhunt.analyst.templates import Output, Outputs
+from vulnhunt.method.survey import EntryPoint
+
+_OTHER_INPUTS_MAX = 30
+
+
+class Lowered(Struct, frozen=True):
+    module: bytes
+    methods: tuple[tuple[str, int], ...]  # (name, index) of each method
+    reads_input: bool
+
+
+def follow(
+    starts: Sequence[str],
+    lowered: Mapping[str, Lowered],
+    entry_points: Mapping[str, Sequence[EntryPoint]],
+    outputs: Sequence[Output],
+) -> tuple[list[Lead], list[tuple[str, str]]]:
+    """The leads from the handlers in `starts`, and the files that were followed only in part."""
+    methods: dict[str, list[tuple[str, int]]] = {}
+    for path, each in lowered.items():
+        for name, index in each.methods:
+            methods.setdefault(name, []).append((path, index))
+    engine = Engine(Program({path: each.module for path, each in lowered.items()}), methods)
+    templates, leads, partial = Outputs(outputs), [], {}
+    for path in starts:
+        module = engine.program.scope(path).module
+        for index, entry, direct in _handlers(module, entry_points.get(path, ())):
+            effects = Effects()
+            try:
+                _returned(engine.start(path, index, entry if direct else None, effects), entry if direct else None)
+            except (TooLong, RecursionError):
+                line = module.definitions[index].first
+                partial[path] = f"the flows from line {line} are too deep, or take over {STEPS_MAX:,} steps to follow"
+            for hit in effects.hits.values():
+                leads += _leads(hit, library(module.family), entry, module.definitions[index], effects, templates)
+    return leads, list(partial.items())
+
+
+def _handlers(module: tree.Module, entries: Sequence[EntryPoint]) -> Iterator[tuple[int, EntryPoint | None, bool]]:
+    """Each definition to start from, the entry point that holds it, and whether it is that entry point's handler."""
+    holding: dict[int, EntryPoint] = {}
+    for each in sorted(entries, key=lambda each: (-each.range.lines, not each.guards)):
+        holding |= dict.fromkeys(range(each.range.first, each.range.last + 1), each)
+    held: dict[int, EntryPoint | None] = {}
+    for index, definition in enumerate(module.definitions):
+        if definition.bases is not None:
+            continue
+        entry = holding.get(definition.first) if index else None
+        held[index] = entry = entry if entry and definition.last <= entry.range.last else None
+        direct = entry is not None and held.get(definition.parent) != entry
+        if direct and entry and module.definitions[definition.parent].bases is not None:
+            # An entry point may be a whole class, whose other methods the framework does not call.
+            direct = entry.range.first > module.definitions[definition.parent].first or _is_verb(definition.name)
+        if direct or definition.reads_input:
+            yield index, entry, direct
+
+
+def _is_verb(name: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(do_|on_)?(get|post|put|patch|delete|head|options|message)", name))
+
+
+def _returned(frame: Frame, entry: EntryPoint | None) -> None:
+    """Some frameworks send a handler's string as HTML. With no known framework, only a string with tags counts."""
+    if (
+        entry
+        and entry.framework not in frame.library.family.html_frameworks
+        and "HTML" not in (frame.scope.definition.decorators)
+    ):
+        return
+    for value, line in frame.returns:
+        status = value.field(1) if value.shape == "list" else None
+        body = value.field(0) if status or not entry else None
+        for each in (body or value,):
+            if not each.shape and not (value.shape and re.search("json|text/plain", value.shown())):
+                name = "<return>" if entry else "<return from a function>"
+                frame.library.reach(name, Arguments((each,)), frame.site(line), frame.effects)
+
+
+def _leads(
+    hit: Hit, rules: Library, entry: EntryPoint | None, start: tree.Definition, effects: Effects, templates: Outputs
+) -> Iterator[Lead]:
+    taint, call = hit.taint, hit.call.strip("?<>.=")
+    if not isinstance(taint.origin, Place):
+        return
+    at_sink = Place(hit.site.path, hit.site.line, f"The input reaches `{call}`.")
+    if hit.sink == RENDERED:
+        rule: rulebook.Rule = rulebook.family("templates").output[0]
+        ends = [(each.place, (at_sink, each.place)) for each in templates.showing(*hit.detail, near=hit.site.path)]
+    else:
+        rule, sink = rules.sinks[hit.sink]
+        assembled = taint.markup if rule.weakness == "xss" else taint.assembled
+        cause = assembled if assembled and rulebook.weaknesses()[rule.weakness].assembled else at_sink
+        ends = [(cause, (at_sink,))] if _harmful(taint, sink) else []
+    weakness = rulebook.weaknesses()[rule.weakness]
+    kind = weakness.kind or rule.weakness
+    first = [taint.origin]
+    if entry and not entry.range.holds(taint.origin.file, taint.origin.line):
+        first.insert(0, Place(entry.range.path, start.first, "The request is handled here."))
+    reached = Sink(
+        kind=cast(SinkKind, kind), file=at_sink.file, line=at_sink.line, last_line=hit.site.last_line, call=call
+    )
+    for cause, last in ends if rule.weakness not in taint.cleared else ():
+        yield weakness.lead(
+            rule.id,
+            cause,
+            (*first, *dict.fromkeys(taint.steps), *last),
+            entry_point=entry,
+            sink=reached if kind in get_args(SinkKind) else None,
+            input=taint.input,
+            other_inputs=tuple(sorted(effects.inputs - {taint.input}))[:_OTHER_INPUTS_MAX],
+        )
+
+
+def _harmful(taint: Taint, sink: rulebook.SinkRule) -> bool:
+    return (
+        (not sink.channels or taint.input.channel in sink.channels)
+        and (not sink.named or bool(rulebook.pattern(sink.named).search(taint.input.name)))
+        and (not sink.assembled or taint.assembled is not None)
+        and (not sink.markup or taint.markup is not None)
+        and (not sink.whole or taint.whole)
+    )

@@ -1,0 +1,201 @@
+"""What the rules say of code outside the target: its sources, sinks, sanitisers and carriers."""
+
+from __future__ import annotations
+
+import functools
+from typing import cast
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow import strings
+from vulnhunt.analyst.flow.values import ANY, HOLE, UNKNOWN, Arguments, Taint, Value, join, join_all, merged
+from vulnhunt.analyst.interface import Channel, Input, Place
+from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
+
+NAME_CHARS_MAX = 160
+
+
+class Site(Struct, frozen=True):
+    path: str
+    line: int
+    last_line: int
+
+
+class Hit(Struct, frozen=True):
+    """Input at a sink. Whether it may do harm is judged at the end, when a summary's placeholders are filled in."""
+
+    sink: int  # into Library.sinks; or RENDERED
+    site: Site
+    call: str
+    taint: Taint
+    detail: tuple[str, ...] = ()  # for RENDERED: the template, and the variable
+
+
+RENDERED = -1
+
+
+class Effects:
+    """What running some code did, besides giving a value."""
+
+    def __init__(self) -> None:
+        self.hits: dict[object, Hit] = {}
+        self.inputs: set[Input] = set()
+
+    def add(self, hit: Hit) -> None:
+        self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail), hit)
+
+
+def tainted(channel: str, name: str, place: Place) -> Value:
+    """Fresh input. An upload is no path, but the name that it came with is."""
+    safe = frozenset({"path"} if channel == "file" else ())
+    source = Input(cast(Channel, "file" if channel == "filename" else channel), name)
+    return Value((Taint(place, source, whole=not name and channel != "filename", cleared=safe),))
+
+
+def selected(value: Value, key: object, effects: Effects) -> tuple[Taint, ...]:
+    """The taints of one part of a value. Taking a key from a whole channel names the input."""
+    if not isinstance(key, str) or key == ANY or not any(taint.whole for taint in value.taints):
+        return value.taints
+    named = tuple(
+        replace(taint, input=Input(taint.input.channel, key), whole=False) if taint.whole else taint
+        for taint in value.taints
+    )
+    effects.inputs.update(taint.input for taint in named if taint.input.name)
+    return named
+
+
+def item(value: Value, key: object, effects: Effects) -> Value:
+    """`value[key]`."""
+    if isinstance(value.constant, str) and isinstance(key, int) and 0 <= key < len(value.constant):
+        return strings.literal(value.constant[key])
+    found = [each for name, each in value.fields if name in (key, ANY) or key == ANY]
+    if not found and value.shape == "list":
+        found = [each for _, each in value.fields]
+    if value.taints or not found or value.referents:
+        names = tuple(f"{each}[]" for each in value.referents if isinstance(each, str) and len(each) < NAME_CHARS_MAX)
+        found.append(Value(selected(value, key, effects), names))
+    result = join_all(found)
+    return result if key != ANY and value.shape else result.loose()
+
+
+class Library:
+    def __init__(self, family: rulebook.Family) -> None:
+        self.family = family
+        self.sinks: list[tuple[FlowRule, SinkRule]] = [(rule, sink) for rule in family.flow for sink in rule.sinks]
+        self._sinks = Names((index, sink.calls) for index, (_, sink) in enumerate(self.sinks)).find
+        self._aliases = Names(family.aliases.items()).find
+        self._sources = Names(family.sources.items()).find
+        self._sanitisers = Names(family.sanitisers.items()).find
+        self._guards = Names(family.guards.items()).find
+        self.roles = Names(family.roles.items()).find
+
+    def sanitises(self, name: str) -> list[str]:
+        return [weakness for listed in self._sanitisers(name) for weakness in listed.split()]
+
+    def guards(self, name: str) -> list[str]:
+        return [weakness for listed in self._guards(name) for weakness in listed.split()]
+
+    def named(self, name: str, site: Site) -> Value:
+        """The outside thing with this dotted name, which may be a source."""
+        if len(name) > NAME_CHARS_MAX:
+            name = "?" + name[-NAME_CHARS_MAX // 2 :]
+        name = next(iter(self._aliases(name)), name)
+        if channels := self._sources(name):
+            place = Place(site.path, site.line, f"Outside input is read from `{name.lstrip('?')}`.")
+            return replace(tainted(channels[0], "", place), referents=(name,))
+        return Value(referents=(name,))
+
+    def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
+        """A source that is one key of a mapping in which others are trusted, as in WSGI's `environ`."""
+        if owner.taints or not isinstance(key, str) or key == ANY or "environ" not in owner.referents:
+            return None
+        return self.named(f"environ.{key}", site)
+
+    def member(self, owner: Value, start: str, name: str, site: Site, effects: Effects, *, called: bool) -> Value:
+        found = self.named(f"{start}.{name}", site)
+        if found.taints or not owner.taints:
+            return found
+        roles = self.roles(f"{start}.{name}")
+        taints = owner.taints if called or "part" in roles else selected(owner, name, effects)
+        result = replace(found, taints=taints)
+        return result if called else result.clearing(self.sanitises(f"{start}.{name}"))
+
+    def reach(self, name: str, arguments: Arguments, site: Site, effects: Effects) -> None:
+        """Records the input that a call, or an assignment named `owner.member=`, gives to sinks."""
+        for index in self._sinks(name):
+            sink = self.sinks[index][1]
+            values = [arguments.pick(which) for which in sink.arguments]
+            if sink.part is not None:
+                values = [value.field(sink.part) or UNKNOWN for value in values]
+            taints = merged(*(value.all_taints() for value in values if not (sink.text and value.shape)))
+            if taints and all(_shows(arguments, sink.when)) and not any(_shows(arguments, sink.unless)):
+                for taint in taints:
+                    effects.add(Hit(index, site, name, taint))
+        if "renderer" in self.roles(name):
+            template = next((each.text for each in arguments.given if len(each.text) > 1 and not each.tainted), "")
+            context = [*arguments.keywords, *(field for each in arguments.given for field in each.fields)]
+            for variable, value in context if template else ():
+                for taint in value.all_taints():
+                    effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
+
+    def result(self, name: str, callee: Value, arguments: Arguments, site: Site, effects: Effects) -> Value:
+        """What an outside function returns. Input passes through a method of its own, and through listed carriers."""
+        roles, receiver, first = self.roles(name), arguments.receiver, arguments.pick(0)
+        if "getter" in roles and (keyed := self.keyed(receiver, first.key, site)):
+            return keyed
+        if "getter" in roles or (callee.taints and not receiver.taints):
+            # Either `source.get(key)`, or a source that is itself called, as in `get_argument(key)`.
+            found = item(receiver if receiver.tainted or receiver.fields else callee, first.key, effects)
+            value = join(found, arguments.pick(1).flat()).loose()
+        elif "format" in roles:
+            value = strings.formatted(receiver, arguments, site.path, site.line)
+        elif "join" in roles:
+            listed = [each for given in arguments.positional for each in _elements(given)]
+            separator = receiver if receiver.text != HOLE or receiver.tainted else strings.literal("/")
+            pieces = [piece for each in (*listed,) for piece in (separator, each)][1:]
+            value = strings.concatenate(pieces, site.path, site.line).loose()
+        elif "identity" in roles:
+            value = join_all(arguments.positional or (receiver,)).loose()
+            value = value.holding((dict(value.fields) | dict(arguments.keywords)).items())
+            value = replace(value, shape=value.shape or ("list" if "container" in roles else ""))
+        else:
+            carried = [each for each in arguments.given if each.tainted] if "carrier" in roles else []
+            own = receiver.all_taints() if receiver.shape else receiver.taints
+            taints = merged(own, *(each.all_taints() for each in carried))
+            text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
+            value = Value(taints, text=text, made_with=_described(arguments) or receiver.made_with)
+        if "query" in roles:
+            value = value.changing(lambda t: replace(t, input=Input("query"), whole=True) if _is_url(t) else t)
+        outside = self.named(f"{name}()", site)
+        value = replace(value, referents=(*value.referents[:20], *outside.referents))
+        return value.clearing(self.sanitises(name))
+
+
+def _is_url(taint: Taint) -> bool:
+    return taint.input.channel == "url"
+
+
+def _elements(value: Value) -> list[Value]:
+    if value.shape != "list" or value.taints:
+        return [value]
+    return [each for _, each in value.fields]
+
+
+def _described(arguments: Arguments) -> str:
+    positional = [each.shown() for each in arguments.positional if not each.tainted and each.size < 10]
+    keywords = [f"{name}={each.text}" for name, each in arguments.keywords if each.text != HOLE]
+    return " ".join(filter(None, positional + keywords))[:300]
+
+
+def _shows(arguments: Arguments, conditions: dict[str, str]) -> list[bool]:
+    return [
+        bool(rulebook.pattern(wanted).search(arguments.pick(int(which) if which.isdigit() else which).shown()))
+        for which, wanted in conditions.items()
+    ]
+
+
+@functools.cache
+def library(family: str) -> Library:
+    return Library(rulebook.family(family))

@@ -1,0 +1,173 @@
+"""Looks up variables and members through the target's scopes, modules and classes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from vulnhunt.analyst.flow import tree
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import Effects, Site
+from vulnhunt.analyst.flow.program import Scope, fits
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Package, Referent, Value, join_all
+
+if TYPE_CHECKING:
+    from vulnhunt.analyst.flow.engine import Engine
+
+_ANCESTORS_MAX = 30
+_OUTSIDE_NAMES_MAX = 4
+
+
+def definition_of(defined: Defined) -> tree.Definition:
+    return defined.scope.module.definitions[defined.index]
+
+
+class Members:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._class_scopes: dict[Defined, Scope] = {}
+        self._lineages: dict[Defined, list[Defined | str]] = {}
+        self._searching: set[tuple[Scope, str]] = set()
+
+    def variable(self, frame: Frame, node: tree.Name) -> Value:
+        """A name that the running function has not set."""
+        scope, inherited = frame.scope.parent, False
+        while scope:
+            # A method does not see the names of its class, but the class's own body does.
+            if scope.definition.bases is None or (scope.index == frame.scope.index and not inherited):
+                if value := self.own(scope, node.name):
+                    return value.loose()
+            inherited = inherited or scope.index != frame.scope.index
+            scope = scope.parent
+        return frame.library.named(node.name, frame.site(node.line))
+
+    def own(self, scope: Scope, name: str) -> Value | None:
+        if statements := scope.pending.pop(name, None):
+            inner = Scope(scope.module, scope.index, scope)
+            try:
+                with self._engine.calls.afresh():
+                    Frame(self._engine, inner, Effects()).run(tree.Block(tuple(statements)))
+            except BaseException:
+                scope.pending[name] = statements
+                raise
+            for bound, value in inner.variables.items():
+                if bound == name or scope.pending.get(bound) == statements:
+                    scope.variables[bound] = value
+                    scope.pending.pop(bound, None)
+        if name in scope.variables or scope.parent or not scope.module.stars:
+            return scope.variables.get(name)
+        return self._starred(scope, name)
+
+    def _starred(self, scope: Scope, name: str) -> Value | None:
+        if (scope, name) in self._searching:
+            return None
+        self._searching.add((scope, name))
+        try:
+            for star in scope.module.stars:
+                self._engine.spend()
+                package = self._engine.program.imported(star, scope.module)
+                top = (
+                    self._engine.program.top_level(package, scope.module.family)
+                    if isinstance(package, Package)
+                    else None
+                )
+                if top and (value := self.own(top, name)):
+                    return value
+            return None
+        finally:
+            self._searching.discard((scope, name))
+
+    def exported(self, frame: Frame, package: Package, name: str, site: Site) -> Value | None:
+        top = self._engine.program.top_level(package, frame.module.family)
+        if frame.module.family == "python":
+            child = self._engine.program.child(package, name)
+            value = top and self.own(top, name)
+            return value.loose() if value else child and Value(referents=(child,))
+        if top is None:
+            return None
+        if value := self.own(top, f"exports.{name}"):
+            return value.loose()
+        default = self.own(top, "exports.default")
+        if default and package not in default.referents:
+            return self.member(frame, default, name, site, "?")
+        return None
+
+    def member(self, frame: Frame, owner: Value, name: str, site: Site, spelt: str, *, called: bool = False) -> Value:
+        self._engine.spend(len(owner.referents))
+        if (held := owner.field(name)) and not (called and owner.shape and frame.module.family == "python"):
+            return held.loose()
+        found = [value for each in owner.referents if (value := self._defined(frame, owner, each, name, site, called))]
+        if not found or owner.taints:
+            for start in self.outside_names(owner, spelt):
+                found.append(frame.library.member(owner, start, name, site, frame.effects, called=called))
+        if not called and (anything := owner.field(ANY)) and name != "length":
+            found.append(anything.flat())
+        return join_all(found)
+
+    def _defined(self, frame: Frame, owner: Value, of: Referent, name: str, site: Site, called: bool) -> Value | None:
+        if isinstance(of, str):
+            return None
+        if isinstance(of, Package):
+            return self.exported(frame, of, name, site)
+        value = self.inherited(of.of if isinstance(of, Instance) else of, name)
+        getters = [each for each in value.referents if isinstance(each, Defined)] if value and not called else []
+        if getters and "property" in definition_of(getters[0]).decorators:
+            return self._engine.calls.invoke(frame, getters[0], Arguments(receiver=owner), site)[0]
+        return value and value.loose()
+
+    def inherited(self, of: Defined, name: str) -> Value | None:
+        for each in self.lineage(of):
+            if isinstance(each, Defined) and (value := self.own(self._class_scope(each), name)):
+                return value
+        return None
+
+    def lineage(self, of: Defined) -> list[Defined | str]:
+        """A class and its bases, nearest first."""
+        if (bases := definition_of(of).bases) is None:
+            return []
+        if of not in self._lineages:
+            self._lineages[of] = [of]  # a class may name itself among its bases
+            frame = Frame(self._engine, Scope(of.scope.module, of.scope.index, of.scope), Effects())
+            found: list[Defined | str] = [of]
+            for base in (each for node in bases for each in self.unwrapped(frame, frame.evaluate(node)).referents):
+                found += self.lineage(base) if isinstance(base, Defined) else [base] if isinstance(base, str) else []
+            self._lineages[of] = list(dict.fromkeys(found))[:_ANCESTORS_MAX]
+        return self._lineages[of]
+
+    def unwrapped(self, frame: Frame, value: Value) -> Value:
+        """A JavaScript module that is called or extended stands for its default export."""
+        packages = [each for each in value.referents if isinstance(each, Package)]
+        if frame.module.family == "python" or not packages:
+            return value
+        tops = [self._engine.program.top_level(each, frame.module.family) for each in packages]
+        return join_all(self.own(top, "exports.default") or UNKNOWN for top in tops if top)
+
+    def outside_names(self, value: Value, spelt: str) -> list[str]:
+        names: list[str] = []
+        for each in value.referents:
+            if isinstance(each, str):
+                names.append(each)
+            elif isinstance(each, Instance):
+                names += [f"{base}()" for base in self.lineage(each.of) if isinstance(base, str) and base != "object"]
+            elif isinstance(each, Defined):
+                names += [base for base in self.lineage(each) if isinstance(base, str)]
+        return list(dict.fromkeys(names))[:_OUTSIDE_NAMES_MAX] or [spelt]
+
+    def reflected(self, frame: Frame, owner: Value, text: str, site: Site) -> Value:
+        """`getattr(owner, text)` when the text is partly known: every function or class that it may name."""
+        names: set[str] = set()
+        for each in owner.referents:
+            if isinstance(each, Package) and (top := self._engine.program.top_level(each, frame.module.family)):
+                names |= {definition.name for definition in top.module.definitions if definition.parent == 0}
+            elif isinstance(each, Instance) and text.strip("\0"):
+                for base in (base for base in self.lineage(each.of) if isinstance(base, Defined)):
+                    names |= {one.name for one in base.scope.module.definitions if one.parent == base.index}
+        found = [self.member(frame, owner, name, site, "?", called=True) for name in sorted(names) if fits(name, text)]
+        referents = [each for value in found for each in value.referents if isinstance(each, Defined)]
+        return replace(owner.flat(), referents=tuple(referents))
+
+    def _class_scope(self, of: Defined) -> Scope:
+        if of not in self._class_scopes:
+            self._class_scopes[of] = Scope(of.scope.module, of.index, of.scope, lazy=True)
+        return self._class_scopes[of]

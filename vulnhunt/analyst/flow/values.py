@@ -1,0 +1,220 @@
+"""What the interpreter knows of a value. Values never change: a write makes a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import EllipsisType
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vulnhunt.analyst.flow.tree import Constant
+from vulnhunt.analyst.interface import Input, Place
+
+if TYPE_CHECKING:
+    from vulnhunt.analyst.flow.program import Scope
+
+HOLE = "\0"  # in a value's text, a part that is not known
+ANY = "*"  # as a field's key, one that is not known; as a weakness, all of them
+TEXT_CHARS_MAX = 240
+TAINTS_MAX = 24
+REFERENTS_MAX = 200
+SIZE_MAX = 120
+
+
+class Taint(Struct, frozen=True):
+    """Outside input within a value."""
+
+    origin: Place | tuple[int, int]  # a pair stands for an argument's taint while a summary is computed
+    input: Input
+    whole: bool = False  # a whole channel, so the next key taken from it names the input
+    steps: tuple[Place, ...] = ()
+    cleared: frozenset[str] = frozenset()  # the weaknesses that it can no longer cause
+    assembled: Place | None = None  # where it first joined literal words
+    markup: Place | None = None  # where it first joined literal HTML
+
+    @property
+    def identity(self) -> object:
+        return self.input if self.input.name else (self.origin, self.input)
+
+    @property
+    def key(self) -> object:
+        return self.identity, self.cleared, self.assembled, self.markup
+
+    def through(self, step: Place) -> Taint:
+        return replace(self, steps=(*self.steps, step))
+
+
+class Package(Struct, frozen=True):
+    """A module or folder of the target, by its path without an ending."""
+
+    stem: str
+
+
+class Defined(Struct, frozen=True):
+    """A function or class of the target, with the scope that it closes over."""
+
+    scope: Scope
+    index: int
+
+
+class Instance(Struct, frozen=True):
+    of: Defined
+
+
+# A string is the dotted name of something outside the target; it starts with "?" if only its variable is known.
+Referent: TypeAlias = str | Package | Defined | Instance
+
+
+class Value(Struct, frozen=True, cache_hash=True):
+    taints: tuple[Taint, ...] = ()
+    referents: tuple[Referent, ...] = ()
+    constant: Constant | EllipsisType = ...  # certain enough to decide a branch
+    text: str = HOLE
+    made_with: str = ""  # the arguments of the library call that returned it
+    shape: str = ""  # "list" or "mapping"
+    fields: tuple[tuple[Constant, Value], ...] = ()
+    size: int = 1
+    tainted_inside: bool = False
+
+    @property
+    def tainted(self) -> bool:
+        return bool(self.taints) or self.tainted_inside
+
+    @property
+    def key(self) -> Constant:
+        """What it selects when used as an index."""
+        if self.constant is not ...:
+            return self.constant
+        return ANY if HOLE in self.text or self.text.isdigit() else self.text
+
+    def field(self, key: Constant) -> Value | None:
+        return next((value for name, value in self.fields if name == key), None)
+
+    def all_taints(self) -> tuple[Taint, ...]:
+        if not self.tainted_inside:
+            return self.taints
+        return merged(self.taints, *(value.all_taints() for _, value in self.fields))
+
+    def flat(self) -> Value:
+        """Only its taints."""
+        return Value(self.all_taints()) if self.tainted else UNKNOWN
+
+    def loose(self) -> Value:
+        """As it is when other code may have changed it."""
+        return self if self.constant is ... else replace(self, constant=...)
+
+    def holding(self, fields: Iterable[tuple[Constant, Value]]) -> Value:
+        held = tuple(fields)
+        size = 1 + sum(value.size for _, value in held)
+        if size > SIZE_MAX:
+            held = tuple((key, Value(value.all_taints(), value.referents, text=value.text)) for key, value in held)
+            if len(held) >= SIZE_MAX:
+                held = (*held[: SIZE_MAX // 2], (ANY, join_all(value for _, value in held[SIZE_MAX // 2 :])))
+            size = 1 + len(held)
+        return replace(self, fields=held, size=size, tainted_inside=any(value.tainted for _, value in held))
+
+    def storing(self, key: Constant, value: Value) -> Value:
+        if key == ANY and (before := self.field(ANY)):
+            value = join(before, value)
+        return self.loose().holding((dict(self.fields) | {key: value}).items())
+
+    def changing(self, change: Callable[[Taint], Taint | None]) -> Value:
+        """With each taint in it, however deep, replaced or dropped."""
+        if not self.tainted:
+            return self
+        changed = replace(self, taints=tuple(new for old in self.taints if (new := change(old))))
+        if not self.tainted_inside:
+            return changed
+        return changed.holding((key, value.changing(change)) for key, value in self.fields)
+
+    def clearing(self, weaknesses: Iterable[str]) -> Value:
+        listed = frozenset(weaknesses)
+        return self.changing(lambda taint: cleared(taint, listed))
+
+    def shown(self) -> str:
+        """The text that a rule's `when` and `unless` are matched against."""
+        names = [each for each in self.referents if isinstance(each, str) and not self.tainted]
+        inside = [value.shown() if self.shape == "list" else f"{key}={value.shown()}" for key, value in self.fields]
+        return " ".join(filter(None, [self.text.strip(HOLE) and self.text, self.made_with, *inside, *names[:2]]))
+
+
+UNKNOWN = Value()
+
+
+def literal(constant: Constant) -> Value:
+    return Value(constant=constant, text=shortened(str(constant)))
+
+
+def shortened(text: str) -> str:
+    half = TEXT_CHARS_MAX // 2
+    return text if len(text) <= TEXT_CHARS_MAX + 1 else text[:half] + HOLE + text[-half:]
+
+
+def cleared(taint: Taint, weaknesses: frozenset[str]) -> Taint | None:
+    return None if ANY in weaknesses else replace(taint, cleared=taint.cleared | weaknesses)
+
+
+def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
+    filled = [group for group in groups if group]
+    if len(filled) == 1:
+        return filled[0]
+    kept: dict[object, Taint] = {}
+    for group in filled:
+        for taint in group:
+            kept.setdefault(taint.key, taint)
+    # If some must go, they are those that can do least.
+    return tuple(sorted(kept.values(), key=lambda taint: len(taint.cleared))[:TAINTS_MAX])
+
+
+def join(one: Value, other: Value) -> Value:
+    """A value that may be either."""
+    if one is other or one == other:
+        return one
+    text = one.text
+    if text != other.text:
+        text = max(one, other, key=lambda each: (each.tainted, len(each.text))).text.removesuffix(HOLE) + HOLE
+    joined = Value(
+        merged(one.taints, other.taints),
+        tuple(dict.fromkeys(one.referents + other.referents))[:REFERENTS_MAX],
+        one.constant if one.constant == other.constant else ...,
+        text,
+        one.made_with or other.made_with,
+        one.shape or other.shape,
+    )
+    if not (one.fields or other.fields):
+        return joined
+    fields = dict(one.fields)
+    for key, value in other.fields:
+        fields[key] = join(fields[key], value) if key in fields else value
+    return joined.holding(fields.items())
+
+
+def join_all(values: Iterable[Value]) -> Value:
+    result = None
+    for value in values:
+        result = value if result is None else join(result, value)
+    return result or UNKNOWN
+
+
+class Arguments(Struct, frozen=True):
+    positional: tuple[Value, ...] = ()
+    keywords: tuple[tuple[str, Value], ...] = ()
+    receiver: Value = UNKNOWN
+
+    @property
+    def given(self) -> tuple[Value, ...]:
+        return (*self.positional, *(value for _, value in self.keywords))
+
+    def pick(self, which: int | str) -> Value:
+        """By position or keyword; or `self` for the receiver, or `all`."""
+        if isinstance(which, int):
+            return self.positional[which] if which < len(self.positional) else UNKNOWN
+        if which == "all":
+            return UNKNOWN.holding([*enumerate(self.positional), *self.keywords])
+        return self.receiver if which == "self" else dict(self.keywords).get(which, UNKNOWN)
+
+    def changing(self, change: Callable[[Value], Value]) -> Arguments:
+        keywords = tuple((name, change(value)) for name, value in self.keywords)
+        return Arguments(tuple(map(change, self.positional)), keywords, change(self.receiver))

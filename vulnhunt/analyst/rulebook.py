@@ -1,0 +1,191 @@
+"""The packaged rule files, and the shapes that they must have. docs/analyst.md explains each key."""
+
+import fnmatch
+import functools
+import re
+import tomllib
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from vulnhunt.analyst.interface import Coverage, Lead, Place
+from vulnhunt.method import classes
+from vulnhunt.method.records import Level
+
+Meaning = TypeVar("Meaning")
+FAMILIES = ("python", "javascript", "templates")
+SECRETS_RULE = "secret-in-source"
+
+
+class _Closed(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Weakness(_Closed, frozen=True, kw_only=True):
+    attack_class: str = field(name="class")
+    cwe: int
+    severity: Level
+    title: str
+    description: str
+    attacker: str
+    affected: str
+    intended: str
+    fix: str
+    regression: str
+    blocker: str | None = None
+    kind: str = ""  # the kind of sink, if not the weakness's own name
+    assembled: bool = False  # the root cause is where the text is put together, not where it is used
+    safe_after: str = ""  # input is harmless after literal text that matches
+
+    def lead(self, rule: str, root_cause: Place, trace: tuple[Place, ...] = (), **details: Any) -> Lead:
+        texts = ("cwe", "severity", "title", "description", "attacker", "affected", "intended", "fix", "regression")
+        return Lead(
+            rule=rule,
+            attack_class=self.class_id,
+            root_cause=root_cause,
+            trace=trace or (root_cause,),
+            blocker=self.blocker,
+            **{name: getattr(self, name) for name in texts} | details,
+        )
+
+    @property
+    def class_id(self) -> str:
+        return f"{classes.ORDINARY}#{self.attack_class}"
+
+
+class Rule(_Closed, frozen=True, kw_only=True):
+    id: str
+    weakness: str
+    unsafe: str  # a case that it must report
+    safe: str  # a look-alike that it must not
+    unless_anywhere: str = ""  # a control that, seen in any file, silences the rule
+
+
+class SinkRule(_Closed, frozen=True, kw_only=True):
+    calls: tuple[str, ...]
+    arguments: tuple[int | str, ...] = (0,)
+    part: int | str | None = None
+    when: dict[str, str] = {}
+    unless: dict[str, str] = {}
+    channels: tuple[str, ...] = ()
+    named: str = ""
+    assembled: bool = False
+    markup: bool = False
+    whole: bool = False
+    text: bool = False
+
+
+class FlowRule(Rule, frozen=True, kw_only=True):
+    sinks: tuple[SinkRule, ...]
+
+
+class CheckRule(Rule, frozen=True, kw_only=True):
+    says: str
+    needs: tuple[str, ...]  # with no `match`, the first is itself what is reported
+    lacks: str = ""
+    match: dict[str, Any] | None = None  # an ast-grep rule
+
+
+class RouteRule(Rule, frozen=True, kw_only=True):
+    says: str
+    has: tuple[str, ...] = ()
+    lacks: str = ""
+    frameworks: tuple[str, ...] = ()
+    siblings_guarded: bool = False
+    guarded: bool | None = None
+
+
+class Family(_Closed, frozen=True, kw_only=True):
+    languages: tuple[str, ...]
+    input_words: str = ""
+    serves: str = ""
+    handlers: str = ""
+    html_frameworks: tuple[str, ...] = ()
+    binding_frameworks: tuple[str, ...] = ()
+    parameters: dict[str, str] = {}
+    declarations: dict[str, str] = {}
+    aliases: dict[str, tuple[str, ...]] = {}
+    sources: dict[str, tuple[str, ...]] = {}
+    roles: dict[str, tuple[str, ...]] = {}
+    sanitisers: dict[str, tuple[str, ...]] = {}
+    guards: dict[str, tuple[str, ...]] = {}
+    unescaped: tuple[str, ...] = ()
+    trusted_output: str = ""
+    flow: tuple[FlowRule, ...] = ()
+    check: tuple[CheckRule, ...] = ()
+    route: tuple[RouteRule, ...] = ()
+    output: tuple[Rule, ...] = ()
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*self.flow, *self.check, *self.route, *self.output)
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads((files(__package__) / "rules" / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+@functools.cache
+def weaknesses() -> dict[str, Weakness]:
+    return msgspec.convert(_read("weaknesses"), dict[str, Weakness])
+
+
+@functools.cache
+def family(name: str) -> Family:
+    parts = (name,) if name == "templates" else (f"{name}-flows", f"{name}-checks")
+    return msgspec.convert({key: value for part in parts for key, value in _read(part).items()}, Family)
+
+
+def family_of(language: str) -> str | None:
+    return next((name for name in FAMILIES if language in family(name).languages), None)
+
+
+def coverage() -> tuple[Coverage, ...]:
+    rules = {(weaknesses()["secret"].class_id, "*"): [SECRETS_RULE]}
+    for each in map(family, FAMILIES):
+        for language in each.languages:
+            for rule in each.rules:
+                rules.setdefault((weaknesses()[rule.weakness].class_id, language), []).append(rule.id)
+    return tuple(Coverage(attack_class=key[0], language=key[1], rules=tuple(ids)) for key, ids in sorted(rules.items()))
+
+
+@functools.cache
+def pattern(expression: str) -> re.Pattern[str]:
+    return re.compile(spelt_out(expression), re.MULTILINE)
+
+
+def spelt_out(expression: str) -> str:
+    """With each `@name` of patterns.toml replaced."""
+    return re.sub(r"@(\w+)(?![\w\\])", lambda found: _shared().get(found[1], found[0]), expression)
+
+
+@functools.cache
+def _shared() -> dict[str, str]:
+    return _read("patterns")
+
+
+def expand(glob: str) -> list[str]:
+    """`a.{b,c}` as `a.b` and `a.c`."""
+    if not (found := re.search(r"\{([^{}]*)\}", glob)):
+        return [glob]
+    return [each for part in found[1].split(",") for each in expand(glob[: found.start()] + part + glob[found.end() :])]
+
+
+class Names(Generic[Meaning]):
+    """Looks up dotted names in a table of globs, in which only `*` and braces are special."""
+
+    def __init__(self, table: Iterable[tuple[Meaning, Iterable[str]]]) -> None:
+        self._by_ending: dict[str, list[tuple[str, Meaning]]] = {}
+        for meaning, globs in table:
+            for glob in (each for written in globs for each in expand(written)):
+                ending = glob.rpartition(".")[2]
+                literal = re.sub(r"[\[?]", r"[\g<0>]", glob)
+                self._by_ending.setdefault("*" if "*" in ending else ending, []).append((literal, meaning))
+        self.find = functools.lru_cache(50_000)(self._find)
+
+    def _find(self, name: str) -> tuple[Meaning, ...]:
+        candidates = self._by_ending.get(name.rpartition(".")[2], []) + self._by_ending.get("*", [])
+        return tuple(meaning for glob, meaning in candidates if fnmatch.fnmatchcase(name, glob))

@@ -1,0 +1,74 @@
+"""The places where a template writes a value without escaping it."""
+
+import posixpath
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.interface import Place
+
+_COMMENTS = re.compile(r"\{#[^\n]{0,500}?#\}")
+_REGIONS = re.compile(
+    r"\{%-?\s*(?:(autoescape\s+(?:off|[fF]alse|None)|comment|raw\s*-?%|verbatim)|end(?:autoescape|comment|raw|verbatim))"
+)
+_EXPRESSION = re.compile(r"\{\{-?\s*(?P<shown>[^{}]{1,300}?)\s*-?\}\}")
+_VARIABLE = re.compile(r"[A-Za-z_]\w*")
+
+
+class Output(Struct, frozen=True):
+    place: Place
+    variable: str
+    trusted: bool  # its name says that it holds markup, so it is reported only if input is seen to reach it
+
+
+def line_finder(text: str) -> Callable[[int], int]:
+    breaks = [found.start() for found in re.finditer("\n", text)]
+    return lambda offset: bisect_left(breaks, offset) + 1
+
+
+def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
+    rules, line_at = rulebook.family("templates"), line_finder(text)
+    text = _COMMENTS.sub(lambda found: " " * len(found[0]), text)
+    found = [each for wanted in rules.unescaped for each in rulebook.pattern(wanted).finditer(text)]
+    marks = list(_REGIONS.finditer(text))
+    inert = set()
+    for mark, end in zip(marks, [*(each.start() for each in marks[1:]), len(text)], strict=False):
+        if mark[1] and mark[1].startswith("autoescape"):
+            found += _EXPRESSION.finditer(text, mark.end(), end)
+        elif mark[1]:
+            inert |= set(range(line_at(mark.start()), line_at(end) + 1))
+    for each in found:
+        shown, line = each["shown"].strip(), line_at(each.start("shown"))
+        variable = _VARIABLE.match(shown)
+        if (
+            variable
+            and line not in inert
+            and not re.search(r"\|\s*(e|escape\w*|force_?escape|tojson|urlencode)\b", shown)
+        ):
+            place = Place(path, line, f"The template writes `{variable[0]}` without escaping it.")
+            yield Output(place, variable[0], bool(rulebook.pattern(rules.trusted_output).search(shown)))
+
+
+class Outputs:
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self._by_variable: dict[tuple[str, str], list[Output]] = {}
+        for each in outputs:
+            self._by_variable.setdefault((_bare(each.place.file), each.variable), []).append(each)
+
+    def showing(self, template: str, variable: str, *, near: str) -> list[Output]:
+        """Where the template of this name writes a variable. Of namesakes, it is the one nearest to the handler."""
+        wanted = "/" + posixpath.splitext(template)[0].lstrip("./")
+        found = [
+            each
+            for each in self._by_variable.get((_bare(template), variable), ())
+            if f"/{posixpath.splitext(each.place.file)[0]}".endswith(wanted)
+        ]
+        shared = [len(posixpath.commonpath([each.place.file, near])) for each in found]
+        return [each for each, length in zip(found, shared, strict=True) if length == max(shared)]
+
+
+def _bare(path: str) -> str:
+    return posixpath.basename(path).partition(".")[0]
