@@ -4,7 +4,6 @@ import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -61,7 +60,7 @@ def check(path: Path, snapshots: Path) -> Outcome:
 
 
 def _outcome(path: Path, errors: Iterable[str], **facts: Any) -> Outcome:
-    found = tuple(islice(errors, ERRORS_MAX + 1))
+    found = tuple(dict.fromkeys(errors))
     more = len(found) >= ERRORS_MAX  # each format stops looking there
     return Outcome(path=str(path), valid=not found, errors=found[:ERRORS_MAX], more_errors=more, **facts)
 
@@ -210,7 +209,7 @@ def _receipt_errors(folder: Folder, run: Run) -> Iterator[str]:
                 if reading.convert(path, folder.json(path), Receipt) != receipt:
                     yield f"{DETAILS}: {quoted(detail.fingerprint)}: a receipt differs from its artifact {quoted(path)}"
             except FolderError as error:
-                yield f"the receipt {error}"
+                yield f"the artifact {error}"
 
 
 def _derived_errors(folder: Folder, run: Run) -> Iterator[str]:
