@@ -10,13 +10,10 @@ _NAMESAKES_MAX = 3
 _NEIGHBOURS_MAX = 20
 _CONSTRUCTORS = {"__init__", "__new__", "__call__", "__post_init__", "constructor", "initialize", "__construct"}
 # Methods of the languages' own types: a call of that name is seldom a call of the target's function.
-_COMMON = frozenset(
-    re.findall(
-        r"\w+",
-        """get set add put pop push append extend update remove delete insert clear copy items keys values find index count
-    join split strip replace format encode decode read write open close send run start stop next map filter sort then
-    log info debug error warn warning len str list print string""",
-    )
+_COMMON = re.compile(
+    "(?i)get|set|add|put|pop|push|append|extend|update|remove|delete|insert|clear|copy|items|keys|values|find|index"
+    "|count|join|split|strip|replace|format|encode|decode|read|write|open|close|send|run|start|stop|next|map|filter"
+    "|sort|then|log|info|debug|error|warn|warning|len|str|list|print|string"
 )
 
 
@@ -51,7 +48,7 @@ class _Calls:
             yield outer  # it may hand the inner function on without calling it
         if name in _CONSTRUCTORS and owner:
             name = _last_name(owner)
-        is_vague = self._namesakes[name] > _NAMESAKES_MAX or name.lower() in _COMMON
+        is_vague = self._namesakes[name] > _NAMESAKES_MAX or _COMMON.fullmatch(name)
         if (question := (name, path, owner) if is_vague else (name, "", "")) in self._asked:
             return
         self._asked.add(question)

@@ -105,7 +105,7 @@ class Walk:
             with suppress(OSError), self.root.folder(parent) as folder:
                 self.tree.watch(path, folder.link(name))
             return LINK
-        if reason := obstacle(path, status.st_size):
+        if reason := obstacle(path, status.st_size if stat.S_ISREG(status.st_mode) else 0):
             return reason
         if not stat.S_ISDIR(status.st_mode):
             return None if stat.S_ISREG(status.st_mode) else "a FIFO, socket or device"

@@ -176,7 +176,7 @@ class ChainedRouters:
         if framework == "net/http":
             return call.verb in ("Handle", "HandleFunc")
         if framework:
-            return is_path or handler is not None
+            return is_path or handler is not None or (None in routes and not self.is_go)
         if self.is_go:
             return is_path and (handler is not None or call.verb.isupper() or call.verb.startswith("Handle"))
         root = self._parents.get(router, router) if router.kind == "call" else router

@@ -98,7 +98,8 @@ def _handler_class(project: Project, entries: Entries, view: Term, routes: list[
 def _function(project: Project, entries: Entries, function: Term) -> None:
     for decorator in function.decorators:
         origin = project.origin(project.resolve(decorator.receiver) if decorator.receiver else decorator)
-        if decorator.verb in ("command", "group") or (decorator.verb == "callback" and "typer" in origin):
+        is_group = decorator.verb in ("group", "callback") and ("click" in origin or "typer" in origin)
+        if decorator.verb == "command" or is_group:
             entries.add(function, "typer" if "typer" in origin else "click", kind="command")
         elif (framework := _MESSAGES.get(decorator.verb)) and framework in f"{origin} {decorator.spelling}".lower():
             guards = decorator_guards(project, function.decorators)

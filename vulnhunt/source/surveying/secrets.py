@@ -27,6 +27,7 @@ _KEY_BODY = re.compile(r"(?<!\\)[A-Za-z0-9+/]{40,}={0,2}")
 _KEY_TAIL = re.compile(r"(?<![\\\w+/])[A-Za-z0-9+/]{8,}={0,2}(?![\w:-])")
 _URL = re.compile(r"""://[^\s:/@'"]{0,100}:(?P<value>[^\s/'"]{3,200})@(?P<host>[\w.\[$%{<-]{1,200})""")
 
+_NAME_MARKS = ("pass", "pwd", "secret", "key", "token", "credential", "authorization")
 _NAME_END = re.compile(
     rb"(?:pass(?:word|wd|phrase)?|pwd|secret|key(?:_base)?|token|credentials?|authorization)\d?(?![\w.-])"
 )
@@ -76,8 +77,8 @@ _NOT_A_HOLDER = re.compile(
     r"^(is|has|no|use|show|hide|forgot|reset|change|confirm|invalid|wrong|missing)_|public|csrf|hash"
 )
 _STAND_IN = re.compile(
-    r"(?i)example|placeholder|your[ _-]?\w|dummy|sample|redacted|replace|insert|fake|todo|xxxx|\*\*\*|\.\.\.|[_ -]here\b"
-    r"|change[ _-]?(me|this|it)|^(none|null|nil|true|false|undefined|string|str|required|optional|hidden|unset|empty)$"
+    r"(?i)example|placeholder|your[ _-]?\w|dummy|sample|redacted|replace|insert|fake|todo|xxxx|\*\*\*|\.\.\."
+    r"|[_ -]here\b|change[ _-]?(me|this|it)|^(none|null|nil|true|false|undefined|string|str|required|optional|hidden|unset|empty)$"
 )
 _TEMPLATE = re.compile(
     r"\$\{|\$\(|\{\{|\{%|<%|#\{|%\(\w+\)|^%\w*%?$|^\$[A-Za-z_]\w*$|\{[\w.\[\]'\"]*\}|^<.*>$|^\[.*\]$|^__\w+__$|^@\w+@$"
@@ -99,7 +100,9 @@ def find_secrets(file: TargetFile, root: Path) -> tuple[Secret, ...]:
     tokens = [(kind, shape) for kind, marks, shape in _TOKENS if any(mark in text for mark in marks)]
     found = list(_private_keys(file.path, lines)) if "PRIVATE KEY" in text else []
     key_lines = {secret.line for secret in found}
-    for number, line in enumerate(lines, 1):
+    marks = [mark for kind, _ in tokens for mark in _SHAPES[kind][0]]
+    for number in _lines_holding(text, (*_NAME_MARKS, "://", *marks)):
+        line = lines[number - 1]
         if number in key_lines and len(line) < 200:
             continue
         spans = [
@@ -119,6 +122,19 @@ def find_secrets(file: TargetFile, root: Path) -> tuple[Secret, ...]:
             if start >= end and not (name and number in key_lines):
                 found.append(Secret(path=file.path, line=number, start=start, end=(end := stop), kind=kind, name=name))
     return tuple(sorted(found, key=lambda secret: (secret.line, secret.start)))
+
+
+def _lines_holding(text: str, marks: Sequence[str]) -> set[int]:
+    """Plain searches of the whole text, which are many times quicker than a pattern on each line."""
+    folded, numbers = text.encode("ascii", "replace").lower(), set()
+    for mark in marks:
+        number, start = 1, 0
+        while (at := folded.find(mark.lower().encode(), start)) >= 0:
+            number += folded.count(b"\n", start, at)
+            numbers.add(number)
+            if (start := folded.find(b"\n", at)) < 0:
+                break
+    return numbers
 
 
 def _private_keys(path: str, lines: Sequence[str]) -> Iterator[Secret]:

@@ -1,6 +1,7 @@
 """The survey of one file, and the linking of all files' routes. Both run in a worker."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from vulnhunt.source.surveying.routes import Entries
 from vulnhunt.source.text import read_text
 
 
+_AROUND_PHP = re.compile(r"""(?:\A|\?>(?!['"])).*?(?:<\?(?:php|=)?(?!xml)|\Z)""", re.DOTALL)
+
+
 class Facts(NamedTuple):
     symbols: tuple[Symbol, ...]
     module: bytes  # a pickled `Module`, which only `link` opens: the daemon need not hold its objects
@@ -22,6 +26,8 @@ class Facts(NamedTuple):
 
 def parse_file(file: TargetFile, root: Path) -> Facts:
     text, path, language = read_text(root / file.path), file.path, file.language
+    if language == "php":  # the grammar knows nothing of the page around the code
+        text = _AROUND_PHP.sub(lambda page: ";" + "\n" * page[0].count("\n"), text)
     tree = SgRoot(text, language).root()
     if file.purpose != "code" or language not in ("python", "go", "javascript", "typescript", "tsx"):
         found, module = outline(tree, path, language), None

@@ -1,0 +1,32 @@
+"""Work that goes wrong in a worker."""
+
+import os
+import signal
+import time
+
+from vulnhunt.source.surveying import single
+
+
+def behave(how):
+    if how == "hang":
+        time.sleep(100)
+    elif how == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    elif how == "memory":
+        return bytes(8 * 2**30)
+    elif how == "nest":
+        return behave(how)
+    elif how == "raise":
+        raise KeyError(how)
+    return how
+
+
+def parse_file(file, root):
+    behave(file.path.removesuffix(".py"))
+    return single.parse_file(file, root)
+
+
+def link(pickled, packaged):
+    if any(b"unlinkable" in module for module in pickled):
+        behave("crash")
+    return single.link(pickled, packaged)

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import anyio
+import pytest
+
+from tests.source.failing import behave
+from vulnhunt.source.worker import WORKERS_MAX, WorkerFailed, isolated, map_isolated
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_bad_item_costs_only_itself():
+    items = ["a", "hang", "b", "crash", "memory", "nest", "raise", *map(str, range(40))]
+    results = await map_isolated(behave, items, timeout_s=1)
+    failures = {item: str(result) for item, result in zip(items, results, strict=True) if result != item}
+    assert failures == {
+        "hang": "took longer than 1 s",
+        "crash": "crashed its worker process or ran out of memory",
+        "memory": "ran out of memory",
+        "nest": "is nested too deeply",
+        "raise": "raised KeyError",
+    }
+
+
+async def test_one_call_returns_raises_or_fails():
+    assert await isolated(bytes.upper, b"a" * 3_000_000, timeout_s=30) == b"A" * 3_000_000
+    with pytest.raises(KeyError):
+        await isolated(behave, "raise", timeout_s=30)
+    with pytest.raises(WorkerFailed):
+        await isolated(behave, "crash", timeout_s=30)
+
+
+async def test_cancelling_kills_the_worker():
+    pid = await isolated(os.getpid, timeout_s=30)
+    with anyio.move_on_after(0.1):
+        await isolated(behave, "hang", timeout_s=30)
+    with anyio.fail_after(10):
+        while (status := Path(f"/proc/{pid}/stat")).exists() and status.read_text().split()[2] != "Z":
+            await anyio.sleep(0.01)
+    assert await isolated(os.getpid, timeout_s=30) != pid
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_many_callers_share_few_workers_that_hold_no_keys(monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "value")
+    pids = set()
+
+    async def ask():
+        pids.add(await isolated(os.getpid, timeout_s=30))
+        assert await isolated(os.getenv, "SOME_KEY", timeout_s=30) is None
+
+    async with anyio.create_task_group() as group:
+        for _ in range(40):
+            group.start_soon(ask)
+    assert 0 < len(pids) <= WORKERS_MAX
