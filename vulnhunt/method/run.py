@@ -108,6 +108,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     verifier_model: str = "builtin"
     toolchain: Toolchain | None = None
     no_sandbox: str = ""  # why the run is source-only
+    sandbox_faults: int = 0  # verifiers that the sandbox failed, so that a lead might have been confirmed
     execution_policy: str = "sandboxed-source-and-local-only"
     selected_companion_files: tuple[str, ...] = ()
     operator_class_files: tuple[str, ...] = ()

@@ -1,0 +1,66 @@
+"""Turning stored state into assignments."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from vulnhunt.audit.case import Case
+from vulnhunt.audit.pools import Invoke
+from vulnhunt.method import alerts, carrying, packing
+from vulnhunt.method.assignments import Criticise, HuntUnits, Pointer, ReviewRecord, Validate
+from vulnhunt.method.lines import Lines
+from vulnhunt.method.state import Candidate, View, Work
+
+_PEERS_MAX = 100
+
+
+def hunts(case: Case, view: View, packs: Sequence[Sequence[Work]], leads: Iterable[Pointer]) -> Iterator[Invoke]:
+    history = case.admission.history
+    skip = _by_file(carrying.to_skip(history, view.candidates))
+    hints = _by_file((*alerts.as_hints(view.spec.alerts), *carrying.to_revisit(history), *leads))
+    owners: dict[str, list[Work]] = defaultdict(list)
+    for work in (work for pack in packs for work in pack):
+        owners[work.unit.starting_paths[0]].append(work)
+    for pack in packs:
+        handles = tuple(work.handle for work in pack)
+        paths = dict.fromkeys(path for work in pack for path in work.unit.starting_paths)
+        own, mine = Lines(each for work in pack for each in work.ranges), set(handles)
+        peers = [work for path in paths for work in owners[path] if work.handle not in mine][:_PEERS_MAX]
+        assignment = HuntUnits(
+            units=tuple(map(packing.brief, pack)),
+            skip=tuple(each for path in paths for each in skip[path]),
+            hints=tuple(each for path in paths for each in hints[path] if own.has(path, each.line)),
+            peers=tuple(packing.brief(work, ()) for work in peers),
+        )
+        yield Invoke(case=case, role="hunter", subject=handles, assignment=assignment)
+
+
+def _by_file(pointers: Iterable[Pointer]) -> dict[str, list[Pointer]]:
+    by_file = defaultdict(list)
+    for pointer in pointers:
+        by_file[pointer.file].append(pointer)
+    return by_file
+
+
+def critique(case: Case, view: View) -> Invoke:
+    units = (
+        packing.brief(work, (*(check.result for check in work.unit.local_checks[:2]), *work.unit.unresolved[:2]))
+        for work in view.works
+        if work.excuse != "carried"
+    )
+    claims = (candidate.located.claim for candidate in view.candidates)
+    assignment = Criticise(
+        final=view.progress.phase == "final_critic",
+        units=tuple(units),
+        candidates=tuple(Pointer(claim.root_cause.file, claim.root_cause.line, claim.title) for claim in claims),
+    )
+    return Invoke(case=case, role="critic", subject=(view.progress.phase,), assignment=assignment)
+
+
+def verification(case: Case, candidate: Candidate) -> Invoke:
+    """A verifier gets the claim and the finder's checks; a reviewer gets the record. Neither gets a conversation."""
+    claim, subject = candidate.located.claim, (candidate.fingerprint,)
+    if candidate.verdict is None:
+        validate = Validate(claim=claim, checks=candidate.checks, artifacts=candidate.artifacts)
+        return Invoke(case=case, role="verifier", subject=subject, assignment=validate)
+    review = ReviewRecord(claim=claim, verdict=candidate.verdict, receipts=candidate.receipts)
+    return Invoke(case=case, role="reviewer", subject=subject, assignment=review, promised=candidate.set_aside)

@@ -1,0 +1,48 @@
+"""What all the agents of one run have in common. None of it changes, and all of it can be made again."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from vulnhunt.audit.messages import Admission
+from vulnhunt.method.assignments import Briefing
+from vulnhunt.method.classes import Library
+from vulnhunt.method.masking import Masker
+from vulnhunt.method.planning import Planner
+from vulnhunt.method.target import Target
+from vulnhunt.source.interface import Source
+from vulnhunt.source.reach import reaching
+
+_SCOPE_PATHS_MAX = 200
+
+
+class Case(Struct, frozen=True, kw_only=True):
+    admission: Admission
+    source: Source
+    planner: Planner
+    masker: Masker
+    briefing: Briefing
+
+    @property
+    def run_id(self) -> str:
+        return self.admission.run_id
+
+
+async def text_of(source: Source, paths: Iterable[str]) -> dict[str, Sequence[str]]:
+    return {path: await source.lines(path) for path in sorted(set(paths)) if path in source.files}
+
+
+async def masker_of(source: Source) -> Masker:
+    secrets = source.survey.secrets
+    return Masker().with_secrets(secrets, await text_of(source, (each.path for each in secrets)))
+
+
+async def open_case(admission: Admission, source: Source, library: Library) -> Case:
+    spec, diff, survey = admission.spec, source.manifest.diff, source.survey
+    changed = None if diff is None else (*diff.changed, *reaching(survey, diff.changed))
+    masker = await masker_of(source)
+    planner = Planner(spec, Target(source.manifest, survey), library, changed)
+    in_diff = dict.fromkeys(each.path for each in planner.scope.ranges()) if diff else ()
+    scope = tuple(in_diff) if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
+    briefing = Briefing(facts=spec.facts, scope=scope)
+    return Case(admission=admission, source=source, planner=planner, masker=masker, briefing=briefing)

@@ -1,0 +1,232 @@
+"""One audit, from the gate to its ending.
+
+The conductor remembers nothing that matters. Each turn it reads the stored state, does the next piece of that
+phase and stores the outcome, so after a crash a new conductor goes on where the last one stopped.
+"""
+
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import anyio
+from msgspec.structs import replace
+
+from actors import Address
+from sandbox.interface import BrokerMessage, Prepare, SandboxError, Toolchain
+from vulnhunt.audit import briefs, plans
+from vulnhunt.audit.bank import BankMessage, Post
+from vulnhunt.audit.case import Case, open_case, text_of
+from vulnhunt.audit.folders import Folders
+from vulnhunt.audit.messages import PATIENCE_S, Admission, KeeperMessage, Read
+from vulnhunt.audit.offloading import Offload, now
+from vulnhunt.audit.pools import VERIFYING, Invoke, Staff
+from vulnhunt.method import budget, events, reconnaissance
+from vulnhunt.method.budget import Stop
+from vulnhunt.method.classes import Library
+from vulnhunt.method.endings import GAPS
+from vulnhunt.method.locating import secret_lines
+from vulnhunt.method.run import Reason
+from vulnhunt.method.state import STRIKES_MAX, View
+from vulnhunt.method.weaknesses import SECRET
+from vulnhunt.models.interface import GatewayMessage, Preflight
+from vulnhunt.source.interface import Source
+
+AGENTS_AT_ONCE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """The actors and the fixed things that every conductor works with."""
+
+    keeper: Address[KeeperMessage]
+    bank: Address[BankMessage]
+    hunters: Address[Invoke]
+    verifiers: Address[Invoke]
+    broker: Address[BrokerMessage]
+    gateway: Address[GatewayMessage]
+    staff: Staff
+    library: Library
+    folders: Folders
+    open_source: Callable[[str], Awaitable[Source]]  # by run id
+    offload: Offload
+
+
+class Conductor:
+    def __init__(self, stage: Stage, admission: Admission) -> None:
+        self._stage = stage
+        self._admission = admission
+        self._spec = admission.spec
+        self._hunter = stage.staff.agent(admission.model)
+        self._opened: Case | None = None
+
+    async def conduct(self) -> None:
+        """Returns when all that is left is to write the reports."""
+        while True:
+            await self._post(events.Reclaimed())
+            view = await self._stage.keeper.ask(Read(self._admission.run_id), timeout_s=PATIENCE_S)
+            match view.progress.phase:
+                case "reporting" | "ended":
+                    return
+                case _ if view.account.model_lost:
+                    detail = next(ticket.detail for ticket in view.tickets if ticket.state == "model_unavailable")
+                    await self._end(Stop("model_unavailable", detail))
+                case "accepted":
+                    await self._start()
+                case "reconnaissance":
+                    await self._reconnoitre(view)
+                case "planning":
+                    await self._open_wave(view)
+                case "hunting":
+                    await self._hunt(view)
+                case "critic" | "final_critic":
+                    await self._criticise(view)
+                case "validation":
+                    await self._validate(view)
+
+    async def _start(self) -> None:
+        """The gate, then preflight."""
+        if stop := budget.gate(self._spec.budget, self._spec.profile):
+            return await self._end(stop)
+        models = {self._admission.model: self._spec.model, self._admission.verifier_model: self._spec.verifier_model}
+        for model, name in models.items():
+            if model and (failure := await self._stage.gateway.ask(Preflight(model), timeout_s=math.inf)):
+                return await self._end(Stop("model_unavailable", f"{name}: {failure.detail}"))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._open)
+            toolchain, no_sandbox = await self._prove_sandbox()
+        return await self._post(events.Started(toolchain=toolchain, no_sandbox=no_sandbox))
+
+    async def _prove_sandbox(self) -> tuple[Toolchain | None, str]:
+        if self._spec.no_sandbox:
+            return None, self._spec.no_sandbox
+        tree = self._stage.folders.snapshot(self._admission.run_id) / "tree"
+        prepare = Prepare(target=str(tree), toolchain=self._spec.toolchain)
+        try:
+            return await self._stage.broker.ask(prepare, timeout_s=math.inf), ""
+        except SandboxError as error:
+            return None, str(error)
+
+    async def _reconnoitre(self, view: View) -> None:
+        """Phase 1. What the gate has paid for goes first, so that a repeat cannot take its place."""
+        case, due = await self._case(view), reconnaissance.due(view.tickets)
+        jobs = [
+            Invoke(case=case, role="recon", subject=reconnaissance.subject_of(each), assignment=each, promised=promised)
+            for each, promised in [each for each in due if each[1]] or due
+        ]
+        refused = await self._dispatch(jobs, AGENTS_AT_ONCE)
+        if len(refused) == len(jobs):
+            reason = refused[0][1] if refused else None
+            await self._post(await plans.draw_up(case, self._hunter, self._stage.offload, view.tickets, reason))
+
+    async def _open_wave(self, view: View) -> None:
+        """Phase 2 begins, or goes round again, with the reserves."""
+        if view.progress.wave and (reasons := await plans.declined(await self._case(view), self._hunter, view.works)):
+            await self._post(events.Declined(tuple(reasons.items())))
+        gap: Reason | None = None
+        if view.progress.wave >= self._spec.waves_max:
+            gap = "wave_cap_reached"
+        elif view.progress.wave:
+            reserved = replace(view.account, reserves=budget.reserve(view.account))
+            gap = budget.refusal(reserved, "hunter", promised=False)
+        await self._post(events.Advanced("validation", Stop(gap, GAPS[gap])) if gap else events.WaveOpened())
+
+    async def _hunt(self, view: View) -> None:
+        case = await self._case(view)
+        packs = plans.packs(case, self._hunter, [work for work in view.works if work.unit.wave <= view.progress.wave])
+        if not packs:
+            return await self._post(events.Advanced("critic"))
+        leads = await self._stage.staff.hints(case.source) if self._admission.model else ()
+        at_once = AGENTS_AT_ONCE if self._spec.budget is None else budget.HUNTERS_AT_ONCE
+        at_once = max(1, min(at_once, budget.hunters_affordable(view.account)))
+        return await self._leave_unfunded(await self._dispatch(briefs.hunts(case, view, packs, leads), at_once))
+
+    async def _criticise(self, view: View) -> None:
+        """A wave's critic, or the final one, and what follows from its answer."""
+        phase = view.progress.phase
+        tried = [each for each in view.tickets if (each.subject, each.wave) == ((phase,), view.progress.wave)]
+        if any(ticket.state == "done" for ticket in tried):
+            if any(work.unit.status == "planned" for work in view.works):
+                return await self._post(events.Advanced("planning"))
+            last = phase == "final_critic" or self._spec.profile == "quick"
+            return await self._post(events.Advanced("validation" if last else "final_critic"))
+        if reconnaissance.strikes(tried) >= STRIKES_MAX:
+            gap = Stop("agent_failures", f"No critic finished. The last one: {tried[-1].detail}")
+            return await self._post(events.Advanced("validation", gap))
+        for _, reason in await self._dispatch([briefs.critique(await self._case(view), view)], 1):
+            await self._post(events.Advanced("validation", Stop(reason, GAPS[reason])))
+        return None
+
+    async def _validate(self, view: View) -> None:
+        """Phases 3 and 5. Records that are begun are finished first, then candidates go in fingerprint order."""
+        drafted = [each for each in view.candidates if each.stage == "drafted"]
+        proposed = [each for each in view.candidates if each.stage == "proposed"]
+        if not drafted and not proposed:
+            return await self._end(None)
+        case = await self._case(view)
+        for turn in (
+            [each for each in drafted if each.set_aside],
+            drafted,
+            proposed[: budget.candidates_affordable(view.account)] or proposed,
+        ):
+            if turn:
+                refused = await self._dispatch((briefs.verification(case, each) for each in turn), AGENTS_AT_ONCE)
+                return await self._leave_unfunded(refused)
+        return None
+
+    async def _end(self, stop: Stop | None) -> None:
+        await self._post(events.Ending(now(), stop))
+
+    async def _dispatch(self, jobs: Iterable[Invoke], at_once: int) -> list[tuple[Invoke, Reason]]:
+        """Run the jobs in their order, and give back those that got no ticket.
+
+        A job that crashes crashes the conductor, but only once the others, which are paid for, have finished.
+        """
+        waiting = deque(jobs)
+        refused: list[tuple[Invoke, Reason]] = []
+        errors: list[Exception] = []
+
+        async def take_turns() -> None:
+            while waiting and not errors:
+                job = waiting.popleft()
+                pool = self._stage.verifiers if job.role in VERIFYING else self._stage.hunters
+                try:
+                    # Agents have deadlines of their own. This wait is also for a turn among all audits.
+                    if reason := await pool.ask(job, timeout_s=math.inf):
+                        refused.append((job, reason))
+                except Exception as error:
+                    errors.append(error)
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(at_once, len(waiting))):
+                tasks.start_soon(take_turns)
+        if errors:
+            raise errors[0]
+        return refused
+
+    async def _leave_unfunded(self, refused: list[tuple[Invoke, Reason]]) -> None:
+        for reason in dict.fromkeys(reason for _, reason in refused):
+            subjects = tuple(subject for job, why in refused if why == reason for subject in job.subject)
+            await self._post(events.Unfunded(subjects, reason))
+
+    async def _post(self, event: events.Event) -> None:
+        await self._stage.bank.ask(Post(self._admission.run_id, event), timeout_s=PATIENCE_S)
+
+    async def _open(self) -> Case:
+        if self._opened is None:
+            source = await self._stage.open_source(self._admission.run_id)
+            self._opened = await open_case(self._admission, source, self._stage.library)
+        return self._opened
+
+    async def _case(self, view: View) -> Case:
+        """With what the run has learned since it began, the secrets that agents found included."""
+        case, progress = await self._open(), view.progress
+        briefing = replace(
+            case.briefing,
+            architecture=progress.architecture,
+            toolchain=progress.toolchain,
+            no_sandbox=progress.no_sandbox,
+        )
+        claims = [each.located.claim for each in view.candidates if each.located.anchor.family == SECRET]
+        text = await text_of(case.source, (claim.root_cause.file for claim in claims))
+        return replace(case, briefing=briefing, masker=case.masker.with_claimed(secret_lines(claims, text)))

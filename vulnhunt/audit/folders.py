@@ -1,0 +1,76 @@
+"""The files of the state folder. Its methods block, and only the keeper calls those that write."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from vulnhunt.audit.messages import Unwritable
+from vulnhunt.method.run import Run
+from vulnhunt.method.survey import Manifest
+from vulnhunt.source.snapshot import read_manifest, remove_snapshot
+
+METADATA = "run-metadata.json"
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unwritable(f"Cannot write {error.filename or 'to the state folder'}: {error.strerror}.") from None
+
+
+class Folders:
+    def __init__(self, home: Path, render: Callable[[Run], Mapping[str, bytes]]) -> None:
+        self.home = home
+        self._render = render
+
+    def snapshot(self, run_id: str) -> Path:
+        return self.home / "snapshots" / run_id
+
+    def transcripts(self, run_id: str) -> Path:
+        return self.home / "transcripts" / run_id
+
+    def manifest(self, run_id: str) -> Manifest:
+        return read_manifest(self.snapshot(run_id))
+
+    def discard_snapshot(self, run_id: str) -> None:
+        remove_snapshot(self.snapshot(run_id))
+
+    def allot(self, repo_folder: str) -> Path:
+        """The repository's next run folder, new and empty, also when another process wants one too."""
+        parent = self.home / "runs" / repo_folder
+        with _writing():
+            parent.mkdir(parents=True, exist_ok=True)
+            taken = (name.removeprefix("run-") for name in os.listdir(parent))
+            for number in count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
+                try:
+                    (folder := parent / f"run-{number}").mkdir()
+                    break
+                except FileExistsError:
+                    continue
+        return folder
+
+    def publish(self, folder: Path, run: Run) -> None:
+        """The metadata goes last, so that a folder which says that the run has ended is whole."""
+        files = self._render(run)
+        self.write({folder / name: files[name] for name in sorted(files, key=lambda name: name == METADATA)})
+
+    def write(self, files: Mapping[Path, bytes], *, durable: bool = True) -> None:
+        """Each file appears whole or not at all."""
+        with _writing():
+            for path, content in files.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft = path.with_name(f".{path.name}.part")
+                try:
+                    with draft.open("wb") as stream:
+                        stream.write(content)
+                        stream.flush()
+                        if durable:
+                            os.fdatasync(stream.fileno())
+                    draft.replace(path)
+                except OSError:
+                    draft.unlink(missing_ok=True)
+                    raise

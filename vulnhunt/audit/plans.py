@@ -1,0 +1,69 @@
+"""The first plan of a run: its ledger, what it carries from earlier runs, and whether its budget fits."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from vulnhunt.agents.interface import Agent
+from vulnhunt.audit.case import Case, text_of
+from vulnhunt.audit.offloading import Offload
+from vulnhunt.method import alerts, budget, carrying, ledger, packing, reconnaissance
+from vulnhunt.method.events import Planned
+from vulnhunt.method.run import Reason
+from vulnhunt.method.state import Ticket, Work
+
+
+def packs(case: Case, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
+    planned = (work for work in works if work.unit.status == "planned")
+    return packing.pack(planned, case.source.files, hunter.capacity.units, hunter.capacity.source_bytes)
+
+
+async def declined(case: Case, hunter: Agent, works: Sequence[Work]) -> dict[str, str]:
+    return await hunter.declines(case.source, [packing.brief(work) for work in works if work.unit.status == "planned"])
+
+
+async def draw_up(
+    case: Case, hunter: Agent, offload: Offload, tickets: Sequence[Ticket] | None = None, refusal: Reason | None = None
+) -> Planned:
+    """With no `tickets`, this is the plan that the survey alone gives."""
+    spec, history, planner = case.admission.spec, case.admission.history, case.planner
+    works = await offload(planner.first_ledger, [ticket.recon for ticket in tickets or () if ticket.recon])
+    works = list(alerts.prioritise(list(carrying.with_history(works, history, spec)), spec.alerts))
+    text = await text_of(case.source, carrying.files_cited(history, planner))
+    own_units, carried, notices = carrying.carry(history, planner, text, case.masker, works)
+    gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if tickets is not None else ([], [])
+    works += own_units + unexplored
+    reasons = await declined(case, hunter, works)
+    works = [
+        ledger.defer(work, "no_rules", reasons[work.unit.coverage_id]) if work.unit.coverage_id in reasons else work
+        for work in works
+    ]
+    assignments = packs(case, hunter, works)
+    checking = budget.critics(spec.profile) + len(carried) * budget.verifiers(spec.profile)
+    return Planned(
+        works=tuple(works),
+        carried=tuple(carried),
+        architecture=reconnaissance.architecture(tickets or ()),
+        agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
+        notices=(*notices, *_overrun(case, assignments)),
+        gaps=tuple(gaps),
+    )
+
+
+def _overrun(case: Case, assignments: Sequence[Sequence[Work]]) -> list[str]:
+    spec = case.admission.spec
+    if spec.budget is None or len(assignments) <= (affordable := budget.first_wave(spec.budget, spec.profile)[1]):
+        return []
+    hunters: Counter[str] = Counter()
+    for assignment in assignments:
+        paths = {path for work in assignment for path in work.unit.starting_paths}
+        hunters.update({"/".join(path.split("/")[:depth]) for path in paths for depth in range(1, path.count("/") + 2)})
+    fitting = [
+        path for path, count in sorted(hunters.items(), key=lambda each: (-each[1], each[0])) if count <= affordable
+    ]
+    advice = [f"raise it with --budget {budget.least_budget(len(assignments), spec.profile)}"]
+    advice += [f"narrow the run, as with --scope {fitting[0]}"] if fitting else []
+    advice += ["leave out --profile deep"] if spec.profile == "deep" else []
+    return [
+        f"The plan needs {len(assignments)} hunters, and the budget of {spec.budget} leaves room for {affordable}. "
+        f"The most exposed units go first. To fit, {', or '.join(advice)}."
+    ]

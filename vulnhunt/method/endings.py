@@ -1,0 +1,80 @@
+"""Two endings and no third: whether a run is complete, and whether it may call itself more than a partial pass."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from vulnhunt.method import classes
+from vulnhunt.method.budget import Stop
+from vulnhunt.method.ledger import was_examined
+from vulnhunt.method.run import Reason
+from vulnhunt.method.state import BUILTIN, Candidate, Progress, Spec, Work
+
+# When there are several, the first of these is the run's reason.
+GAPS: dict[Reason, str] = {
+    "internal_error": "vulnhunt itself failed.",
+    "cancelled": "The run was cancelled.",
+    "model_unavailable": "The model could not be used.",
+    "cost_ceiling_reached": "The next request did not fit under the money ceiling.",
+    "validation_budget_exhausted": "The budget had no verifier left for it.",
+    "agent_failures": "Agents failed, and no repeat finished the work.",
+    "budget_cannot_reserve_critics_and_validation": "The budget had no hunter left once checking was reserved.",
+    "critic_budget_exhausted": "The budget had no critic left.",
+    "wave_cap_reached": "Critics were still finding work when the last wave ended.",
+}
+
+
+def in_scope(work: Work) -> bool:
+    return work.unit.status not in ("out_of_scope", "not_applicable")
+
+
+def ending_of(spec: Spec, progress: Progress, works: Sequence[Work], candidates: Sequence[Candidate]) -> Stop | None:
+    """None if the run is complete."""
+    abandoned = [candidate.abandoned for candidate in candidates if candidate.abandoned]
+    for reason, sentence in GAPS.items():
+        units = [work for work in works if work.excuse == reason]
+        unjudged = [stop for stop in abandoned if stop.reason == reason]
+        details = [stop.detail for stop in progress.gaps if stop.reason == reason]
+        if units:
+            details.append(f"{len(units)} units were not examined.")
+        if unjudged:
+            details += [f"{len(unjudged)} candidates have no verdict.", unjudged[0].detail]
+        elif units and not progress.gaps:
+            details.append(units[0].last_fault if reason == "agent_failures" else sentence)
+        if details:
+            return Stop(reason, " ".join(details))
+    return _nothing_examined(spec, [work for work in works if in_scope(work) and work.excuse != "carried"])
+
+
+def _nothing_examined(spec: Spec, works: Sequence[Work]) -> Stop | None:
+    if not works:
+        # A change to nothing but documents has nothing to audit. A whole target with no source is a mistake.
+        return None if spec.diff else Stop("nothing_examined", "No source code was found in scope.")
+    # A search for committed keys works in any language, and must not pass for an audit of one that has no rules.
+    flows = [work for work in works if work.unit.canonical_refs.attack_class in classes.OF_ENTRY_POINTS]
+    if flows and all(work.excuse == "no_rules" for work in flows):
+        return Stop("nothing_examined", "The built-in analyst has no rules for this code. Name a model with --model.")
+    if not any(was_examined(work) or work.excuse == "unchanged" for work in works):
+        return Stop("nothing_examined", f"None of the {len(works)} units in scope was examined.")
+    return None
+
+
+def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> Iterator[str]:
+    if spec.model == BUILTIN:
+        yield "no model took part" if spec.verifier_model == BUILTIN else "no model hunted"
+    if spec.profile == "quick":
+        yield "the quick profile has one wave and one verifier"
+    if spec.scope or spec.domain or spec.diff:
+        yield "only part of the target was in scope"
+    excuses = Counter(work.excuse for work in works)
+    if excuses["unchanged"]:
+        yield f"{excuses['unchanged']} unchanged units that an earlier run covered were not looked at again"
+    if unsettled := sum(work.unit.status in ("blocked", "candidate") and bool(work.unit.unresolved) for work in works):
+        yield f"{unsettled} units have unresolved questions"
+    if progress.ending is not None:
+        yield "the run ended before its work was done"
+
+
+def coverage_clean(progress: Progress, works: Sequence[Work]) -> bool:
+    """The final critic agreed, and no unit in scope says that something is left."""
+    settled = not any(work.unit.unresolved for work in works if in_scope(work))
+    return progress.final_critic_agreed and progress.ending is None and settled

@@ -1,0 +1,254 @@
+"""What an agent's result does to the ledger and the candidates.
+
+A candidate goes proposed -> validating -> drafted -> reviewing -> final. A failure sends it one step back, a material
+replacement sends it back to drafted, and what cannot go on is abandoned: it stays in the ledger, with no record.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from sandbox.interface import Receipt
+from vulnhunt.method import ledger, proof
+from vulnhunt.method.budget import Stop
+from vulnhunt.method.draft import Draft
+from vulnhunt.method.events import (
+    Artifact,
+    Criticised,
+    Failed,
+    Hunted,
+    Illegal,
+    Judged,
+    Settled,
+    receipt_artifact,
+)
+from vulnhunt.method.fingerprints import fingerprint_of, place_of
+from vulnhunt.method.lines import Lines
+from vulnhunt.method.run import Usage
+from vulnhunt.method.state import STRIKES, STRIKES_MAX, Candidate, Located, Ticket, Work, verdict_of
+from vulnhunt.method.submissions import Confirm, Recon, Reject, Uphold
+from vulnhunt.method.units import Check
+from vulnhunt.method.verdicts import needs_another_check
+
+# Verifiers that keep rewriting a record, or keep finding more, would otherwise never stop where there is no budget.
+VERIFIERS_MAX = 6
+GENERATIONS_MAX = 3
+_RETAINED_CHARS_MAX = 8000
+
+
+def settle(draft: Draft, ticket: Ticket, settled: Settled) -> None:
+    usage = settled.usage
+    if settled.held_microusd:
+        usage += Usage(requests=1, cost_microusd=settled.held_microusd, estimated=True)
+    hashes = tuple((each.path, hashlib.sha256(each.content).hexdigest()) for each in settled.artifacts)
+    ticket = replace(ticket, state="done", usage=usage, held_microusd=0, served=settled.served, artifacts=hashes)
+    ticket = replace(ticket, sandbox_fault=settled.sandbox_fault)
+    match ticket.role, settled.result:
+        case _, Failed() as failure:
+            ticket = replace(ticket, state=failure.fault, detail=failure.detail)
+            _fail(draft, ticket, failure)
+        case "recon", Recon() as recon:
+            ticket = replace(ticket, recon=recon)
+        case "hunter", Hunted() as hunted:
+            ticket = replace(ticket, hardening=hunted.hunt.hardening)
+            _hunted(draft, ticket, hunted, settled.artifacts)
+        case "critic", Criticised() as criticised:
+            _criticised(draft, criticised)
+        case "verifier" | "reviewer", Judged() as judged:
+            _judged(draft, ticket, judged)
+        case _:
+            raise Illegal(f"a {ticket.role} cannot give this kind of result")
+    draft.put(ticket)
+
+
+def _fail(draft: Draft, ticket: Ticket, failure: Failed) -> None:
+    draft.news.append(f"{ticket.id}: {ledger.describe(failure)}")
+    if ticket.role == "hunter":
+        for handle in ticket.subject:
+            draft.put(ledger.fail(draft.work(handle), failure))
+    elif ticket.role in ("verifier", "reviewer"):
+        candidate = draft.audit.candidates[ticket.subject[0]]
+        candidate = replace(
+            candidate,
+            stage="proposed" if ticket.role == "verifier" else "drafted",
+            set_aside=False,
+            strikes=candidate.strikes + STRIKES[failure.fault],
+            last_fault=ledger.describe(failure),
+        )
+        if candidate.strikes >= STRIKES_MAX:
+            candidate = abandon(candidate, Stop("agent_failures", candidate.last_fault))
+        draft.put(candidate)
+
+
+def abandon(candidate: Candidate, stop: Stop) -> Candidate:
+    return replace(candidate, stage="abandoned", set_aside=False, abandoned=stop)
+
+
+def _require_artifacts(ticket: Ticket, checks: Iterable[Check]) -> None:
+    if not {check.artifact for check in checks} <= {None, *(path for path, _ in ticket.artifacts)}:
+        raise Illegal(f"a local check of {ticket.id} has no artifact")
+
+
+def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Artifact]) -> None:
+    answers = [(handle, answer) for answer in hunted.hunt.answers for handle in answer.units]
+    if sorted(handle for handle, _ in answers) != sorted(ticket.subject):
+        raise Illegal(f"{ticket.id} must answer for each of its own units exactly once")
+    checks = {handle: ledger.checks_of(ticket.id, answer.checks) for handle, answer in answers}
+    _require_artifacts(ticket, (check for each in checks.values() for check in each))
+    texts = {each.path: each.content.decode(errors="replace")[:_RETAINED_CHARS_MAX] for each in artifacts}
+    fingerprints: dict[str, list[str]] = {handle: [] for handle in checks}
+    for found, located in zip(hunted.hunt.candidates, hunted.located, strict=True):
+        if not set(found.units) <= set(checks):
+            raise Illegal(f"{ticket.id} put a candidate on a unit that is not its own")
+        own = ledger.distinct(check for handle in found.units for check in checks[handle])
+        runs = {check.artifact.removesuffix(".txt") for check in own if check.artifact}
+        retained = tuple(
+            each for each in texts.items() if "/".join(each[0].split("/")[:4]).removesuffix(".txt") in runs
+        )
+        new = Candidate(located=located, units=found.units, finders=(ticket.id,), checks=own, artifacts=retained)
+        fingerprint = _propose(draft, new)
+        for handle in found.units:
+            fingerprints[handle].append(fingerprint)
+
+    served = Lines(ticket.served)
+    reached_any = any(answer.status != "not_reached" for _, answer in answers)
+    for handle, answer in answers:
+        work = draft.work(handle)
+        unread = sum(each.lines for each in served.lacks(work.ranges))
+        if answer.status == "not_reached" and not reached_any:
+            draft.put(ledger.fail(work, Failed("failed", "it reached none of its units")))
+        elif answer.status == "not_reached":
+            draft.put(ledger.plan_again(work, ticket.wave + (draft.spec.profile != "quick")))
+        elif answer.status == "covered" and unread:
+            raise Illegal(f"{ticket.id} was not served the source of {handle}")
+        else:
+            note = [f"{unread} of this unit's lines were not read."] if unread else []
+            unresolved = (*answer.unresolved, *note)
+            draft.put(ledger.answer(work, answer.status, checks[handle], fingerprints[handle], unresolved))
+    for work in hunted.proposed:
+        if draft.handle_of(work.unit.coverage_id) is None:
+            draft.add(_for_next_wave(draft, work))
+    draft.news.append(f"{ticket.id}: {len(answers)} units, {len(hunted.located)} candidates")
+
+
+def _propose(draft: Draft, new: Candidate) -> str:
+    """Merge a candidate into those with its root cause, and give its fingerprint."""
+    located = new.located
+    old = draft.candidate(located.fingerprint)
+    if old is not None and old.finders and old.stage == "proposed" and not _same_place(old.located, located):
+        # Two root causes resemble one of an earlier run. Only the first inherits, or the second would be hidden.
+        located = replace(located, fingerprint=fingerprint_of(located.anchor), prior_status="new", disproved=None)
+        new, old = replace(new, located=located), draft.candidate(located.fingerprint)
+    if old is None:
+        draft.put(replace(new, stage="final") if located.disproved else new)
+    elif old.stage == "proposed":
+        # A claim that is only carried from an earlier run gives way to today's.
+        units = ledger.distinct((*old.units, *new.units))
+        finders = ledger.distinct((*old.finders, *new.finders))
+        draft.put(replace(old if old.finders else new, units=units, finders=finders))
+    return located.fingerprint
+
+
+def _same_place(one: Located, other: Located) -> bool:
+    return place_of(one.anchor) == place_of(other.anchor)
+
+
+def _for_next_wave(draft: Draft, work: Work) -> Work:
+    if work.unit.status != "planned":
+        return work
+    work = ledger.plan_again(work, draft.progress.wave + 1)
+    return ledger.defer(work, "quick", ledger.QUICK) if draft.spec.profile == "quick" else work
+
+
+def _criticised(draft: Draft, criticised: Criticised) -> None:
+    reasons = {each.unit: each.reason for each in criticised.critique.reopen}
+    wanted = 0
+    for work in criticised.proposed:
+        if handle := draft.handle_of(work.unit.coverage_id):
+            reasons.setdefault(handle, work.notes[0])
+        else:
+            draft.add(_for_next_wave(draft, work))
+            wanted += work.unit.status == "planned"
+    for handle, reason in reasons.items():
+        if reopened := ledger.reopen(draft.work(handle), reason, draft.progress.wave + 1):
+            draft.put(_for_next_wave(draft, reopened))
+            wanted += 1
+    final = draft.progress.phase == "final_critic"
+    draft.advance(critic_assessment=criticised.critique.assessment, final_critic_agreed=final and not wanted)
+    draft.news.append(f"The {'final ' * final}critic asks for {wanted} more units")
+
+
+def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
+    candidate = draft.audit.candidates[ticket.subject[0]]
+    if ticket.id in (*candidate.finders, *candidate.verifiers):
+        raise Illegal(f"{ticket.id} has taken part in {candidate.fingerprint} before")
+    checks = (*ledger.checks_of(ticket.id, judged.result.checks), *_replay_checks(ticket.id, candidate, judged))
+    _require_artifacts(ticket, checks)
+    candidate = _next_stage(draft, replace(candidate, verifiers=(*candidate.verifiers, ticket.id)), ticket, judged)
+    draft.put(candidate)
+    if candidate.stage == "final":
+        draft.news.append(f"{verdict_of(candidate)}: {candidate.located.claim.title}")
+
+    works = [draft.work(handle) for handle in candidate.units]
+    hosts = [work for work in works if work.unit.agent_id or work.excuse == "carried"] or works[:1]
+    others = []
+    for located in judged.others:
+        if draft.candidate(located.fingerprint) is None:
+            other = Candidate(
+                located=located, units=(hosts[0].handle,), finders=(ticket.id,), generation=candidate.generation + 1
+            )
+            if other.generation > GENERATIONS_MAX:
+                other = abandon(other, Stop("agent_failures", "Verifiers kept raising further root causes."))
+            others.append(_propose(draft, other))
+    for host in hosts:
+        draft.put(
+            ledger.attach(host, ticket.id, checks, (candidate.fingerprint, *(others if host is hosts[0] else ())))
+        )
+
+
+def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: Judged) -> Candidate:
+    result, old = judged.result, candidate.verdict
+    if isinstance(result, Uphold):
+        if old is None:
+            raise Illegal("there is no record yet to uphold")
+        return replace(candidate, stage="final")
+    if isinstance(result, Confirm) and (shortfalls := proof.shortfalls(judged.receipts)):
+        raise Illegal(f"no receipt, no confirmed: {shortfalls[0]}")
+    located = candidate.located
+    if judged.corrected is not None:
+        located = replace(judged.corrected, fingerprint=located.fingerprint, prior_status=located.prior_status)
+    if old is None:
+        again = draft.spec.profile != "quick" and not isinstance(result, Reject)
+    else:
+        again = needs_another_check(candidate.located.claim, old, located.claim, result)
+    candidate = replace(
+        candidate,
+        located=replace(located, disproved=None),
+        verdict=result if isinstance(result, Reject) else replace(result, claim=None),
+        receipts=judged.receipts,
+        receipt_paths=tuple(receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
+        stage="drafted" if again else "final",
+        set_aside=again and candidate.set_aside,
+        strikes=0,
+    )
+    if again and len(candidate.verifiers) >= VERIFIERS_MAX:
+        return abandon(candidate, Stop("agent_failures", f"{VERIFIERS_MAX} verifiers did not agree on the record."))
+    return candidate
+
+
+def _replay_checks(agent_id: str, candidate: Candidate, judged: Judged) -> Iterable[Check]:
+    paths = ledger.distinct(cite.file for cite in (judged.corrected or candidate.located).claim.cites)
+    for receipt in judged.receipts:
+        yield Check(
+            agent_id=agent_id,
+            reviewed_paths=paths,
+            invariant=f"The failure shows only with the hostile input on the real source ({receipt.trial} trial).",
+            method="local",
+            result=_seen(receipt),
+            artifact=receipt_artifact(agent_id, receipt),
+        )
+
+
+def _seen(receipt: Receipt) -> str:
+    return f"The failure text {'appeared' if receipt.failure_text_seen else 'did not appear'} ({receipt.ending})."

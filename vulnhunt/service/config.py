@@ -1,0 +1,107 @@
+"""The operator's configuration: one TOML file, all of it optional."""
+
+import codecs
+import math
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import msgspec
+import platformdirs
+from msgspec import Meta, Struct, inspect
+
+from sandbox.settings import Settings
+from vulnhunt.agents.limits import AgentLimits
+from vulnhunt.errors import InputError, suggestion
+from vulnhunt.method.run import Profile
+from vulnhunt.models.interface import Model
+
+FORMAT_VERSION = 1
+BYTES_MAX = 4 << 20
+
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=1_000_000)]
+Dollars: TypeAlias = Annotated[float, Meta(gt=0, le=1_000_000)]
+
+
+class TargetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A `[targets."IDENTITY"]` table."""
+
+    facts: Annotated[dict[str, Annotated[str, Meta(min_length=1, max_length=1000)]], Meta(max_length=50)] = {}
+
+
+class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format_version: int = FORMAT_VERSION
+    default_model: str = msgspec.field(default="builtin", name="model")
+    verifier_model: str | None = None
+    profile: Profile = "standard"
+    budget: Count | None = None
+    max_cost: Dollars | None = None
+    waves: Annotated[int, Meta(ge=1, le=100)] = 5
+    class_files: tuple[Path, ...] = ()
+    models: dict[str, Model] = {}
+    targets: dict[str, TargetSettings] = {}
+    agents: AgentLimits = AgentLimits()
+    sandbox: Settings = Settings()
+
+
+def path() -> Path | None:
+    """The file in use, if there is one."""
+    if named := os.environ.get("VULNHUNT_CONFIG"):
+        return Path(named).expanduser()
+    usual = (platformdirs.user_config_path("vulnhunt") / "config.toml", Path("/etc/vulnhunt/config.toml"))
+    return next((each for each in usual if os.path.exists(each)), None)
+
+
+def load() -> Config:
+    if (file := path()) is None:
+        return Config()
+    try:
+        document = tomllib.loads(read_text(file, "the configuration", BYTES_MAX))
+        if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+            raise ValueError(f"its format_version {version} needs a newer vulnhunt")
+        _check_keys(document, inspect.type_info(Config), "")
+        return msgspec.convert(document, Config, dec_hook=lambda _, name: file.parent / Path(name).expanduser())
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"In the configuration {file}: {error}") from None
+
+
+def read_text(file: Path, what: str, bytes_max: int) -> str:
+    """A file that a person wrote, in whichever Unicode encoding their editor chose."""
+    content = read_bytes(file, what, bytes_max)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"Line {line} of {what} {file} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_bytes(file: Path, what: str, bytes_max: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(bytes_max + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {what} {file}: {error.strerror}.") from None
+    if len(content) > bytes_max:
+        raise InputError(f"Cannot read {what} {file}: it is larger than {bytes_max >> 20} MiB.")
+    return content
+
+
+def _check_keys(value: object, expected: inspect.Type, where: str) -> None:
+    """msgspec refuses unknown keys too, but cannot name the nearest known one."""
+    match value, expected:
+        case float(), _ if not math.isfinite(value):
+            raise ValueError(f"{where.rstrip('.')} must be a finite number")
+        case _, inspect.UnionType(types=types):
+            for each in types:
+                _check_keys(value, each, where)
+        case dict(), inspect.DictType(value_type=inner):
+            for key, each in value.items():
+                _check_keys(each, inner, f"{where}{key}.")
+        case dict(), inspect.StructType(fields=fields):
+            known = {field.encode_name: field.type for field in fields}
+            for key, each in value.items():
+                if key not in known:
+                    raise ValueError(f"unknown key {where + key!r}.{suggestion(key, known)}")
+                _check_keys(each, known[key], f"{where}{key}.")

@@ -1,0 +1,59 @@
+"""Finding and reading the earlier runs that a new one adds to. These functions block."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vulnhunt.errors import InputError
+from vulnhunt.method.history import History, recall
+from vulnhunt.method.run import Metadata, Run
+from vulnhunt.method.survey import Manifest
+from vulnhunt.reports.access import Folder
+from vulnhunt.reports.foreign import read_earlier
+from vulnhunt.reports.layout import METADATA
+from vulnhunt.reports.reading import convert
+
+# Of whole runs, and again of scoped ones, so that a day of pull requests does not push out last night's audit.
+RUNS_MAX = 10
+_FOLDERS_MAX = 2000
+
+
+def run_folders(repository: Path) -> list[Path]:
+    """Newest first."""
+    names = os.listdir(repository) if repository.is_dir() else []
+    numbers = (int(name[4:]) for name in names if name.startswith("run-") and name[4:].isdecimal())
+    return [repository / f"run-{number}" for number in sorted(numbers, reverse=True)]
+
+
+def history_of(repository: Path, named: Sequence[Path], manifest: Manifest) -> tuple[History, list[str]]:
+    """With what could not be read. A folder that the user named must be readable."""
+    notices: list[str] = []
+    runs = {str(folder): run for folder, run in reversed(list(_latest(repository, notices)))}
+    for folder in named:
+        run = read_earlier(folder)
+        if all(run.metadata.run_id != each.metadata.run_id or not each.files for each in runs.values()):
+            runs[str(folder)] = run
+        if not run.metadata.vulnhunt_version:
+            notices += (f"{folder}: {notice}" for notice in run.metadata.notices)
+    # Another tool's run has no hashes, so what ours say of the same thing is better known.
+    in_order = sorted(runs.items(), key=lambda each: (bool(each[1].files), each[1].metadata.started_at))
+    return recall(in_order, manifest), notices
+
+
+def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
+    room = {True: RUNS_MAX, False: RUNS_MAX}
+    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+        try:
+            metadata = convert(METADATA, Folder(folder).json(METADATA), Metadata)
+            if metadata.run_status != "in_progress" and metadata.agents_spent and room[_scoped(metadata)]:
+                room[_scoped(metadata)] -= 1
+                yield folder, read_earlier(folder)
+        except InputError as error:
+            if len(notices) < RUNS_MAX:
+                notices.append(f"The earlier {folder.name} could not be read, so its work may be repeated: {error}")
+        if not room[False]:
+            return
+
+
+def _scoped(metadata: Metadata) -> bool:
+    return bool(metadata.scope_paths or metadata.domain or metadata.diff)

@@ -1,0 +1,143 @@
+"""From an order to an admission. All that can be wrong with the input is found here, before anything is started."""
+
+import os
+import secrets
+from pathlib import Path
+
+import anyio
+
+from vulnhunt import __version__
+from vulnhunt.audit.case import masker_of
+from vulnhunt.audit.messages import Admission
+from vulnhunt.audit.offloading import now
+from vulnhunt.errors import InputError
+from vulnhunt.method.alerts import fit_to_store
+from vulnhunt.method.classes import Library
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.run import Alert, Metadata
+from vulnhunt.method.state import Spec
+from vulnhunt.method.survey import Manifest
+from vulnhunt.models.specs import describe
+from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
+from vulnhunt.service.config import Config, read_bytes
+from vulnhunt.service.earlier import history_of
+from vulnhunt.service.orders import Order, domain_of, scope_of, terms_of
+from vulnhunt.source.identity import folder_name, identify
+from vulnhunt.source.reader import open_source
+from vulnhunt.source.snapshot import (
+    Reader,
+    is_git_ignored,
+    is_git_url,
+    remove_snapshot,
+    take_snapshot,
+    without_credentials,
+)
+
+
+def new_run_id() -> str:
+    return f"{now()[:19].replace('-', '').replace(':', '').replace('T', '-')}-{secrets.token_hex(3)}"
+
+
+async def refuse_inside(target: str, folder: Path, what: str) -> None:
+    """Output goes outside the target, so that an audit never changes it or reads its own results."""
+    if not is_git_url(target):
+        root, real = Path(os.path.realpath(target)), Path(os.path.realpath(folder))
+        if real.is_relative_to(root) and (real == root or not await is_git_ignored(root, real)):
+            raise InputError(
+                f"{what} {folder} is inside the target. Choose a folder outside it, or one that git ignores."
+            )
+
+
+class Intake:
+    def __init__(self, config: Config, library: Library, home: Path, model_url: str | None = None) -> None:
+        self._config = config
+        self._library = library
+        self._home = home
+        self._model_url = model_url
+
+    async def admit(
+        self, order: Order, run_id: str, folder: Path, user: str, reader: Reader | None = None
+    ) -> Admission:
+        """Takes the snapshot into `folder`, and leaves none if it fails."""
+        terms_of(order, self._config, self._model_url)
+        domain_of(order, self._library)
+        await refuse_inside(order.target, self._home, "The state folder (VULNHUNT_HOME)")
+        manifest = await take_snapshot(
+            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self._home,)
+        )
+        try:
+            alerts = await _alerts(order, folder)
+            return await anyio.to_thread.run_sync(self._admission, order, run_id, user, manifest, alerts)
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(remove_snapshot, folder)
+            raise
+
+    def _admission(
+        self, order: Order, run_id: str, user: str, manifest: Manifest, alerts: tuple[Alert, ...]
+    ) -> Admission:
+        config, terms = self._config, terms_of(order, self._config, self._model_url)
+        target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
+        repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
+        repo_folder = folder_name(repo, user)
+        history, unread = history_of(self._home / "runs" / repo_folder, [Path(each) for each in order.prior], manifest)
+        settings = config.targets.get(repo) or config.targets.get(target)
+        spec = Spec(
+            target=visible(target),
+            repo=visible(repo),
+            profile=order.profile or config.profile,
+            budget=terms.budget,
+            max_cost_microusd=None if terms.max_cost is None else round(terms.max_cost * 1_000_000),
+            waves_max=order.waves or config.waves,
+            scope=scope_of(order, manifest),
+            domain=domain_of(order, self._library),
+            diff=order.diff,
+            model=describe(terms.model),
+            verifier_model=describe(terms.verifier_model),
+            toolchain=order.toolchain,
+            no_sandbox="--no-sandbox was given." if order.no_sandbox else "",
+            facts=tuple(settings.facts.items()) if settings else (),
+            alerts=alerts,
+        )
+        metadata = Metadata(
+            vulnhunt_version=__version__,
+            run_id=run_id,
+            repo=spec.repo,
+            target=spec.target,
+            source_ref=manifest.source_ref,
+            profile=spec.profile,
+            scope_paths=spec.scope,
+            domain=spec.domain,
+            diff=spec.diff,
+            budget=spec.budget,
+            max_cost_usd=terms.max_cost,
+            model=spec.model,
+            verifier_model=spec.verifier_model,
+            operator_class_files=tuple(path.name for path in config.class_files),
+            operator_facts=spec.facts,
+            prior_run_paths=history.paths,
+            started_at=now(),
+            notices=(*terms.notices, *unread),
+        )
+        return Admission(
+            metadata=metadata,
+            spec=spec,
+            user=user,
+            repo_folder=repo_folder,
+            model=terms.model,
+            verifier_model=terms.verifier_model,
+            history=history,
+            idempotency_key=order.idempotency_key,
+        )
+
+
+async def _alerts(order: Order, snapshot: Path) -> tuple[Alert, ...]:
+    if not order.leads:
+        return ()
+    source = await open_source(snapshot)
+
+    def read(name: str) -> tuple[Alert, ...]:
+        return read_alerts(read_bytes(Path(name), "--leads", SARIF_BYTES_MAX), name, source.files, order.target)
+
+    alerts = [alert for name in order.leads for alert in await anyio.to_thread.run_sync(read, name)]
+    return tuple(fit_to_store(alerts, source.files, await masker_of(source)))

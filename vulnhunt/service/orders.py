@@ -1,0 +1,113 @@
+"""What a user asks for, and how it is read against the configuration."""
+
+import os
+import posixpath
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct
+
+from vulnhunt.errors import InputError, suggestion
+from vulnhunt.method import budget
+from vulnhunt.method.classes import Library
+from vulnhunt.method.lines import is_under
+from vulnhunt.method.run import Profile
+from vulnhunt.method.survey import Manifest
+from vulnhunt.models.interface import Model
+from vulnhunt.models.specs import BUILTIN, describe, resolve
+from vulnhunt.service.config import Config, Count, Dollars
+
+Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One audit, with the flags of `vulnhunt audit` as fields. What is left out comes from the configuration."""
+
+    target: Name
+    profile: Profile | None = None
+    budget: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
+    max_cost: Dollars | None = None
+    waves: Count | None = None
+    scope: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
+    domain: Name | None = None
+    diff: Name | None = None
+    ref: Name | None = None
+    model: Name | None = None
+    verifier_model: Name | None = None
+    toolchain: Name | None = None
+    no_sandbox: bool = False
+    needs_sandbox: bool = False  # refuse the audit if there is none, as `--fail-on SEVERITY` does
+    leads: Annotated[tuple[Name, ...], Meta(max_length=20)] = ()
+    prior: Annotated[tuple[Name, ...], Meta(max_length=20)] = ()
+    repo_id: Name | None = None
+    idempotency_key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    """An order's models and ceilings."""
+
+    model: Model | None
+    verifier_model: Model | None
+    budget: int | None
+    max_cost: float | None
+    notices: tuple[str, ...]
+
+
+def terms_of(order: Order, config: Config, model_url: str | None) -> Terms:
+    hunting = order.model or config.default_model
+    verifying = order.verifier_model or (None if order.model == BUILTIN else config.verifier_model) or hunting
+    addressed = _addressed(hunting, verifying, model_url)
+    models = [resolve(spec, config.models, model_url if spec in addressed else None) for spec in (hunting, verifying)]
+    max_cost = order.max_cost or config.max_cost
+    for model in models:
+        if model and max_cost and model.price is None:
+            raise InputError(
+                f"A money ceiling needs the price of {describe(model)}. Give it in the configuration, "
+                "as `price = { input = 3, output = 15 }` (dollars per million tokens) in the model's table."
+            )
+    invocations = config.budget if order.budget is None else order.budget
+    notices: tuple[str, ...] = ()
+    if any(models) and invocations is None and max_cost is None:
+        invocations = budget.DEFAULT_BUDGET
+        notices = (f"Neither --budget nor --max-cost is set, so the budget is {invocations} agent invocations.",)
+    return Terms(model=models[0], verifier_model=models[1], budget=invocations, max_cost=max_cost, notices=notices)
+
+
+def _addressed(hunting: str, verifying: str, model_url: str | None) -> list[str]:
+    """The models that --model-url is for. One vendor's key is never sent to an address meant for another."""
+    specs = [spec for spec in (hunting, verifying) if spec != BUILTIN]
+    if model_url is not None and not specs:
+        raise InputError("--model-url needs a model, such as --model compatible:NAME.")
+    local = [spec for spec in specs if spec.startswith("compatible:")]
+    return local or [spec for spec in specs if spec.partition(":")[0] == specs[0].partition(":")[0]]
+
+
+def domain_of(order: Order, library: Library) -> str | None:
+    if order.domain is None:
+        return None
+    if (domain := library.find_domain(order.domain)) is None:
+        names = [file.removesuffix(".md") for file in library.companions]
+        raise InputError(
+            f"There is no domain {order.domain!r}.{suggestion(order.domain, names)} The domains are {', '.join(names)}."
+        )
+    return domain.file
+
+
+def scope_of(order: Order, manifest: Manifest) -> tuple[str, ...]:
+    """As paths of the snapshot. The whole target is no scope at all."""
+    readable = [file.path for file in manifest.files if file.skipped is None]
+    scope = []
+    for given in order.scope:
+        path = os.path.relpath(given, order.target) if os.path.isabs(given) else given
+        path = posixpath.normpath(path if path in readable else path.replace("\\", "/"))
+        if path == ".":
+            return ()
+        if not any(is_under(each, path) for each in readable):
+            for file in manifest.files:
+                if file.skipped and is_under(path, file.path.rstrip("/")):
+                    raise InputError(f"--scope {given!r} was left out of the snapshot: {file.skipped}")
+            known = {each.rsplit("/", depth)[0] for each in readable[:20_000] for depth in range(each.count("/") + 1)}
+            raise InputError(
+                f"--scope {given!r} is not in the target.{suggestion(path, known)} Paths are relative to its root."
+            )
+        scope.append(path)
+    return tuple(sorted(set(scope)))
