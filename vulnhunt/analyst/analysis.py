@@ -16,13 +16,15 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import Examined, examine
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Lead, Place
-from vulnhunt.method.survey import EntryPoint, TargetFile
+from vulnhunt.method.survey import EntryPoint, Secret, TargetFile
+from vulnhunt.method.weaknesses import family_of
 from vulnhunt.source.interface import Source
 from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
 
 FILE_TIMEOUT_S = 20.0
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
+_SECRETS_APART_LINES_MAX = 10
 
 _running: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("analyses under way")
 
@@ -115,11 +117,11 @@ def _assembled(
         *_unescaped(examined),
         *_secrets(source),
     ]
-    by_file: dict[str, dict[tuple[int, int], Lead]] = {}
+    by_file: dict[str, dict[tuple[int, str], Lead]] = {}
     for lead in sorted(found, key=_preference):
         cause = lead.root_cause
         if lead.rule not in silenced and cause.file in files:
-            by_file.setdefault(cause.file, {}).setdefault((cause.line, lead.cwe), lead)
+            by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), lead)
     leads = []
     for path, own in sorted(by_file.items()):
         if len(own) > LEADS_PER_FILE_MAX:
@@ -142,6 +144,17 @@ def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:
 
 
 def _secrets(source: Source) -> Iterator[Lead]:
-    for secret in source.survey.secrets:
-        place = Place(secret.path, secret.line, f"A credential ({secret.kind}) is written here.")
-        yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, place)
+    """Credentials of one kind that stand close together, such as a table of accounts, are one lead."""
+    groups: list[list[Secret]] = []
+    for secret in sorted(source.survey.secrets, key=lambda each: (each.path, each.kind, each.name, each.line)):
+        last = groups[-1][-1] if groups else None
+        alike = last and (last.path, last.kind, last.name) == (secret.path, secret.kind, secret.name)
+        if last and alike and secret.line - last.line <= _SECRETS_APART_LINES_MAX:
+            groups[-1].append(secret)
+        else:
+            groups.append([secret])
+    for group in groups:
+        said = f"A credential ({group[0].kind.replace('_', ' ')}) is written here."
+        places = tuple(dict.fromkeys(Place(each.path, each.line, said) for each in group if not each.continued))
+        if places:
+            yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, places[0], places[:20])

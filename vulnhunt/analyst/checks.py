@@ -70,6 +70,8 @@ def _lower(path: str, name: str, text: str, parsed: SgNode) -> Lowered:
 def _check(rule: CheckRule, path: str, text: str, parsed: SgNode | None) -> Iterator[Lead]:
     if not all(pattern(each).search(text) for each in rule.needs) or (rule.lacks and pattern(rule.lacks).search(text)):
         return
+    if rule.unless_path and pattern(rule.unless_path).search(path):
+        return
     if rule.match and parsed:
         lines = [node.range().start.line + 1 for node in parsed.find_all({"rule": _spelt_out(rule.match)})]
     else:

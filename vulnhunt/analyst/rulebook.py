@@ -76,6 +76,7 @@ class SinkRule(_Closed, frozen=True, kw_only=True):
     markup: bool = False
     whole: bool = False
     text: bool = False
+    server: bool = False
 
 
 class FlowRule(Rule, frozen=True, kw_only=True):
@@ -86,6 +87,7 @@ class CheckRule(Rule, frozen=True, kw_only=True):
     says: str
     needs: tuple[str, ...]  # with no `match`, the first is itself what is reported
     lacks: str = ""
+    unless_path: str = ""
     match: dict[str, Any] | None = None  # an ast-grep rule
 
 
@@ -159,7 +161,7 @@ def pattern(expression: str) -> re.Pattern[str]:
 
 def spelt_out(expression: str) -> str:
     """With each `@name` of patterns.toml replaced."""
-    return re.sub(r"@(\w+)(?![\w\\])", lambda found: _shared().get(found[1], found[0]), expression)
+    return re.sub(r"@([a-z]+)", lambda found: _shared().get(found[1], found[0]), expression)
 
 
 @functools.cache

@@ -135,4 +135,11 @@ def _harmful(taint: Taint, sink: rulebook.SinkRule) -> bool:
         and (not sink.assembled or taint.assembled is not None)
         and (not sink.markup or taint.markup is not None)
         and (not sink.whole or taint.whole)
+        and not (sink.server and _from_browser(taint))
+    )
+
+
+def _from_browser(taint: Taint) -> bool:
+    return isinstance(taint.origin, Place) and bool(
+        re.search(r"`(location|document|.*useSearch)", taint.origin.description)
     )

@@ -104,7 +104,7 @@ class Library:
         name = next(iter(self._aliases(name)), name)
         if channels := self._sources(name):
             place = Place(site.path, site.line, f"Outside input is read from `{name.lstrip('?')}`.")
-            return replace(tainted(channels[0], "", place), referents=(name,))
+            return replace(tainted(channels[0], "", place), referents=(name,)).clearing(self.sanitises(name))
         return Value(referents=(name,))
 
     def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
@@ -120,7 +120,9 @@ class Library:
         roles = self.roles(f"{start}.{name}")
         taints = owner.taints if called or "part" in roles else selected(owner, name, effects)
         result = replace(found, taints=taints)
-        return result if called else result.clearing(self.sanitises(f"{start}.{name}"))
+        if called:
+            return result
+        return (_as_query(result) if "query" in roles else result).clearing(self.sanitises(f"{start}.{name}"))
 
     def reach(self, name: str, arguments: Arguments, site: Site, effects: Effects) -> None:
         """Records the input that a call, or an assignment named `owner.member=`, gives to sinks."""
@@ -167,14 +169,21 @@ class Library:
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
             value = Value(taints, text=text, made_with=_described(arguments) or receiver.made_with)
         if "query" in roles:
-            value = value.changing(lambda t: replace(t, input=Input("query"), whole=True) if _is_url(t) else t)
+            value = _as_query(value)
         outside = self.named(f"{name}()", site)
         value = replace(value, referents=(*value.referents[:20], *outside.referents))
         return value.clearing(self.sanitises(name))
 
 
-def _is_url(taint: Taint) -> bool:
-    return taint.input.channel == "url"
+def _as_query(value: Value) -> Value:
+    """The parameters of an address, which unlike the address itself are decoded and may name any host."""
+    return value.changing(
+        lambda taint: (
+            replace(taint, input=Input("query"), whole=True, cleared=frozenset())
+            if taint.input.channel == "url"
+            else taint
+        )
+    )
 
 
 def _elements(value: Value) -> list[Value]:

@@ -32,13 +32,12 @@ class Members:
 
     def variable(self, frame: Frame, node: tree.Name) -> Value:
         """A name that the running function has not set."""
-        scope, inherited = frame.scope.parent, False
+        scope = frame.scope.parent
         while scope:
             # A method does not see the names of its class, but the class's own body does.
-            if scope.definition.bases is None or (scope.index == frame.scope.index and not inherited):
-                if value := self.own(scope, node.name):
-                    return value.loose()
-            inherited = inherited or scope.index != frame.scope.index
+            visible = scope.definition.bases is None or scope.definition is frame.scope.definition
+            if visible and (value := self.own(scope, node.name)):
+                return value.loose()
             scope = scope.parent
         return frame.library.named(node.name, frame.site(node.line))
 

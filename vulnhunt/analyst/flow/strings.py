@@ -24,7 +24,7 @@ _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
 
 def concatenate(pieces: Sequence[Value], path: str, line: int) -> Value:
     text, groups = "", []
-    own = "".join(piece.text for piece in pieces if not piece.tainted)
+    own = "".join(piece.text for piece in pieces)
     place = Place(path, line, "The input is joined to literal text.")
     for piece in pieces:
         if piece.tainted:
