@@ -22,8 +22,8 @@ def test_the_summary_has_findings_leads_gaps_and_the_report_in_that_order():
 def test_a_large_run_fits_a_screen_and_counts_what_it_leaves_out():
     text = terminal_text(runs.make_unfinished_run(units=2000, confirmed=100, leads=50))
     assert len(text.splitlines()) <= 45
-    assert "and 92 more in the report" in text
-    assert "and 45 more in the report" in text
+    named = len(re.findall(r"^  [FL]\d", text, re.MULTILINE))
+    assert named + sum(map(int, re.findall(r"and (\d+) more(?: in the report)?$", text, re.MULTILINE))) == 150
     missed = re.search(r"Not looked at: (\d+)", text)
     assert sum(map(int, re.findall(r"^ +(\d+)  ", text, re.MULTILINE))) == int(missed[1])
 

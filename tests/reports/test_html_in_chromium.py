@@ -95,6 +95,13 @@ def test_text_is_legible_and_gaps_are_marked_by_words_and_a_pattern(tab, show, s
     assert "Not looked at" not in {words for words, image in marks if image == "none"}
 
 
+def test_a_link_opens_a_lead_inside_its_group(tab, show):
+    show(runs.make_run(leads=21))
+    assert not tab.js("document.getElementById('L2').checkVisibility()")
+    tab.js("document.querySelector('[data-labels=L2]').click(); document.querySelector('#unit a').click()")
+    assert tab.js("document.querySelector('#L2 .body').checkVisibility()")
+
+
 def test_nothing_overflows_a_phone(tab, show):
     show(runs.make_hostile_run(), width=360)
     tab.js(OPEN_ALL)

@@ -125,6 +125,30 @@ def test_reasons_that_differ_only_by_class_are_one_group(show):
 
 
 @in_reports
+def test_languages_share_a_reason_only_when_they_lack_the_same_classes(show):
+    lacking = {"go": classes.INJECTION, "bash": classes.INJECTION, "python": classes.WILDCARD}
+    units = [left(f'No rules for "{attack.partition("#")[2]}" in {name}.', attack) for name, attack in lacking.items()]
+    text = show(with_units(runs.make_run(), *units))
+    assert "these classes in bash, go." in text
+    assert "these classes in python." in text
+
+
+@everywhere
+def test_many_leads_of_one_kind_do_not_bury_another(show):
+    run = runs.make_run(confirmed=0, leads=30, rejected=0)
+    titles = ["Credential in source"] * 29 + ["Command injection"]
+    text = show(replace(run, findings=tuple(replace(a, title=b) for a, b in zip(run.findings, titles, strict=True))))
+    assert text.index("Command injection") < text.index("Credential in source")
+
+
+@in_reports
+def test_a_run_that_called_no_model_shows_no_table_of_zeros(show):
+    text = show(runs.make_run(spending=(Spending(role="hunter", model="builtin", agents=2, failed=0, usage=Usage()),)))
+    assert "No tokens were used." in text
+    assert "$" not in text.partition("No tokens")[2]
+
+
+@in_reports
 @pytest.mark.parametrize("verdicts", [(1, 0, 0), (0, 1, 0), (0, 0, 1)])
 def test_a_question_left_beside_a_verdict_is_not_lost(show, verdicts):
     run = runs.make_run(**dict(zip(("confirmed", "leads", "rejected"), verdicts, strict=True)))

@@ -1,5 +1,6 @@
 """The closing summary of an audit: about one screen, however large the run."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,8 +14,7 @@ from vulnhunt.reports.digest import Digest, digest
 from vulnhunt.reports.entries import Entry
 from vulnhunt.reports.wording import ONE_RUN, count, cut, one_line, some
 
-FINDINGS_MAX = 8
-LEADS_MAX = 5
+ROWS_MAX = 8
 POINTS_MAX = 3
 CHARACTERS_MAX = 400
 
@@ -27,8 +27,8 @@ def print_summary(run: Run, folder: Path, console: Console) -> None:
     sections = [_status(report, console)]
     if report.ran:
         sections += [
-            _entries("Confirmed findings", report.findings, FINDINGS_MAX),
-            _entries("Leads (not confirmed)", report.leads, LEADS_MAX),
+            _entries("Confirmed findings", report.findings),
+            _entries("Leads (not confirmed)", report.leads),
             _gaps(report.coverage, console),
         ]
     sections.append(_places(report, folder, console))
@@ -54,20 +54,27 @@ def _status(report: Digest, console: Console) -> Iterator[Text]:
     yield from _more(len(unchecked) - POINTS_MAX)
 
 
-def _entries(title: str, entries: Sequence[Entry], most: int) -> Iterator[Text]:
+def _entries(title: str, entries: Sequence[Entry]) -> Iterator[Text]:
+    """One line each. When they do not fit, those of one title and severity share a line."""
     if not entries:
         return
     yield Text(title, "bold")
-    shown = [(entry, "suppressed" if entry.suppressed else entry.severity) for entry in entries[:most]]
-    width = max(len(level) for _, level in shown)
-    for entry, level in shown:
+    rows: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        level = "suppressed" if entry.suppressed else entry.severity
+        rows[level, _shown(entry.record.title, 100), entry.label if len(entries) <= ROWS_MAX else ""].append(entry)
+    shown = list(rows.items())[:ROWS_MAX]
+    label_width = max(len(group[0].label) for _, group in shown)
+    level_width = max(len(level) for (level, _, _), _ in shown)
+    for (level, name, _), (first, *others) in shown:
         yield Text.assemble(
-            f"  {entry.label}  ",
-            (f"{level:{width}}  " if width else "", _SEVERITIES.get(level, "")),
-            _shown(entry.record.title, 100),
-            _place(entry.where),
+            f"  {first.label:{label_width}}  ",
+            (f"{level:{level_width}}  " if level_width else "", _SEVERITIES.get(level, "")),
+            name,
+            _place(first.where),
+            f" and {len(others):,} more" if others else "",
         )
-    yield from _more(len(entries) - most)
+    yield from _more(len(entries) - sum(len(group) for _, group in shown))
 
 
 def _gaps(coverage: Coverage, console: Console) -> Iterator[Text]:

@@ -1,7 +1,8 @@
 """What a run looked at and what it did not, from its ledger and its files."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -15,9 +16,9 @@ Outcome: TypeAlias = Literal[
 ]
 
 OUTCOMES: dict[Outcome, str] = {
-    "confirmed": "Confirmed finding",
-    "lead": "Lead",
-    "unchecked": "Unchecked candidate",
+    "confirmed": "With a confirmed finding",
+    "lead": "With a lead",
+    "unchecked": "With an unchecked candidate",
     "nothing": "Looked at, nothing found",
     "blocked": "Looked at, not settled",
     "missed": "Not looked at",
@@ -27,6 +28,8 @@ OUTCOMES: dict[Outcome, str] = {
 
 # Reasons are often a model's own words, so there can be as many as there are units.
 REASONS_MAX = 20
+
+_LANGUAGE = re.compile(r"(.*? these classes in )([^.]+)(\..*)")
 
 
 class Tally(Struct, frozen=True, kw_only=True):
@@ -138,9 +141,11 @@ def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
     by_reason: dict[str, list[Unit]] = defaultdict(list)
     for unit in units:
         # Reasons that differ only in naming the unit's class are one reason.
-        by_reason[why_left(unit).replace(f'"{unit.attack_class}"', "the classes listed")].append(unit)
+        by_reason[why_left(unit).replace(f'"{unit.attack_class}"', "these classes")].append(unit)
     # What the owner left out on purpose comes after what the run failed to reach.
-    groups = sorted(by_reason.items(), key=lambda each: (each[1][0].status == "out_of_scope", -len(each[1]), each[0]))
+    groups = sorted(
+        _across_languages(by_reason), key=lambda each: (each[1][0].status == "out_of_scope", -len(each[1]), each[0])
+    )
     if len(groups) > REASONS_MAX:
         rest = groups[REASONS_MAX - 1 :]
         others = f"{count(len(rest), 'other reason')}, each given in coverage-ledger.json."
@@ -154,6 +159,18 @@ def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
         )
         for reason, group in groups
     )
+
+
+def _across_languages(by_reason: Mapping[str, list[Unit]]) -> Iterator[tuple[str, list[Unit]]]:
+    """Languages share a reason only if they lack the same classes; otherwise it would be untrue of some."""
+    merged: dict[tuple[str, str, frozenset[str]], dict[str, list[Unit]]] = defaultdict(dict)
+    for reason, units in by_reason.items():
+        if match := _LANGUAGE.fullmatch(reason):
+            merged[match[1], match[3], frozenset(unit.attack_class for unit in units)][match[2]] = units
+        else:
+            yield reason, units
+    for (before, after, _), languages in merged.items():
+        yield f"{before}{', '.join(sorted(languages))}{after}", [unit for each in languages.values() for unit in each]
 
 
 def _files(files: Sequence[FileCoverage]) -> str:

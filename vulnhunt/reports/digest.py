@@ -60,6 +60,7 @@ class Digest(Struct, frozen=True, kw_only=True):
     alerts: tuple[Imported, ...]
     phases: tuple[Phase, ...]
     total: Phase
+    metered: bool  # False: no model was called, so there are no tokens or cost to show
     spent: str
 
 
@@ -104,6 +105,7 @@ def digest(run: Run) -> Digest:
         alerts=tuple(_imported(alert, by_fingerprint.get(alert.fingerprint or "")) for alert in metadata.alerts),
         phases=phases,
         total=total,
+        metered=total.usage != Usage(),
         spent=spent,
     )
 
@@ -119,7 +121,7 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     partial = tuple(each for each in map(plain, metadata.partial_reasons) if each not in _SAID_ALREADY)
     yield _status(metadata, partial)
     if ran and metadata.partial and metadata.run_status != "complete":
-        yield Statement("A partial pass.", "" if partial else "It does not cover the whole target in full.", partial)
+        yield Statement("A partial pass.", points=partial)
     if ran and metadata.no_sandbox:
         yield Statement(
             "Source only.",
@@ -174,7 +176,7 @@ def _spent(metadata: Metadata, usage: Usage) -> str:
     if metadata.budget is not None:
         text += f" of a budget of {metadata.budget:,}"
     if metadata.agents_planned:
-        text += f" ({metadata.agents_planned:,} planned, before any candidate)"
+        text += f" ({metadata.agents_planned:,} planned, not counting verifiers)"
     if tokens := usage.input_tokens + usage.output_tokens:
         text += f"; {count(tokens, 'token')}; cost {wording.cost(usage)}"
     if metadata.max_cost_usd is not None:
@@ -204,7 +206,7 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     yield "Spent", spent
     if toolchain := metadata.toolchain:
         lacking = f"; left out: {some(toolchain.left_out, 10)}" if toolchain.left_out else ""
-        yield "Sandbox", f"toolchain {toolchain.name}, with no network{lacking}"
+        yield "Sandbox", f"the {toolchain.name} toolchain, with no network{lacking}"
     else:
         yield "Sandbox", "none; no code was run"
     yield "Earlier runs", some(metadata.prior_run_paths, 5) or "none used"

@@ -1,11 +1,12 @@
 """Each record as the reports show it: labelled, joined to its detail, and with its trace laid over the source."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 from msgspec import Struct
 
-from vulnhunt.method.records import LEVELS, Confirmed, Record
+from vulnhunt.method.records import LEVELS, Confirmed, NeedsValidation, Record
 from vulnhunt.method.run import Detail, Run, Triage
 from vulnhunt.reports.wording import EARLIER, sentence
 
@@ -79,11 +80,28 @@ class Entry(Struct, frozen=True, kw_only=True):
 def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
     """What still needs attention first, then by severity, then by place."""
     pairs = [pair for pair in zip(run.findings, run.details, strict=True) if pair[0].verdict == verdict]
+    pairs.sort(key=_rank)
+    if verdict == "needs_validation":
+        # Leads have no severity to sort by. Many of one kind would bury the others, so they go together and last.
+        kinds: dict[object, list[tuple[Record, Detail]]] = defaultdict(list)
+        for pair in pairs:
+            kinds[_kind(*pair)].append(pair)
+        ranked = sorted(kinds.values(), key=lambda kind: (_suppressed(kind[0][1]), len(kind)))
+        pairs = [pair for kind in ranked for pair in kind]
     facts = dict(run.metadata.operator_facts)
     return tuple(
         _entry(f"{_LETTERS[verdict]}{number}", record, detail, facts)
-        for number, (record, detail) in enumerate(sorted(pairs, key=_rank), 1)
+        for number, (record, detail) in enumerate(pairs, 1)
     )
+
+
+def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """Neighbours that have the same title and lack the same fact."""
+    return [list(group) for _, group in groupby(entries, lambda entry: _kind(entry.record, entry.detail))]
+
+
+def _kind(record: Record, detail: Detail) -> object:
+    return _suppressed(detail), record.title, record.blockers if isinstance(record, NeedsValidation) else ()
 
 
 def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jinja2
 
-from vulnhunt.reports import coverage, wording
+from vulnhunt.reports import coverage, entries, wording
 
 
 def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> jinja2.Environment:
@@ -19,6 +19,7 @@ def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> ji
         auto_reload=False,
     )
     templates.filters.update(
+        alike=entries.alike,
         counted=wording.count,
         cost=wording.cost,
         ending=wording.ending,
@@ -28,5 +29,7 @@ def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> ji
         plain=wording.plain,
         some=wording.some,
     )
-    templates.globals.update(ONE_RUN=wording.ONE_RUN, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS)
+    templates.globals.update(
+        ONE_RUN=wording.ONE_RUN, READ=wording.READ, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS
+    )
     return templates

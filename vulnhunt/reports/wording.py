@@ -18,7 +18,7 @@ class Ending(NamedTuple):
 
 ENDINGS: dict[Reason, Ending] = {
     "budget_cannot_fund_reconnaissance_and_reserves": Ending(
-        "The budget is too small to pay for reconnaissance, the critics and one verifier.",
+        "The budget is too small to start.",
         "Run again with a larger --budget. vulnhunt plan shows what this target needs.",
     ),
     "budget_cannot_reserve_critics_and_validation": Ending(
@@ -100,6 +100,8 @@ OUTCOMES = {"confirmed": "Confirmed.", "needs_validation": "A lead.", "rejected"
 ONE_RUN = "One run does not exhaust a target: a later run can find what this one missed, even where it looked."
 
 OUTPUT_CHARACTERS_MAX = 3000
+
+READ = "Read means shown to an agent, not examined for every class of attack."
 
 _CODE = re.compile(r"[a-z]+(?:_[a-z]+)+")
 _LINE_BREAK = re.compile(r"\r?\n")

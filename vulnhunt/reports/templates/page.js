@@ -2,8 +2,8 @@
 // The page is whole without this. It adds filters and arrow keys to the map, and opens what a link points at.
 
 function reveal(id) {
-  const target = document.getElementById(id);
-  if (target instanceof HTMLDetailsElement) target.open = true;
+  let target = document.getElementById(id);
+  while ((target = target?.closest("details:not([open])"))) target.open = true;
 }
 addEventListener("hashchange", () => reveal(location.hash.slice(1)));
 addEventListener("click", (event) => reveal(event.target.closest("a")?.hash.slice(1)));
