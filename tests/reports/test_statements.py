@@ -141,6 +141,15 @@ def test_many_leads_of_one_kind_do_not_bury_another(show):
     assert text.index("Command injection") < text.index("Credential in source")
 
 
+@everywhere
+def test_an_injection_is_listed_before_a_lead_of_a_later_class(show):
+    run = runs.make_run(confirmed=0, leads=2, rejected=0)
+    for record in run.findings:
+        other = next(each for each in run.findings if each is not record)
+        text = show(runs.with_detail(run, other.fingerprint, cwe=209))
+        assert text.index(record.title) < text.index(other.title)
+
+
 @in_reports
 def test_a_run_that_called_no_model_shows_no_table_of_zeros(show):
     text = show(runs.make_run(spending=(Spending(role="hunter", model="builtin", agents=2, failed=0, usage=Usage()),)))

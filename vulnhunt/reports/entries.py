@@ -6,8 +6,10 @@ from itertools import groupby
 
 from msgspec import Struct
 
+from vulnhunt.method.classes import OF_CODE, OF_ENTRY_POINTS
 from vulnhunt.method.records import LEVELS, Confirmed, NeedsValidation, Record
 from vulnhunt.method.run import Detail, Run, Triage
+from vulnhunt.method.weaknesses import class_of, family_of
 from vulnhunt.reports.wording import EARLIER, sentence
 
 _LETTERS = {"confirmed": "F", "needs_validation": "L", "rejected": "R"}
@@ -52,7 +54,9 @@ class Entry(Struct, frozen=True, kw_only=True):
             notes[step.file, step.line].append(Note(f"{number}. {_STEPS[step.kind]}", step.description))
         for number, evidence in enumerate(self.record.evidence):
             cited = notes[evidence.file, evidence.line]
-            if number == 0:
+            if number == 0 and cited and cited[-1].text == evidence.description:
+                cited[-1] = Note(f"{cited[-1].label}; the root cause", evidence.description, root_cause=True)
+            elif number == 0:
                 cited.append(Note("Root cause", evidence.description, root_cause=True))
             elif all(note.text != evidence.description for note in cited):
                 cited.append(Note("Evidence", evidence.description))
@@ -82,11 +86,12 @@ def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
     pairs = [pair for pair in zip(run.findings, run.details, strict=True) if pair[0].verdict == verdict]
     pairs.sort(key=_rank)
     if verdict == "needs_validation":
-        # Leads have no severity to sort by. Many of one kind would bury the others, so they go together and last.
+        # Leads have no severity to sort by, so they go in the order that their classes are hunted. Within a class,
+        # many of one kind would bury the others, so they go together and last.
         kinds: dict[object, list[tuple[Record, Detail]]] = defaultdict(list)
         for pair in pairs:
             kinds[_kind(*pair)].append(pair)
-        ranked = sorted(kinds.values(), key=lambda kind: (_suppressed(kind[0][1]), len(kind)))
+        ranked = sorted(kinds.values(), key=lambda kind: (_suppressed(kind[0][1]), _class_place(kind[0][1]), len(kind)))
         pairs = [pair for kind in ranked for pair in kind]
     facts = dict(run.metadata.operator_facts)
     return tuple(
@@ -102,6 +107,10 @@ def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 def _kind(record: Record, detail: Detail) -> object:
     return _suppressed(detail), record.title, record.blockers if isinstance(record, NeedsValidation) else ()
+
+
+def _class_place(detail: Detail) -> int:
+    return (*OF_ENTRY_POINTS, *OF_CODE).index(class_of(family_of(detail.cwe)))
 
 
 def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:
