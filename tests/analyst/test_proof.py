@@ -343,7 +343,7 @@ async def test_django_with_a_login_a_csrf_token_and_a_lazy_query(desk):
 
 
 async def test_fastapi_with_a_json_body_and_a_sink_in_another_thread(desk):
-    await replayed(desk, "jobs", "command", ("json", "host"), [("json", "title")])
+    await replayed(desk, "jobs", "command", ("json", "host"))
 
 
 async def test_aiohttp(desk):

@@ -1,5 +1,6 @@
 """From what the harness reports to a confirmation, or to the one fact that is missing."""
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class Report(Struct, frozen=True, kw_only=True):
     outcome: str = ""  # of the benign input that came furthest
     error: Error | None = None
     tried: int = 0
+    cut_short: bool = False
     signed_in: bool = False
     effect: str = ""
     whole: bool = False
@@ -50,7 +52,7 @@ def lacking(package: str, toolchain: Toolchain) -> Blocked:
     return Blocked(
         f"It could not be run, because the toolchain {toolchain.name} lacks the Python package {package}. "
         + (
-            f"`vulnhunt sandbox build TARGET` reported: {listing(left_out)}."
+            f"`vulnhunt sandbox build TARGET` reported: {' '.join(left_out[:3])}"
             if left_out
             else "`vulnhunt sandbox build TARGET` supplies the packages that the target declares."
         ),
@@ -58,15 +60,23 @@ def lacking(package: str, toolchain: Toolchain) -> Blocked:
     )
 
 
-def blocked_by(report: Report, sink: Sink, launch: Launch, toolchain: Toolchain) -> Blocked:
+def blocked_by(report: Report, sink: Sink, marker: Marker, launch: Launch, toolchain: Toolchain) -> Blocked:
     error = report.start_error or report.error
     if error and error.missing:
         return lacking(error.missing.partition(".")[0], toolchain)
     if report.start_error:
-        return Blocked(f"{launch.file} did not start in the sandbox: {report.start_error.text}")
+        text = report.start_error.text
+        # A package whose name is in the error, and which is not the version that the target asks for.
+        suspects = [each for each in toolchain.left_out if re.split("[-_]", each.partition(":")[0])[-1] in text]
+        note = f" The toolchain differs from the target's requirements: {' '.join(suspects[:3])}" if suspects else ""
+        return Blocked(f"{launch.file} did not start in the sandbox: {text}{'.' if note else ''}{note}")
     place = f"{sink.file}:{sink.line}"
     who = ", as a visitor or with a dummy account" if report.signed_in else ""
     seen = f"With a benign input: {report.outcome}{f', after {error.text}' if error else ''}."
+    if marker.needs_victim:
+        seen += " Only what another site can make a browser send was tried, so no request had a CSRF token."
+    if report.cut_short:
+        seen += " The search reached its limit before every request was tried."
     if not report.entered:
         return Blocked(f"{launch.file} started, but no input that was tried got into the entry point{who}. {seen}")
     if not report.reached and sink.file.endswith(".py"):

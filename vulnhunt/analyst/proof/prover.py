@@ -9,7 +9,7 @@ import msgspec
 
 from sandbox.interface import File, Reproduction, Toolchain
 from vulnhunt.agents.interface import ToolError, Tools
-from vulnhunt.analyst.interface import Lead, Sink
+from vulnhunt.analyst.interface import Lead, Place, Sink
 from vulnhunt.analyst.proof import markers
 from vulnhunt.analyst.proof.launches import Launch, account_pages, launches
 from vulnhunt.analyst.proof.outcomes import Blocked, Report, blocked_by, confirmation, lacking
@@ -56,7 +56,7 @@ async def prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
     for launch in await launches(entry, source):
         if any(each.file == launch.file and not report.start_error for each, report in failures):
             continue  # it ran as a program; imported, it might lack a guard that the program adds
-        case = _case(lead, entry, lead.sink, launch, source)
+        case = await _case(lead, entry, lead.sink, launch, source)
         plan["may_sign_in"] = entry.framework == "django" or bool(case["account_pages"])
         try:
             report = await _explore(case, plan, tools, copied=copied)
@@ -76,7 +76,7 @@ async def prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
     if not failures:
         return Blocked(f"No file was found that starts the {entry.framework} application of {entry.symbol}.")
     launch, report = max(failures, key=lambda each: each[1].entered)
-    return blocked_by(report, lead.sink, launch, toolchain)
+    return blocked_by(report, lead.sink, marker, launch, toolchain)
 
 
 def is_own(reproduction: Reproduction, lead: Lead) -> bool:
@@ -147,7 +147,16 @@ def _place(sink: Sink) -> dict[str, Any]:
     return {"file": sink.file, "first": sink.line, "last": sink.last_line}
 
 
-def _case(lead: Lead, entry: EntryPoint, sink: Sink, launch: Launch, source: Source) -> dict[str, Any]:
+async def _statement(place: Place, source: Source) -> tuple[str, int] | None:
+    """The place, if it is a line that runs with each call."""
+    functions = (each.range for each in source.symbols(place.file) if each.kind == "function")
+    if not any(each.holds(place.file, place.line) for each in functions):
+        return None
+    text = (await source.lines(place.file))[place.line - 1].lstrip()
+    return None if text.startswith(("@", "def ", "async def ")) else (place.file, place.line)
+
+
+async def _case(lead: Lead, entry: EntryPoint, sink: Sink, launch: Launch, source: Source) -> dict[str, Any]:
     lines, symbol = entry.range, entry.symbol.partition("#")[0]
     if entry.kind == "library":  # of a public class, the method where the trace starts
         start = lead.trace[0]
@@ -155,7 +164,8 @@ def _case(lead: Lead, entry: EntryPoint, sink: Sink, launch: Launch, source: Sou
         symbol = next((each.name for each in functions if each.range.holds(start.file, start.line)), symbol)
     return {
         "entry": {"symbol": symbol, "file": lines.path, "first": lines.first, "last": lines.last},
-        "steps": [(place.file, place.line) for place in lead.trace],
+        "steps": list(dict.fromkeys((place.file, place.line) for place in (*lead.trace, lead.root_cause))),
+        "root_cause": await _statement(lead.root_cause, source),
         "sink": _place(sink),
         "driver": "drive_http" if entry.kind == "http" else "drive_call",
         "watcher": markers.markers()[sink.kind].watcher,

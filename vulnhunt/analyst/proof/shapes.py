@@ -74,8 +74,8 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
     ]
     others = [each for each in lead.other_inputs if each.name and each.channel in _KEYS]
     compared = [word for word in _unique(_COMPARED.findall(code.handler + code.around)) if not word.isupper()][:4]
-    # The other inputs: dummies, then none, then words that the code looks for, then a name that often exists.
-    for filler in ("1", None, *compared, "admin", "guessed"):
+    # The other inputs: none, then dummies, then words that the code looks for, then a name that often exists.
+    for filler in (None, "1", *compared, "admin", "guessed"):
         for route, carrier in itertools.product(routes, carriers):
             beside = [Input(carrier.channel, name) for name in guesses] if filler == "guessed" else []
             for method in _methods(entry, carrier):

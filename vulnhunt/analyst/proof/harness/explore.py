@@ -1,6 +1,7 @@
 # mypy: ignore-errors
 """Find which of the requests and values in plan.json make a benign and a hostile input. Not part of a reproduction."""
 
+import copy
 import json
 import os
 import re
@@ -28,30 +29,50 @@ def linked(driver, shapes):
     return [{**shape, "path": path} for shape in shapes if shape["path"] == "/" for path in paths]
 
 
+def completed(shape, response):
+    """The shape with the fields that FastAPI says are missing, if it says so."""
+    try:
+        problems = json.loads(response.text)["detail"] if response.status == 422 else ()
+        more = copy.deepcopy(shape)
+        for place, name in (each["loc"] for each in problems if "missing" in each["type"] and len(each["loc"]) == 2):
+            key = {"query": "query", "header": "headers"}.get(place) or ("form" if "form" in shape else "json")
+            more.setdefault(key, {})[name] = "dummy@example.com" if "mail" in name else "1"
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return shape
+    return more
+
+
 def search(driver, observer, plan, shapes):
     deadline = time.monotonic() + SEARCH_S
     steps = {tuple(step) for step in observer.case["steps"]}
     ways = []
+    cut_short = False
     for shape in shapes:
+        if ways and time.monotonic() > deadline - SEARCH_S / 2:
+            cut_short = True
+            break
         for value in plan["benign"]:
             effect = observer.attempt(driver, filled(shape, value))
+            if (more := completed(shape, observer.response)) != shape:
+                shape = more
+                effect = observer.attempt(driver, filled(shape, value))
             state = {"entered": observer.entered, "reached": observer.reached, "error": observer.error}
             progress = (observer.entered, observer.reached, bool(observer.handed), len(observer.lines & steps))
             if not effect:
                 ways.append((progress, shape, value, {**state, "outcome": observer.outcome}))
             if observer.reached and not observer.error:
                 break
-        if time.monotonic() > deadline - SEARCH_S / 2:
-            break
     ways.sort(key=lambda way: (way[0], not way[3]["error"]), reverse=True)
-    report = {**(ways[0][3] if ways else {}), "tried": 0}
+    report = {**(ways[0][3] if ways else {}), "tried": 0, "cut_short": cut_short}
     done = []
     # Where some routes lead to the sink, the others are not worth a hostile request.
     routes = {shape.get("path") for (_, reached, *_), shape, _, _ in ways if reached}
     ways = [way for way in ways if not routes or way[1].get("path") in routes]
     for (entered, *_), shape, benign, _ in ways:
-        if not entered or shape in done or time.monotonic() > deadline or report["tried"] > HOSTILE_MAX:
+        if not entered or shape in done:
             continue
+        if done and (time.monotonic() > deadline or report["tried"] > HOSTILE_MAX):
+            return {**report, "cut_short": True}
         done.append(shape)
         for value in (*plan["whole"], *plan["breakouts"]):
             report["tried"] += 1

@@ -23,7 +23,7 @@ class Observer:
     def forget(self):
         self.entered = self.reached = False
         self.lines = set()
-        self.error = None
+        self.error = self.response = None
         self.active = set()  # frames that stand at the sink
         self.handed = []  # texts with the marker that the sink passed on
         self.made = {}  # what it made of them, such as a query or a template that is evaluated later
@@ -32,13 +32,14 @@ class Observer:
     def attempt(self, driver, request):
         """What the marker did at the sink, if anything."""
         self.forget()
-        response = None
         try:
-            self.outcome, response = driver.send(request)
+            self.outcome, self.response = driver.send(request)
         except (Exception, SystemExit) as error:
             self.outcome = "No answer: " + self.describe(error)["text"]
-        effect = self.effect(response)
-        return effect if self.entered else None
+        effect = self.effect(self.response)
+        # Several root causes can share a sink.
+        on_course = self.entered and (not self.case["root_cause"] or tuple(self.case["root_cause"]) in self.lines)
+        return effect if on_course else None
 
     def at_sink(self):
         """Whether what is happening now is the sink's doing."""

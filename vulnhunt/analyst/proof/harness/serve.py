@@ -23,7 +23,8 @@ def launch(case):
         import flask
 
         run = flask.Flask.run
-        flask.Flask.run = lambda *values, **options: run(*values, **{**options, "use_reloader": False})
+        plain = {"use_reloader": False, "use_debugger": False}  # the debugger needs shared memory
+        flask.Flask.run = lambda *values, **options: run(*values, **{**options, **plain})
     elif case["framework"] in ("fastapi", "starlette"):
         import uvicorn
 
