@@ -65,7 +65,10 @@ def kit(state: Path, name: str, base: Kit) -> Kit:
     env |= {"PYTHONUSERBASE": PYTHON_PREFIX, "PATH": f"{env['PATH']}:{PYTHON_PREFIX}/bin:/node_modules/.bin"}
     places = ((folder / "python", PYTHON_PREFIX), (folder / "node" / "node_modules", "/node_modules"))
     mounts = tuple((str(path), at) for path, at in places if os.path.isdir(path))
-    toolchain = _record(state, name).toolchain
+    built = _record(state, name).toolchain
+    names = dict(built.packages)
+    beneath = tuple(package for package in base.toolchain.packages if package[0] not in names)
+    toolchain = replace(built, tools=base.toolchain.tools, packages=built.packages + beneath)
     return replace(base, toolchain=toolchain, mounts=base.mounts + mounts, env=tuple(env.items()))
 
 

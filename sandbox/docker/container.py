@@ -29,6 +29,7 @@ echo 1000 2>/dev/null >/proc/self/oom_score_adj
 (cd "$1" && unset OLDPWD && exec <"$2" && shift 2 && exec "$@")
 status=$?; kill -9 -1 2>/dev/null; exit $status
 """
+_EMPTY_ENVIRONMENT = ("/usr/bin/env", "-i")  # the engine and the image add variables of their own
 _DISK_ERRORS = (b"No space left on device", b"File too large")
 
 
@@ -42,9 +43,9 @@ def patiently(what: str, error: type[SandboxError] = SandboxError, *, shield: bo
         raise error(f"{what}: no answer within {PATIENCE_S:g} s") from None
     except DockerError as failure:
         raise error(f"{what}: {failure.message.strip()}") from None
-    # The client asserts that a connection which the engine has dropped is still there.
-    except (aiohttp.ClientError, OSError, AssertionError) as failure:
-        raise error(f"{what}: {failure or 'the connection was lost'}") from None
+    # The last two are how the client meets a connection that has been closed under it.
+    except (aiohttp.ClientError, OSError, AssertionError, RuntimeError) as failure:
+        raise error(f"{what}: {str(failure) or 'the connection was lost'}") from None
 
 
 class Box:
@@ -83,7 +84,7 @@ class Box:
         before = self.window.gauges()
         with patiently("the sandbox's container is gone", Lost):
             process = await self._container.exec(
-                ["/usr/bin/env", "-i", *variables, *wrapped], user="{}:{}".format(*host.users()[1])
+                [*_EMPTY_ENVIRONMENT, *variables, *wrapped], user="{}:{}".format(*host.users()[1])
             )
         stream = process.start()
         output = {1: bytearray(), 2: bytearray()}
@@ -96,7 +97,9 @@ class Box:
             duration_s = anyio.current_time() - started
         finally:
             await hang_up(stream)
-            status = await self._finish(process)
+            status, killed = await self._finish(process)
+        if killed and not cut:
+            raise Lost("the command's output broke off while it was still running")
         stdout, stderr = bytes(output[1]), bytes(output[2])
         return Execution(
             ending=_ending(cut, status, stderr, before, self.window.gauges()),
@@ -121,11 +124,13 @@ class Box:
             return None
         return "timeout"
 
-    async def _finish(self, process: Exec) -> int:
-        """End the command and all that it started, and return its exit status."""
+    async def _finish(self, process: Exec) -> tuple[int, bool]:
+        """End the command and all that it started. Returns its exit status, and whether that was our doing."""
+        running = False
         try:
             with patiently("the sandbox's container stopped during the command", Lost, shield=True):
                 while (state := await process.inspect())["Running"] or state["ExitCode"] is None:
+                    running = True
                     await self._clear()
                     await anyio.sleep(0.005)
                 await self._clear()
@@ -134,7 +139,7 @@ class Box:
             self._lost = str(lost)
             await hang_up(self._warden)
             raise
-        return int(state["ExitCode"])
+        return state["ExitCode"], running and state["ExitCode"] == 128 + signal.SIGKILL
 
     async def _clear(self) -> None:
         """Have the warden kill every other process, until the kernel counts it alone."""

@@ -10,6 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import anyio
+from msgspec.structs import replace
 
 from sandbox.commands import command
 from sandbox.docker.container import Box
@@ -29,7 +30,8 @@ SMALL = Limits(
     output_bytes=1024,
 )
 _SHELL_VARIABLES = {"PWD", "SHLVL", "_"}
-_WALL_CLOCK_S = 0.25
+_WALL_CLOCK_S = 0.15
+_SPIN = "spin() { n=0; while [ $n -lt $1 ]; do n=$((n + 1)); done; }"
 
 
 async def prove(start: Callable[[Spec], Awaitable[Box]], kit: Kit, limits: Limits, folder: Path) -> tuple[Control, ...]:
@@ -52,7 +54,23 @@ async def prove(start: Callable[[Spec], Awaitable[Box]], kit: Kit, limits: Limit
             raise SandboxError(f"the check did not finish ({probe.ending}): a toolchain needs sh, env and coreutils")
         allowed = {name for name, _ in command(kit, ("sh",), 1).env} | _SHELL_VARIABLES
         controls = [*_isolation(seen, allowed), *_storage(seen, box), await _promotion(box)]
-        return (*controls, *await _exhaustion(run, box))
+        controls += await _exhaustion(run, box)
+        throttled = box.window.counter("throttled")
+    finally:
+        await box.remove()
+    throttled = throttled or await _throttled_on_a_sliver(start, spec)
+    return (*controls, Control("cpu", throttled > 0, f"a busy loop was throttled {throttled} times"))
+
+
+async def _throttled_on_a_sliver(start: Callable[[Spec], Awaitable[Box]], spec: Spec) -> int:
+    """A loaded host may never give the loop as much as its limit, so try again with a far lower one."""
+    box = await start(replace(spec, limits=replace(SMALL, cpus=0.03)))
+    try:
+        for _ in range(6):
+            if throttled := box.window.counter("throttled"):
+                return throttled
+            await box.run(command(spec.kit, ("sh", "-c", f"{_SPIN}; spin 10000"), 30))
+        return 0
     finally:
         await box.remove()
 
@@ -100,18 +118,15 @@ async def _promotion(box: Box) -> Control:
 
 async def _exhaustion(run: Callable[..., Awaitable[Execution]], box: Box) -> list[Control]:
     hog = await run('dd if=/dev/zero of=/dev/null count=1 bs="$1"', 2 * SMALL.memory_bytes)
-    # One command serves two controls: it leaves processes behind as it meets their limit, and then floods.
+    flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
+    busy = await run(f"{_SPIN}; spin 1000000 & spin 1000000 & sleep 2", timeout_s=_WALL_CLOCK_S)
+    # This serves two controls: it leaves processes behind as it meets their limit.
     forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 20 & n=$((n + 1)); done)', 2 * SMALL.processes)
     left = box.window.counter("processes")
-    flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
-    spin = "n=0; while [ $n -lt 5000000 ]; do n=$((n + 1)); done"
-    busy = await run(f"({spin}) & ({spin}) & wait", timeout_s=_WALL_CLOCK_S)
-    throttled = box.window.counter("throttled") or 0
     return [
         Control("memory", hog.ending == "out_of_memory", f"taking twice the limit ended as {hog.ending}"),
         Control("processes", forks.ending == "process_limit", f"starting twice the limit ended as {forks.ending}"),
         Control("no survivors", left == 1, "none outlived its command" if left == 1 else f"process count: {left}"),
         Control("output", flood.ending == "output_limit", f"printing twice the limit ended as {flood.ending}"),
-        Control("cpu", throttled > 0, f"a busy loop was throttled {throttled} times"),
         Control("wall clock", busy.ending == "timeout", f"a busy loop given {_WALL_CLOCK_S} s ended as {busy.ending}"),
     ]

@@ -24,7 +24,7 @@ from sandbox.docker.window import Window
 from sandbox.engine import TARGET, Host, Kit, Spec
 from sandbox.interface import Control, SandboxError
 from sandbox.owners import Ownership
-from sandbox.settings import Settings
+from sandbox.settings import HOST, Settings
 
 STATE_LABEL, OWNER_LABEL = "vulnhunt.state", "vulnhunt.owner"
 _API_MIN = (1, 41)
@@ -128,11 +128,14 @@ class DockerEngine:
             await self._connection.aclose()
 
     async def kit(self, name: str | None, target: str | None = None) -> Kit:
+        with patiently("cannot look for the target's toolchain"):
+            name = name or await anyio.to_thread.run_sync(shelf.name_for, self.state, target) or self.settings.toolchain
+        built = shelf.NAME.fullmatch(name)
+        # The inventory is taken before the proof, so built packages, which run code as Python starts, stay out of it.
         async with self._finding, AsyncExitStack() as resources:
-            with patiently("cannot look for the target's toolchain"):
-                name = name or await anyio.to_thread.run_sync(shelf.name_for, self.state, target)
-            kit = await kits.find(self.client, self.state, name or self.settings.toolchain)
-            return await kits.with_inventory(kit, self.start, self.state, await self.folder(resources))
+            kit = await kits.find(self.client, self.state, HOST if built else name)
+            kit = await kits.with_inventory(kit, self.start, self.state, await self.folder(resources))
+        return await anyio.to_thread.run_sync(shelf.kit, self.state, name, kit) if built else kit
 
     async def prove(self, kit: Kit) -> tuple[Control, ...]:
         async with AsyncExitStack() as resources:

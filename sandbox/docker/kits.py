@@ -1,4 +1,4 @@
-"""From a toolchain's name to its kit: the host's, one that `sandbox build` made, or an image. Nothing is pulled."""
+"""From a toolchain's name to its kit: the host's, or an image. Nothing is pulled."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -14,7 +14,7 @@ import msgspec
 from aiodocker import Docker, DockerError
 from msgspec.structs import replace
 
-from sandbox import host, shelf
+from sandbox import host
 from sandbox.commands import command
 from sandbox.docker.container import Box, patiently
 from sandbox.engine import SCRATCH, TARGET, Kit, Spec
@@ -32,8 +32,6 @@ async def find(client: Docker, state: Path, name: str) -> Kit:
     with patiently(f"cannot get the toolchain {name!r}"):
         if name == HOST:
             return await _host_kit(client, state)
-        if shelf.NAME.fullmatch(name):
-            return await anyio.to_thread.run_sync(shelf.kit, state, name, await _host_kit(client, state))
         valid = re.fullmatch(r"[a-zA-Z0-9][\w.:/@-]{0,300}", name) and ".." not in name
         record = await _image(client, name) if valid else None
     if record is None:
@@ -98,12 +96,7 @@ async def with_inventory(kit: Kit, start: Callable[[Spec], Awaitable[Box]], stat
     # Of two copies of a package, Python imports the first.
     found = re.findall(r"^package (\S+) (\S+)$", text, re.MULTILINE)
     packages = {re.sub(r"[-_.]+", "-", name).lower(): version for name, version in reversed(found)}
-    own = kit.toolchain.packages  # what was built for the target goes first
-    toolchain = replace(
-        kit.toolchain,
-        tools=tuple(sorted(tools)),
-        packages=own + tuple(pair for pair in sorted(packages.items()) if pair not in own),
-    )
+    toolchain = replace(kit.toolchain, tools=tuple(sorted(tools)), packages=tuple(sorted(packages.items())))
     with suppress(OSError):
         await memo.parent.mkdir(exist_ok=True)
         await memo.write_bytes(msgspec.json.encode(toolchain))

@@ -13,6 +13,7 @@ HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 # when its input does: so a container cannot outlive its connection to us, whatever becomes of us. It never forks,
 # so it works at the process limit, and as process 1 it cannot be killed from inside.
 _WARDEN = """
+[ $$ = 1 ] || exit
 trap '' INT; trap 'woke=1' CHLD; echo
 while :; do
   woke=
@@ -43,6 +44,7 @@ def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dic
         "HostConfig": {
             "NetworkMode": "none",
             "IpcMode": "none",  # or /dev/shm would be a third place to write
+            "Sysctls": {"kernel.shm_rmid_forced": "1"},  # shared memory goes with its command
             "PidMode": "",
             "CgroupnsMode": "private",
             "Privileged": False,

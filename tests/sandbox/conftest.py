@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.registries import serving
+
+
+@pytest.fixture(scope="session")
+def shared_state(tmp_path_factory):
+    """One state folder for most tests, so that the host's inventory is taken once."""
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture
+def registries(tmp_path, monkeypatch):
+    monkeypatch.setenv("npm_config_cache", str(tmp_path / "npm-cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as served:
+        yield served

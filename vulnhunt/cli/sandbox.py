@@ -1,0 +1,209 @@
+"""`vulnhunt sandbox`: prove the controls, run a command under them, or prepare a target's dependencies."""
+
+import secrets
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO, TypeAlias
+
+import anyio
+import msgspec
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from actors import Address, Policy, Supervisor
+from sandbox.broker import Broker
+from sandbox.interface import BrokerMessage, Check, Control, Execute, Execution, Lease, Prepare, SandboxError, Toolchain
+from sandbox.mountable import mountable
+from sandbox.owners import Ownership
+from sandbox.settings import Settings
+from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
+from vulnhunt.errors import InputError
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.service import config, places
+
+command = typer.Typer(no_args_is_help=True, help="Check, use and equip the sandbox in which target code runs.")
+
+_Toolchain: TypeAlias = Annotated[
+    str | None,
+    typer.Option("--toolchain", metavar="NAME", help="'host', a built toolchain, or an image on the engine."),
+]
+_PATIENCE_S = 600.0
+_TIMEOUT_MAX_S = 86_400
+_LIMITS = {
+    "timeout": "ran out of time",
+    "out_of_memory": "ran out of memory",
+    "process_limit": "reached the limit on processes",
+    "disk_limit": "reached a limit on disk space, file size or file count",
+    "output_limit": "was ended for printing too much",
+}
+
+
+@command.command()
+def check(toolchain: _Toolchain = None, json: Json = False) -> None:
+    """Prove every control by its effect in a throwaway container. Exits 3 if one is not enforced."""
+    settings = config.load().sandbox
+
+    async def ask() -> tuple[Control, ...]:
+        async with _broker(settings) as broker:
+            return await broker.ask(Check(toolchain=toolchain), timeout_s=_PATIENCE_S)
+
+    name = toolchain or settings.toolchain
+    try:
+        controls = anyio.run(ask)
+    except* SandboxError as group:
+        controls = (Control("engine", False, str(group.exceptions[0])),)
+    failed = [control for control in controls if not control.enforced]
+    if json:
+        print_json({"enforced": not failed, "toolchain": name, "limits": settings.limits, "controls": controls})
+    elif len(controls) > 1:
+        table = Table("Control", "Enforced", "What was seen", box=None, pad_edge=False)
+        for control in controls:
+            verdict = Text("yes", "green") if control.enforced else Text("NO", "bold red")
+            table.add_row(Text(control.name), verdict, Text(visible(control.evidence)))
+        out.print(table)
+    if failed:
+        print_error("the sandbox cannot be used\n" + "\n".join(f"  {each.name}: {each.evidence}" for each in failed))
+        raise typer.Exit(Exit.SANDBOX)
+    if not json:
+        out.print(f"\nAll {len(controls)} controls are enforced with the toolchain {visible(name)}.")
+
+
+@command.command(context_settings={"allow_interspersed_args": False})
+def run(
+    argv: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Run in /target, with no input.")],
+    target: Annotated[Path, typer.Option(metavar="DIR", help="The folder that is mounted read-only at /target.")],
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Instead of the configured one.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Add a variable. Repeatable.")] = None,
+    toolchain: _Toolchain = None,
+    json: Json = False,
+) -> None:
+    """Run a command in the sandbox that agents get. Exits with its status, or 124 if time ran out."""
+    settings = config.load().sandbox
+    variables = tuple(map(_variable, env or ()))
+    if timeout is not None:
+        if not 0 < timeout <= _TIMEOUT_MAX_S:
+            raise InputError(f"--timeout must be above 0 and at most {_TIMEOUT_MAX_S} seconds, not {timeout:g}.")
+        limits = msgspec.structs.replace(settings.limits, wall_clock_s=timeout)
+        settings = msgspec.structs.replace(settings, limits=limits)
+
+    async def ask(folder: Path) -> Execution:
+        async with _broker(settings) as broker:
+            chosen = await broker.ask(Prepare(target=str(folder), toolchain=toolchain), timeout_s=_PATIENCE_S)
+            lease = Lease(id="run", group="run", target=str(folder), toolchain=chosen.name)
+            asked = Execute(lease=lease, argv=tuple(argv), env=variables)
+            return await broker.ask(asked, timeout_s=settings.limits.wall_clock_s + _PATIENCE_S)
+
+    with _working_folder() as working:
+        try:
+            folder = mountable(target.resolve(), working / "target") if target.is_dir() else None
+        except OSError as error:
+            raise InputError(f"Cannot use {error.filename or target} as a target: {error.strerror}.") from None
+        if folder is None:
+            raise InputError(f"--target {str(target)!r} is not a folder.")
+        execution = anyio.run(ask, folder)
+    _report(execution, settings, json)
+    if execution.exit_status is None:
+        raise typer.Exit(128 + 9 if execution.ending == "output_limit" else Exit.TIMEOUT)
+    raise typer.Exit(execution.exit_status)
+
+
+@command.command()
+def build(
+    target: Annotated[str, typer.Argument(help="A folder or a git URL.")],
+    extra: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="NAME", help="Also get this: 'flask', 'flask==2.3', 'npm:express'. Repeatable."),
+    ] = None,
+    ref: Annotated[str | None, typer.Option("--ref", metavar="REF", help="Read this commit's manifests.")] = None,
+    json: Json = False,
+) -> None:
+    """Download a target's Python and Node dependencies, which later audits of it then use. Runs none of their code."""
+    from sandbox.build import toolchain as building
+    from vulnhunt.source.snapshot import is_git_url, take_snapshot
+
+    settings = config.load().sandbox
+    with _working_folder() as working:
+        # From a snapshot, because that is what an audit will look its toolchain up by.
+        anyio.run(lambda: take_snapshot(target, working / "snapshot", ref=ref, exclude=(places.home(),)))
+        try:
+            built = building.build(
+                _state(),
+                settings,
+                working / "snapshot" / "tree",
+                extra=extra or (),
+                aliases=() if ref or is_git_url(target) else (Path(target),),
+                progress=err.print,
+            )
+        except building.BadRequest as error:
+            raise InputError(str(error)) from None
+    if json:
+        print_json({"name": built.name, "packages": dict(built.packages), "left_out": built.left_out})
+    else:
+        _describe(built)
+
+
+def _describe(built: Toolchain) -> None:
+    out.print(f"Built {built.name}. Audits of this target use it until its manifests change.", style="bold")
+    out.print(f"\nPackages ({len(built.packages)}):")
+    out.print(visible(", ".join("=".join(package) for package in built.packages)) or "none", soft_wrap=False)
+    if built.left_out:
+        out.print(f"\nLeft out, or not as asked ({len(built.left_out)}):", style="yellow")
+        for note in built.left_out:
+            out.print(f"  {visible(note)}")
+
+
+def _report(execution: Execution, settings: Settings, json: bool) -> None:
+    if json:
+        fields = {name: getattr(execution, name) for name in ("ending", "exit_status", "truncated", "duration_s")}
+        stdout, stderr = (stream.decode(errors="replace") for stream in (execution.stdout, execution.stderr))
+        print_json(fields | {"stdout": stdout, "stderr": stderr})
+        return
+    _pass_on(execution.stdout, sys.stdout)
+    _pass_on(execution.stderr, sys.stderr)
+    if execution.truncated:
+        print_error(f"output was cut to {settings.limits.output_bytes} bytes (output_bytes under [sandbox.limits])")
+    if execution.ending != "exited":
+        print_error(f"the command {_LIMITS[execution.ending]} ({execution.ending})")
+
+
+def _pass_on(output: bytes, stream: TextIO) -> None:
+    """Byte for byte, except to a terminal, which target code must not steer."""
+    if stream.isatty():
+        lines = output.decode(errors="replace").replace("\r\n", "\n").expandtabs().split("\n")
+        output = "\n".join(map(visible, lines)).encode()
+    stream.buffer.write(output)
+    stream.flush()
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isascii() and name.isidentifier()):
+        raise InputError(f"--env takes NAME=VALUE, not {name[:100]!r}. The host's variables are never passed on.")
+    return name, value
+
+
+def _state() -> Path:
+    return places.home() / "sandbox"
+
+
+@contextmanager
+def _working_folder() -> Iterator[Path]:
+    """One that the next user of the state folder deletes, should we be killed."""
+    try:
+        ownership = Ownership(_state(), f"command-{secrets.token_hex(6)}")
+    except OSError as error:
+        raise InputError(f"Cannot write in {_state()}: {error.strerror}. Set VULNHUNT_HOME.") from None
+    try:
+        yield ownership.folder
+    finally:
+        ownership.end()
+
+
+@asynccontextmanager
+async def _broker(settings: Settings) -> AsyncIterator[Address[BrokerMessage]]:
+    broker = Broker(_state(), settings, owner=secrets.token_hex(8))
+    async with Supervisor() as supervisor:
+        yield supervisor.spawn("broker", broker, capacity=4, policy=Policy(restarts_max=0))
