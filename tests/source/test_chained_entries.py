@@ -33,6 +33,7 @@ async def test_express(tmp_path):
         "app.js get /open: GET /open",
         "app.js (module): [requireLogin]",
         "app.js GET /a: GET /a [requireLogin]",
+        "app.js GET /b: GET /b [requireLogin]",
         "pages.js Pages.save: POST /page [requireLogin]",
         "users.js show: GET /api/users/:id [passport.authenticate]",
         "users.js remove: DELETE /api/users/:id [passport.authenticate] [isAdmin]",

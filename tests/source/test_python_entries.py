@@ -63,7 +63,8 @@ async def test_flask(tmp_path):
 
 
 async def test_a_handler_has_one_entry_point_with_a_name_of_its_own(tmp_path):
-    text = "from app import app\n@app.route('/a')\n@app.route('/b')\ndef view(): pass\n@app.route('/c')\ndef view(): pass\n"
+    text = "from a import app\n@app.route('/a')\n@app.route('/b')\ndef view(): pass\n"
+    text += "@app.route('/c')\ndef view(): pass\n"
     first, second = (await source_of(tmp_path, {"views.py": text})).survey.entry_points
     assert (first.symbol, first.range, first.route) == ("view", Range("views.py", 2, 4), "/b")
     assert first.other_routes == (("/a", ("GET",)),)

@@ -111,7 +111,7 @@ async def test_linked_work_trees_submodules_and_sparse_checkouts_are_accounted_f
 
 async def test_nothing_in_the_target_runs_or_hides_a_file(tmp_path):
     target, marker = tmp_path / "target", tmp_path / "ran"
-    hiding = {name: "app.py\n" for name in (".semgrepignore", ".ignore", ".bandit", "AGENTS.md")}
+    hiding = dict.fromkeys((".semgrepignore", ".ignore", ".bandit", "AGENTS.md"), "app.py\n")
     commit(target, {"app.py": "one\n", ".gitattributes": "* filter=x diff=x export-ignore\napp.py -diff\n", **hiding})
     commit(target, {"app.py": "one\ntwo  # nosec\n"})
     program = write(tmp_path, {"program": f"#!/bin/sh\ntouch {marker}\n"}) / "program"

@@ -11,7 +11,7 @@ from vulnhunt.source.git import Blob, Repository
 from vulnhunt.source.text import decode, read_text
 from vulnhunt.source.tree import TEXT_BYTES_MAX, Tree, shown
 
-_HEADER = re.compile(rb"^diff --git a/old/(\d+) |^@@ -\S+ \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
+_HEADER = re.compile(rb"^diff --git a/\.\./old/(\d+) |^@@ -\S+ \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
 
 
 def parse_diff(diff: str) -> tuple[str, str | None]:
@@ -55,8 +55,7 @@ def describe(
     for number, data in enumerate(repository.contents([before[path].oid for path in edited])):
         (old / str(number)).write_bytes(decode(data).encode())
         (new / str(number)).write_bytes(read_text(tree.root / edited[number]).encode())
-    repository.work = old.parent
-    output = repository.run("diff", "--no-index", "--no-renames", "--text", "-U0", "old", "new", accept=(0, 1))
+    output = repository.run("diff", "--no-index", "--no-renames", "--text", "-U0", "../old", "../new", accept=(0, 1))
     path = ""
     for index, start, length in _HEADER.findall(output):
         if index:

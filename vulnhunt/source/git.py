@@ -53,9 +53,8 @@ class Repository:
         self.work = scratch / "work"  # holds only folders and ignore files
         self.prefix = ""  # of the target in the work tree, with its last slash
         self.remote: str | None = None
-        self.top = ""
-        self.bare = False
         self.users_own_ignores = False
+        self._fetching: tuple[str, Mapping[str, str]] | None = None
         self._copied_bytes = 0
         self.folder.mkdir(mode=0o700)
         self.work.mkdir()
@@ -108,10 +107,8 @@ class Repository:
             if "does not support shallow" not in str(error):
                 raise InputError(f"Cannot fetch {url.plain}. {error}") from None
             self.run(*clone, "--", url.plain, str(self.folder), users_settings=settings)
-        self.remote, self.bare = url.plain, True
+        self.remote = url.plain
         self._fetching = (url.plain, settings)
-
-    _fetching: tuple[str, Mapping[str, str]] | None = None
 
     def adopt(self, own: Folder, common: Folder, common_path: str) -> None:
         """Take what git needs from a checkout's git folders, which differ only in a linked work tree."""
@@ -302,7 +299,6 @@ def find_repository(target: str, scratch: Path, reader: Reader | None, bare_too:
                 common_path = os.path.realpath(os.path.join(own_path, pointer))
                 with open_folder(common_path, reader) as common:
                     repository = Repository(scratch)
-                    repository.top, repository.bare = top, own_path == top
                     repository.prefix = "" if top == target else os.path.relpath(target, top) + "/"
                     repository.adopt(own, common, common_path)
         except (PermissionError, FileNotFoundError, NotADirectoryError):

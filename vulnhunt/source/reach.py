@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.method.survey import Range, Survey, Symbol
 
 _NAMESAKES_MAX = 3
 _NEIGHBOURS_MAX = 20
+_PAGE_LINES = 32
 _CONSTRUCTORS = {"__init__", "__new__", "__call__", "__post_init__", "constructor", "initialize", "__construct"}
 # Methods of the languages' own types: a call of that name is seldom a call of the target's function.
 _COMMON = re.compile(
@@ -21,8 +22,22 @@ def _last_name(dotted: str) -> str:
     return dotted.rpartition(".")[2]
 
 
-def _overlap(one: Range, other: Range) -> bool:
-    return one.path == other.path and one.first <= other.last and other.first <= one.last
+class _Ranges:
+    """Finds the ranges that overlap another without going through all of a long file's."""
+
+    def __init__(self, ranges: Iterable[Range]) -> None:
+        self._by_page: dict[tuple[str, int], list[Range]] = defaultdict(list)
+        for each in ranges:
+            for page in self._pages(each):
+                self._by_page[page].append(each)
+
+    @staticmethod
+    def _pages(lines: Range) -> Iterator[tuple[str, int]]:
+        return ((lines.path, page) for page in range(lines.first // _PAGE_LINES, lines.last // _PAGE_LINES + 1))
+
+    def overlapping(self, lines: Range) -> set[Range]:
+        near = (each for page in self._pages(lines) for each in self._by_page.get(page, ()))
+        return {each for each in near if each.first <= lines.last and lines.first <= each.last}
 
 
 def _within(inner: Range, outer: Range) -> bool:
@@ -31,13 +46,11 @@ def _within(inner: Range, outer: Range) -> bool:
 
 class _Calls:
     def __init__(self, survey: Survey) -> None:
-        self.by_path: dict[str, list[Symbol]] = defaultdict(list)
         self._callers: dict[str, list[Symbol]] = defaultdict(list)
         self._namesakes = Counter(_last_name(symbol.name) for symbol in survey.symbols)
         self._named = {(symbol.range.path, symbol.name): symbol for symbol in survey.symbols}
         self._asked: set[tuple[str, str, str]] = set()
         for symbol in survey.symbols:
-            self.by_path[symbol.range.path].append(symbol)
             for name in symbol.calls:
                 self._callers[name].append(symbol)
 
@@ -64,12 +77,10 @@ class _Calls:
 
 
 def _touched(change: Range, symbols: list[Symbol]) -> list[Symbol]:
-    """The innermost symbols that a change touches. A class counts only for a change outside its methods."""
-    touched = [symbol for symbol in symbols if _overlap(symbol.range, change)]
-    holders = [symbol for symbol in touched if _within(change, symbol.range)]
-    return holders[-1:] + [
-        symbol for symbol in touched if not _within(change, symbol.range) and symbol.kind == "function"
-    ]
+    """The innermost of the symbols that overlap a change. A class counts only for a change outside its methods."""
+    holders = [symbol for symbol in symbols if _within(change, symbol.range)]
+    crossed = [symbol for symbol in symbols if not _within(change, symbol.range) and symbol.kind == "function"]
+    return sorted(holders, key=lambda symbol: (symbol.range.lines, -len(symbol.name)))[:1] + crossed
 
 
 def reaching(survey: Survey, changed: Sequence[Range]) -> tuple[Range, ...]:
@@ -77,34 +88,32 @@ def reaching(survey: Survey, changed: Sequence[Range]) -> tuple[Range, ...]:
 
     Sorted. A symbol's or an entry point's range is given as the survey has it; a change inside one is not repeated.
     """
-    calls = _Calls(survey)
+    by_range: dict[Range, list[Symbol]] = defaultdict(list)
+    for symbol in survey.symbols:
+        by_range[symbol.range].append(symbol)
+    defined = _Ranges(by_range)
     found: set[Range] = set()
-    changes: dict[str, list[Range]] = defaultdict(list)
     reached: set[Symbol] = set()
     for change in changed:
-        touched = _touched(change, calls.by_path.get(change.path, []))
-        changes[change.path].append(change)
+        touched = _touched(change, [symbol for lines in defined.overlapping(change) for symbol in by_range[lines]])
         reached.update(touched)
-        found.update(symbol.range for symbol in touched)
         if not any(_within(change, symbol.range) for symbol in touched):
             found.add(change)
-    for symbol in list(reached):
-        if symbol.kind == "class":  # its attributes, such as its permissions, hold for all of its methods
-            changes[symbol.range.path].append(symbol.range)
-    pending = list(reached)
+    found.update(symbol.range for symbol in reached)
+    # A class's attributes, such as its permissions, hold for all of its methods.
+    changes = _Ranges((*changed, *(symbol.range for symbol in reached if symbol.kind == "class")))
+    calls, pending = _Calls(survey), list(reached)
     while pending:
         for caller in calls.new_callers(pending.pop()):
             if caller not in reached:
                 reached.add(caller)
                 pending.append(caller)
     names = {_last_name(symbol.name) for symbol in reached}
-    reached_ranges: dict[str, list[Range]] = defaultdict(list)
-    for symbol in reached:
-        reached_ranges[symbol.range.path].append(symbol.range)
+    callers = _Ranges(symbol.range for symbol in reached)
     for entry in survey.entry_points:
         if (
-            any(_overlap(change, place) for place in (entry.range, *entry.declared) for change in changes[place.path])
-            or any(_within(inner, entry.range) for inner in reached_ranges[entry.range.path])
+            any(map(changes.overlapping, (entry.range, *entry.declared)))
+            or any(_within(inner, entry.range) for inner in callers.overlapping(entry.range))
             or not names.isdisjoint(map(_last_name, entry.guards))
         ):
             found.add(entry.range)

@@ -37,7 +37,6 @@ class Walk:
         self, root: Folder, tree: Tree, repository: Repository | None, tracked: Mapping[str, int], exclude: list[Path]
     ) -> None:
         self.root, self.tree, self.repository, self.tracked = root, tree, repository, tracked
-        self.untracked: set[str] = set()  # taken, though git does not know them
         self.met: set[str] = set()
         self._tracked_folders: set[str] = set()
         for path in tracked:
@@ -137,5 +136,3 @@ class Walk:
                 self.tree.skip(path, reason, status.st_size)
                 continue
             self.tree.add(path, data, status.st_mode)
-            if path not in self.tracked:
-                self.untracked.add(path)

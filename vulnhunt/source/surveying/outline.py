@@ -132,7 +132,7 @@ def outline(root: SgNode, path: str, language: str, other_kinds: Iterable[str] =
             called = called_name(node)
             if called in defining and (head := node.child(1)) and (word := re.match(r"[\w.?!]+", head.text())):
                 name, is_class = word[0], defining[called] == "class"
-            else:
+            elif not (defining and scope.endswith(f".{called}")):  # there, a definition's head looks like a call
                 found.calls.append((scope, called, node))
                 if around and called:
                     around[-1].calls[called] = None

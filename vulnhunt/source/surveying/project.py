@@ -1,6 +1,7 @@
 """What a name stands for, across the files of a target."""
 
 import posixpath
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -69,8 +70,10 @@ class Project:
                 return self.resolve(results[-1])
             return term
         if bound := self.bindings(term):
-            earlier = [value for value in bound if value.path == term.path and value.last < term.first]
-            value = earlier[-1] if earlier and term.kind == "name" and term.scope == earlier[-1].scope else bound[-1]
+            # In the scope that binds it, a name means its latest binding so far; from any other, its last.
+            value = bound[bisect_left(bound, term.first, key=lambda each: each.last) - 1]
+            if (term.kind, term.path, term.scope) != ("name", value.path, value.scope):
+                value = bound[-1]
             # `app = Middleware(app)` is still the first app, and `X = None` is only a placeholder.
             if value.kind == "other" or any(part.spelling == term.spelling for part in value.parts[1:]):
                 value = next((other for other in bound if other.kind != "other"), value)

@@ -78,7 +78,8 @@ _NOT_A_HOLDER = re.compile(
 )
 _STAND_IN = re.compile(
     r"(?i)example|placeholder|your[ _-]?\w|dummy|sample|redacted|replace|insert|fake|todo|xxxx|\*\*\*|\.\.\."
-    r"|[_ -]here\b|change[ _-]?(me|this|it)|^(none|null|nil|true|false|undefined|string|str|required|optional|hidden|unset|empty)$"
+    r"|[_ -]here\b|change[ _-]?(me|this|it)"
+    r"|^(123|none|null|nil|true|false|undefined|string|str|required|optional|hidden|unset|empty)$"
 )
 _TEMPLATE = re.compile(
     r"\$\{|\$\(|\{\{|\{%|<%|#\{|%\(\w+\)|^%\w*%?$|^\$[A-Za-z_]\w*$|\{[\w.\[\]'\"]*\}|^<.*>$|^\[.*\]$|^__\w+__$|^@\w+@$"
@@ -204,7 +205,7 @@ def _is_credential(value: str, kind: str, name: str, file: TargetFile) -> bool:
         if name.rpartition("_")[2] == "key" and not re.search(
             r"(api|access|auth|private|app|client|license)_?key$", name
         ):
-            return not is_slug and file.purpose == "code"
+            return not is_slug and file.purpose == "code" and bool(re.fullmatch(r"[A-Za-z0-9][\w+/=-]*", value))
         return not is_slug or "api" in name
     if "".join(_WORDS.findall(value)).lower() == name.replace("_", "") and not has_digit:
         return kind == "secret_key" and value in ("secret", "secretkey") and name != "secret"

@@ -14,7 +14,6 @@ from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.routes import Entries
 from vulnhunt.source.text import read_text
 
-
 _AROUND_PHP = re.compile(r"""(?:\A|\?>(?!['"])).*?(?:<\?(?:php|=)?(?!xml)|\Z)""", re.DOTALL)
 
 
