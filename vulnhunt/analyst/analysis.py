@@ -13,7 +13,7 @@ from anyio.lowlevel import RunVar
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.checks import Examined, examine
+from vulnhunt.analyst.checks import Examined, controls_in, examine
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Lead, Place
 from vulnhunt.method.survey import EntryPoint, Secret, TargetFile
@@ -66,8 +66,9 @@ async def _compute(source: Source) -> Analysis:
     for entry in source.survey.entry_points:
         if entry.kind in ("http", "message"):  # the user of a command or a library can harm only themselves
             entries.setdefault(entry.range.path, []).append(entry)
-    jobs = [(file, entries.get(path, [])) for path, file in files.items()]
-    results = dict(zip(files, await map_isolated(examine, jobs, source.root, timeout_s=FILE_TIMEOUT_S), strict=True))
+    jobs = [(file, entries.get(path, [])) for path, file in files.items() if rulebook.family_of(file.language)]
+    answers = await map_isolated(examine, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
+    results = {file.path: answer for (file, _), answer in zip(jobs, answers, strict=True)}
     examined = {path: each for path, each in results.items() if isinstance(each, Examined)}
     skipped = {path: f"analysing it {each}" for path, each in results.items() if isinstance(each, WorkerFailed)}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
@@ -75,7 +76,18 @@ async def _compute(source: Source) -> Analysis:
         files[path] for path, each in examined.items() if each.lowered and (each.lowered.reads_input or path in entries)
     ]
     flows = await _flows(starts, examined, entries, skipped)
-    return await anyio.to_thread.run_sync(_assembled, source, files, examined, flows, skipped)
+    found = await _uncontrolled([*flows, *(lead for each in examined.values() for lead in each.leads)], files, source)
+    return await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
+
+
+async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], source: Source) -> list[Lead]:
+    """Without the leads of rules whose control, such as a rate limiter, appears somewhere in the target."""
+    control_of = {rule.id: rule.unless_anywhere for name in rulebook.FAMILIES for rule in rulebook.family(name).rules}
+    wanted = sorted({control_of[lead.rule] for lead in leads} - {""})
+    paths = [path for path, file in files.items() if wanted and file.purpose != "template"]
+    answers = await map_isolated(controls_in, paths, source.root, wanted, timeout_s=FILE_TIMEOUT_S)
+    present = {control for answer in answers if isinstance(answer, list) for control in answer}
+    return [lead for lead in leads if control_of[lead.rule] not in present]
 
 
 async def _flows(
@@ -107,20 +119,13 @@ def _assembled(
     source: Source,
     files: Mapping[str, TargetFile],
     examined: Mapping[str, Examined],
-    flows: Iterable[Lead],
+    found: Iterable[Lead],
     skipped: dict[str, str],
 ) -> Analysis:
-    silenced = {rule for each in examined.values() for rule in each.controls}
-    found = [
-        *flows,
-        *(lead for each in examined.values() for lead in each.leads),
-        *_unescaped(examined),
-        *_secrets(source),
-    ]
     by_file: dict[str, dict[tuple[int, str], Lead]] = {}
-    for lead in sorted(found, key=_preference):
+    for lead in sorted([*found, *_unescaped(examined), *_secrets(source)], key=_preference):
         cause = lead.root_cause
-        if lead.rule not in silenced and cause.file in files:
+        if cause.file in files:
             by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), lead)
     leads = []
     for path, own in sorted(by_file.items()):

@@ -22,13 +22,13 @@ from vulnhunt.source.text import read_text
 
 _LOWERINGS = {"python": Python, "javascript": JavaScript}
 _RECURSION_MAX = 3000
+_PLACES_MAX = 20
 _GUARDED_SHARE_MIN = 0.6
 
 
 class Examined(Struct, frozen=True, kw_only=True):
     leads: tuple[Lead, ...] = ()
     outputs: tuple[templates.Output, ...] = ()
-    controls: frozenset[str] = frozenset()  # the rules whose `unless_anywhere` this file meets
     lowered: Lowered | None = None
     fault: str = ""
 
@@ -36,49 +36,55 @@ class Examined(Struct, frozen=True, kw_only=True):
 def examine(job: tuple[TargetFile, Sequence[EntryPoint]], root: Path) -> Examined:
     file, entries = job
     text, name = read_text(root / file.path), rulebook.family_of(file.language)
-    every = (rule for each in rulebook.FAMILIES for rule in rulebook.family(each).rules if rule.unless_anywhere)
-    controls = frozenset(rule.id for rule in every if pattern(rule.unless_anywhere).search(text))
     if name is None:
-        return Examined(controls=controls)
+        return Examined()
     family = rulebook.family(name)
     if name not in _LOWERINGS:
-        leads = tuple(lead for rule in family.check for lead in _check(rule, file.path, text, None))
-        return Examined(leads=leads, outputs=tuple(templates.unescaped_outputs(file.path, text)), controls=controls)
+        return Examined(outputs=tuple(templates.unescaped_outputs(file.path, text)))
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_MAX))
     parsed = SgRoot(text, file.language).root()
+    folded = text.lower()
+    checks = [rule for rule in family.check if any(word in folded for word in rule.words)]
     error = parsed.find(kind="ERROR")
     return Examined(
         leads=(
-            *(lead for rule in family.check for lead in _check(rule, file.path, text, parsed)),
+            *(lead for rule in checks for lead in _check(rule, file.path, text, parsed)),
             *_routes(family, text, [each for each in entries if each.kind == "http"]),
         ),
-        controls=controls,
         lowered=_lower(file.path, name, text, parsed),
         fault=f"line {error.range().start.line + 1} does not parse, so code near it may be missed" if error else "",
     )
 
 
+def controls_in(path: str, root: Path, controls: Sequence[str]) -> list[str]:
+    text = read_text(root / path)
+    return [each for each in controls if pattern(each).search(text)]
+
+
 def _lower(path: str, name: str, text: str, parsed: SgNode) -> Lowered:
     family = rulebook.family(name)
-    lowering = _LOWERINGS[name](pattern(family.input_words))
+    lowering = _LOWERINGS[name](family.input_words)
     definitions = lowering.module(parsed)
     module = tree.Module(path, name, definitions, tuple(lowering.stars), bool(pattern(family.serves).search(text)))
     methods = tuple((each.name, index) for index, each in enumerate(definitions) if each.receiver and each.name)
-    return Lowered(msgspec.msgpack.encode(module), methods, definitions[0].reads_input)
+    return Lowered(
+        msgspec.msgpack.encode(module), methods, module.serves or any(each.reads_input for each in definitions)
+    )
 
 
-def _check(rule: CheckRule, path: str, text: str, parsed: SgNode | None) -> Iterator[Lead]:
+def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Lead]:
     if not all(pattern(each).search(text) for each in rule.needs) or (rule.lacks and pattern(rule.lacks).search(text)):
         return
     if rule.unless_path and pattern(rule.unless_path).search(path):
         return
-    if rule.match and parsed:
+    if rule.match:
         lines = [node.range().start.line + 1 for node in parsed.find_all({"rule": _spelt_out(rule.match)})]
     else:
         line_at = templates.line_finder(text)
         lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
-    for line in lines:
-        yield rulebook.weaknesses()[rule.weakness].lead(rule.id, Place(path, line, rule.says))
+    weakness, places = rulebook.weaknesses()[rule.weakness], [Place(path, line, rule.says) for line in lines]
+    for place in places[:1] if weakness.once else places:
+        yield weakness.lead(rule.id, place, tuple(places[:_PLACES_MAX]) if weakness.once else ())
 
 
 def _spelt_out(rule: Any) -> Any:

@@ -38,6 +38,7 @@ class Weakness(_Closed, frozen=True, kw_only=True):
     blocker: str | None = None
     kind: str = ""  # the kind of sink, if not the weakness's own name
     assembled: bool = False  # the root cause is where the text is put together, not where it is used
+    once: bool = False  # a habit: a check reports all its places in one file as one lead
     safe_after: str = ""  # input is harmless after literal text that matches
 
     def lead(self, rule: str, root_cause: Place, trace: tuple[Place, ...] = (), **details: Any) -> Lead:
@@ -85,7 +86,8 @@ class FlowRule(Rule, frozen=True, kw_only=True):
 
 class CheckRule(Rule, frozen=True, kw_only=True):
     says: str
-    needs: tuple[str, ...]  # with no `match`, the first is itself what is reported
+    words: tuple[str, ...]  # a file is passed over unless its lower-cased text holds one
+    needs: tuple[str, ...] = ()  # with no `match`, the first is itself what is reported
     lacks: str = ""
     unless_path: str = ""
     match: dict[str, Any] | None = None  # an ast-grep rule
@@ -102,7 +104,7 @@ class RouteRule(Rule, frozen=True, kw_only=True):
 
 class Family(_Closed, frozen=True, kw_only=True):
     languages: tuple[str, ...]
-    input_words: str = ""
+    input_words: tuple[str, ...] = ()
     serves: str = ""
     handlers: str = ""
     html_frameworks: tuple[str, ...] = ()

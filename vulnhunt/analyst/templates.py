@@ -15,6 +15,8 @@ _REGIONS = re.compile(
     r"\{%-?\s*(?:(autoescape\s+(?:off|[fF]alse|None)|comment|raw\s*-?%|verbatim)|end(?:autoescape|comment|raw|verbatim))"
 )
 _EXPRESSION = re.compile(r"\{\{-?\s*(?P<shown>[^{}]{1,300}?)\s*-?\}\}")
+_FORM_FIELD = re.compile(r"\w*form(\.\w+)?")  # a form library escapes what it renders
+_TAG = re.compile(r"</\w|\{%-?\s*extends")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -36,13 +38,13 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
     marks = list(_REGIONS.finditer(text))
     inert = set()
     for mark, end in zip(marks, [*(each.start() for each in marks[1:]), len(text)], strict=False):
-        if mark[1] and mark[1].startswith("autoescape"):
+        if mark[1] and mark[1].startswith("autoescape") and _TAG.search(text):  # else it is plain text, such as mail
             found += _EXPRESSION.finditer(text, mark.end(), end)
-        elif mark[1]:
+        elif mark[1] and not mark[1].startswith("autoescape"):
             inert |= set(range(line_at(mark.start()), line_at(end) + 1))
     for each in found:
         shown, line = each["shown"].strip(), line_at(each.start("shown"))
-        variable = _VARIABLE.match(shown)
+        variable = _VARIABLE.match(shown) if not _FORM_FIELD.fullmatch(shown) else None
         if (
             variable
             and line not in inert

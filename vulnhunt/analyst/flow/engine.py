@@ -93,15 +93,20 @@ class Engine:
         return Defined(self.program.scope(path, self.program.scope(path).module.definitions[index].parent), index)
 
 
+def is_handler(definition: tree.Definition, module: tree.Module) -> bool:
+    """Whether a framework calls it because of its name."""
+    return bool(rulebook.pattern(rulebook.family(module.family).handlers).fullmatch(definition.name))
+
+
 def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: EntryPoint | None) -> Value:
     """What a framework passes for one parameter of a handler."""
     family, definition, name = frame.library.family, frame.scope.definition, parameter.name.lstrip("*")
     site = frame.site(definition.first)
-    by_name = bool(re.fullmatch(family.handlers, definition.name)) and frame.module.serves
+    by_name = frame.module.serves and is_handler(definition, frame.module)
     declared = next(
         (meaning for wanted, meaning in family.declarations.items() if re.search(wanted, parameter.declaration)), ""
     )
-    if not (entry or by_name or "@" in parameter.declaration) or declared == "trusted":
+    if not (entry or by_name) or declared == "trusted":
         return UNKNOWN
     if declared.startswith(("request", "response")) or (name in family.parameters and not declared):
         return frame.library.named(declared or family.parameters[name], site)
@@ -132,4 +137,5 @@ def _channel(name: str, declared: str, parameter: tree.Parameter, entry: EntryPo
     if entry.framework in rulebook.family("python").binding_frameworks or "@" in parameter.declaration:
         return declared or "query", [] if re.search(r"(?i)dict|any", parameter.declaration) else ["nosql"]
     # A route with no name for it: either its groups have no names, or a decorator supplies this parameter.
-    return ("path" if not entry.route or "(" in entry.route or parameter.name[0] == "*" else ""), []
+    by_pattern = "(" in entry.route or (not entry.route and entry.framework in ("django", "tornado"))
+    return ("path" if by_pattern or parameter.name[0] == "*" else ""), []

@@ -11,10 +11,13 @@ from vulnhunt.analyst.flow.values import ANY, Value
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
 Facts: TypeAlias = dict[object, frozenset[str]]
+# For a variable that holds the outcome of a check: what follows if it is false, and if it is true.
+Remembered: TypeAlias = dict[str, tuple[Facts, Facts]]
 
 _ALL = frozenset({ANY})
 _DESTINATIONS = frozenset({"ssrf", "redirect"})
 _WITHOUT = {"..": {"path"}, "../": {"path"}, "/": {"path"}, "'": {"sql", "xpath"}, "<": {"xss"}}
+_RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
 
@@ -30,17 +33,24 @@ def either(one: Facts, other: Facts) -> Facts:
 
 
 class Guards:
-    def __init__(self, library: Library, value_of: Callable[[tree.Node], Value]) -> None:
-        self._library, self._value_of = library, value_of
+    def __init__(self, library: Library, value_of: Callable[[tree.Node], Value], remembered: Remembered) -> None:
+        self._library, self._value_of, self._remembered = library, value_of, remembered
 
-    def facts(self, test: tree.Node, holds: bool) -> Facts:
+    def facts(self, test: tree.Node, holds: bool, *, alternative: bool = False) -> Facts:
+        """As one `alternative` to a check, an empty value counts as harmless: `if name and not valid(name)`."""
         match test:
+            case tree.Name() if test.name in self._remembered:
+                return self._remembered[test.name][holds]
+            case tree.Name() | tree.Member() if alternative and not holds:
+                return both(self._about_input(test, _ALL), {test.name: _ALL})
             case tree.Not():
-                return self.facts(test.operand, not holds)
+                return self.facts(test.operand, not holds, alternative=alternative)
             case tree.Operation(operator="and" | "or"):
-                if (test.operator == "and") == holds:
-                    return both(self.facts(test.left, holds), self.facts(test.right, holds))
-                return either(self._operand(test.left, holds), self._operand(test.right, holds))
+                all_hold = (test.operator == "and") == holds
+                sides = [
+                    self.facts(each, holds, alternative=alternative or not all_hold) for each in (test.left, test.right)
+                ]
+                return both(*sides) if all_hold else either(*sides)
             case tree.Operation(operator="==", right=tree.Literal(value=None | False)):
                 return self.facts(test.left, not holds)
             case tree.Operation(operator="==", left=tree.Call(callee=tree.Name(name="typeof"), arguments=(subject,))):
@@ -73,14 +83,6 @@ class Guards:
             subjects.append(callee.owner)
         return {key: listed for subject in subjects for key in self._about_input(subject, listed)}
 
-    def _operand(self, test: tree.Node, holds: bool) -> Facts:
-        """As `facts`, but an empty value counts as harmless, as in `if name and not valid(name)`."""
-        if isinstance(test, tree.Not):
-            return self._operand(test.operand, not holds)
-        if isinstance(test, tree.Name | tree.Member) and not holds:
-            return both(self._about_input(test, _ALL), {test.name: _ALL})
-        return self.facts(test, holds)
-
     def _contains(self, container: tree.Node, part: tree.Node, holds: bool) -> Facts:
         if holds:
             return self._one_of(part, container)
@@ -92,8 +94,12 @@ class Guards:
         """The subject is a value that the program chose. If it is part of an address, that fixes the destination."""
         if not self._value_of(subject).tainted or self._value_of(allowed).tainted:
             return {}
-        if isinstance(subject, tree.Call) and isinstance(subject.callee, tree.Member) and not subject.arguments:
-            subject = subject.callee.owner  # `x.lower()`
+        if (
+            isinstance(subject, tree.Call)
+            and isinstance(subject.callee, tree.Member)
+            and subject.callee.name in _RECASING
+        ):
+            subject = subject.callee.owner
         name = subject.name if isinstance(subject, tree.Name | tree.Member) else ""
         if any(word in name.lower() for word in ("host", "netloc", "origin", "domain")):
             return both(

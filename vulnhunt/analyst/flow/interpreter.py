@@ -33,6 +33,7 @@ class Frame:
         self.returns: list[tuple[Value, int]] = []
         self.outer_writes: set[str] = set()
         self._facts: Facts = {}
+        self._remembered: guards.Remembered = {}
         self._alive = True
         self._exits: list[State] = []
         self._breaks: list[State] = []
@@ -132,7 +133,7 @@ class Frame:
         self._seen = seen
         value = self.evaluate(test)
         self._seen = outer
-        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN))
+        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN), self._remembered)
 
     def _literal(self, node: tree.Literal) -> Value:
         return literal(node.value)
@@ -187,7 +188,12 @@ class Frame:
         return Value(referents=(self.engine.program.imported(node.module, self.module),))
 
     def _assign(self, node: tree.Assign) -> Value:
-        value = self.evaluate(node.value)
+        value, proved = self._condition(node.value)
+        if isinstance(node.target, tree.Name):
+            outcomes = proved.facts(node.value, False), proved.facts(node.value, True)
+            self._remembered.pop(node.target.name, None)
+            if any(outcomes):
+                self._remembered[node.target.name] = outcomes
         self.assign(node.target, value, node.line, declares=node.declares)
         return value
 

@@ -59,7 +59,7 @@ class JavaScript(Lowering):
     on_satisfies_expression = on_as_expression
 
     def on_member_expression(self, node: SgNode) -> Node:
-        owner, name = self.field(node, "object"), text_of(node, "property")
+        owner, name = self.field(node, "object"), self.noted(text_of(node, "property"))
         match owner, name:
             case _, "prototype":
                 return owner

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import tree
-from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong
+from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
 from vulnhunt.analyst.flow.program import Program
-from vulnhunt.analyst.flow.values import Arguments, Taint
+from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
 from vulnhunt.analyst.interface import Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.survey import EntryPoint
@@ -68,7 +68,7 @@ def _handlers(module: tree.Module, entries: Sequence[EntryPoint]) -> Iterator[tu
         if direct and entry and module.definitions[definition.parent].bases is not None:
             # An entry point may be a whole class, whose other methods the framework does not call.
             direct = entry.range.first > module.definitions[definition.parent].first or _is_verb(definition.name)
-        if direct or definition.reads_input:
+        if direct or definition.reads_input or (module.serves and is_handler(definition, module)):
             yield index, entry, direct
 
 
@@ -86,7 +86,7 @@ def _returned(frame: Frame, entry: EntryPoint | None) -> None:
         return
     for value, line in frame.returns:
         status = value.field(1) if value.shape == "list" else None
-        body = value.field(0) if status or not entry else None
+        body = value.field(0) if status else value.field(ANY) or value.field(0) if not entry else None
         for each in (body or value,):
             if not each.shape and not (value.shape and re.search("json|text/plain", value.shown())):
                 name = "<return>" if entry else "<return from a function>"

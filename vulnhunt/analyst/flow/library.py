@@ -167,7 +167,7 @@ class Library:
             own = receiver.all_taints() if receiver.shape else receiver.taints
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
-            value = Value(taints, text=text, made_with=_described(arguments) or receiver.made_with)
+            value = Value(taints, text=text, made_with=f"{_described(arguments)} {receiver.made_with}".strip()[:300])
         if "query" in roles:
             value = _as_query(value)
         outside = self.named(f"{name}()", site)
@@ -195,7 +195,7 @@ def _elements(value: Value) -> list[Value]:
 def _described(arguments: Arguments) -> str:
     positional = [each.shown() for each in arguments.positional if not each.tainted and each.size < 10]
     keywords = [f"{name}={each.text}" for name, each in arguments.keywords if each.text != HOLE]
-    return " ".join(filter(None, positional + keywords))[:300]
+    return " ".join(filter(None, positional + keywords))
 
 
 def _shows(arguments: Arguments, conditions: dict[str, str]) -> list[bool]:

@@ -44,10 +44,11 @@ class Lowering:
     constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False}
     ignored: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, input_words: re.Pattern[str]) -> None:
+    def __init__(self, input_words: Iterable[str]) -> None:
         self.definitions: list[tree.Definition] = []
         self.stars: list[str] = []
-        self._input_words = input_words
+        self._input_words = frozenset(input_words)
+        self._reading_input: set[int] = set()
         self._parent = -1
         self._methods: dict[str, Callable[[SgNode], Node]] = {
             name.removeprefix("on_"): getattr(self, name) for name in dir(self) if name.startswith("on_")
@@ -79,14 +80,13 @@ class Lowering:
 
     def define(self, node: SgNode, name: str, body: Callable[[], Node], **details: object) -> tree.Define:
         index, parent = len(self.definitions), self._parent
-        reads_input = bool(self._input_words.search(node.text()))
-        head = tree.Definition(name, parent, line(node), last_line(node), NOTHING, reads_input=reads_input)
+        head = tree.Definition(name, parent, line(node), last_line(node), NOTHING)
         self.definitions.append(replace(head, **details))
         self._parent = index
         lowered = body()
         self._parent = parent
         block = lowered if isinstance(lowered, tree.Block) else tree.Block((lowered,))
-        self.definitions[index] = replace(self.definitions[index], body=block)
+        self.definitions[index] = replace(self.definitions[index], body=block, reads_input=index in self._reading_input)
         return tree.Define(index)
 
     @property
@@ -105,7 +105,14 @@ class Lowering:
         return tree.Loop(tree.Block((tree.Assign(target, tree.Index(self.lower(source), None, at), at), body)))
 
     def on_identifier(self, node: SgNode) -> Node:
-        return tree.Name(node.text(), line(node))
+        # Only a source needs its line, and asking for one is a large part of the cost of lowering.
+        name = self.noted(node.text())
+        return tree.Name(name, line(node) if name in self._input_words else 0)
+
+    def noted(self, name: str) -> str:
+        if name in self._input_words:
+            self._reading_input.add(self._parent)
+        return name
 
     def on_return_statement(self, node: SgNode) -> Node:
         inside = parts(node)

@@ -39,7 +39,7 @@ class Members:
             if visible and (value := self.own(scope, node.name)):
                 return value.loose()
             scope = scope.parent
-        return frame.library.named(node.name, frame.site(node.line))
+        return frame.library.named(node.name, frame.site(node.line or frame.scope.definition.first))
 
     def own(self, scope: Scope, name: str) -> Value | None:
         if statements := scope.pending.pop(name, None):

@@ -35,7 +35,7 @@ class Python(Lowering):
         return tree.Text(tuple(flat), line(node))
 
     def on_attribute(self, node: SgNode) -> Node:
-        return tree.Member(self.field(node, "object"), text_of(node, "attribute"), line(node))
+        return tree.Member(self.field(node, "object"), self.noted(text_of(node, "attribute")), line(node))
 
     def on_subscript(self, node: SgNode) -> Node:
         key = node.field("subscript")
