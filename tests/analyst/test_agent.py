@@ -104,6 +104,13 @@ async def test_a_file_that_was_not_analysed_is_never_covered(source, lead):
     assert all("app.py: it took too long" in each.unresolved[0] for each in hunt.answers)
 
 
+async def test_a_lead_that_cannot_be_cited_costs_only_its_own_unit(source, lead):
+    blank = replace(lead, trace=(lead.trace[0], Place("app.py", 7, "A blank line."), lead.trace[1]))
+    hunt = await result(analyst(blank), HuntUnits(units=(unit("u1", FIND), unit("u2", ABOUT))), Desk(source))
+    assert [each.status for each in hunt.answers] == ["blocked", "covered"]
+    assert "store.py:3" in hunt.answers[0].unresolved[0]
+
+
 async def test_a_known_root_cause_hides_no_other_on_its_line(source, lead):
     twin = replace(lead, title="Another defect", cwe=78)
     assignment = HuntUnits(units=(unit("u1", FIND),), skip=(Pointer("store.py", 3, lead.title),))
@@ -209,7 +216,7 @@ async def test_a_models_claim_is_confirmed_only_as_the_rules_derive_it(source, l
         fallback = (await result(analyst(lead), Validate(claim=claim), Flaky(source, sandbox))).result
     assert isinstance(verdict, Confirm)
     assert verdict.claim == claim
-    assert "did not pass its replay: with the hostile input" in fallback.blockers[0]
+    assert "was not accepted. with the hostile input" in fallback.blockers[0]
 
     async def reviewed(verdict, receipts):
         assignment = ReviewRecord(claim=claim, verdict=verdict, receipts=receipts)

@@ -50,13 +50,13 @@ class Analyst:
         return {unit.handle: hunter.no_rules(source, unit) for unit in units if not leads.rules_for(source, unit)}
 
     async def hints(self, source: Source) -> tuple[Pointer, ...]:
-        """Its leads, for model hunters. One that crosses files is also pointed at from its entry point."""
+        """Its leads, for model hunters. One that leaves its handler is also pointed at from its entry point."""
         hints = []
         for lead in (await self._leads(source)).all:
             cause, entry = lead.root_cause, lead.trace[0]
             text = f"{lead.title} (CWE-{lead.cwe})"
             hints.append(Pointer(cause.file, cause.line, f"{text}: {cause.description}"))
-            if entry.file != cause.file:
+            if lead.entry_point and not lead.entry_point.range.holds(cause.file, cause.line):
                 hints.append(Pointer(entry.file, entry.line, f"{text}: leads to {cause.file}:{cause.line}"))
         return tuple(hints)
 

@@ -9,11 +9,16 @@ from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut, listing
 from vulnhunt.analyst.roles.leads import Leads, claim_of, languages
 from vulnhunt.method.assignments import HuntUnits, UnitBrief
-from vulnhunt.method.submissions import Answer, Checked, Found, Hunt
+from vulnhunt.method.formats.terms import is_prose
+from vulnhunt.method.submissions import Answer, Checked, Claim, Found, Hunt
 from vulnhunt.source.interface import Source
 
 _CANDIDATES_MAX = 500
 _PATHS_MAX = 1000
+_LIMITS = (
+    "Defects that no rule describes were not looked for. Rules that follow input follow it from the network only, "
+    "and list a root cause under one of the entry points that reach it."
+)
 
 
 def no_rules(source: Source, unit: UnitBrief) -> str:
@@ -30,6 +35,7 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
         await tools.read(lines)
 
     owners: dict[Lead, list[str]] = {}
+    claims: dict[Lead, Claim] = {}
     answers = []
     for unit in assignment.units:
         await checkpoint()
@@ -41,6 +47,11 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
             for lead in held
             if not any(lead.title in text for text in known.get((lead.root_cause.file, lead.root_cause.line), ()))
         ]
+        for lead in fresh:
+            claims[lead] = claims.get(lead) or await claim_of(lead, tools)
+        # One claim that the gate refuses would take the whole submission with it.
+        unquoted = [lead for lead in fresh if not all(is_prose(cite.quote) for cite in claims[lead].cites)]
+        fresh = [lead for lead in fresh if lead not in unquoted]
         new = [lead for lead in fresh if lead not in owners]
         room = _CANDIDATES_MAX - len(owners)
         if owners and len(new) > room:
@@ -55,16 +66,18 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
         gaps = [] if rules else [no_rules(tools.source, unit)]
         if unlisted:
             gaps.append(f"One hunter can submit {_CANDIDATES_MAX} leads, and this unit has {len(unlisted):,} more.")
+        if unquoted:
+            gaps.append(f"A rule matched at {_places(unquoted)}, but its trace has a line that cannot be quoted.")
         gaps += _unanalysed(paths, leads)
         answers.append(
             Answer(
                 units=(unit.handle,),
                 status="candidate" if listed else "blocked" if gaps else "covered",
-                checks=_checks(paths, rules, _result(listed, len(held) - len(fresh), whole=not gaps)),
+                checks=_checks(paths, rules, _result(listed, len(held) - len(fresh) - len(unquoted), whole=not gaps)),
                 unresolved=tuple(gaps),
             )
         )
-    candidates = [Found(tuple(handles), await claim_of(lead, tools)) for lead, handles in owners.items()]
+    candidates = [Found(tuple(handles), claims[lead]) for lead, handles in owners.items()]
     return Hunt(answers=tuple(answers), candidates=tuple(candidates))
 
 
@@ -76,14 +89,18 @@ def _unanalysed(paths: tuple[str, ...], leads: Leads) -> list[str]:
     return gaps
 
 
+def _places(leads: list[Lead]) -> str:
+    return listing(f"{lead.root_cause.file}:{lead.root_cause.line}" for lead in leads)
+
+
 def _result(listed: list[Lead], known: int, *, whole: bool) -> str:
     if listed:
-        result = f"Matched at {listing(f'{lead.root_cause.file}:{lead.root_cause.line}' for lead in listed)}."
+        result = f"Matched at {_places(listed)}."
     else:
         result = f"No {'new ' if known else ''}match{'' if whole else ' in what could be analysed'}."
     if known:
         result += f" Passed over as known already: {count(known, 'root cause')}."
-    return f"{result} Defects of this class that no rule describes were not looked for."
+    return f"{result} {_LIMITS}"
 
 
 def _checks(paths: tuple[str, ...], rules: tuple[str, ...], result: str) -> tuple[Checked, ...]:

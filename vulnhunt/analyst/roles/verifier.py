@@ -43,8 +43,8 @@ async def validate(assignment: Validate, tools: Tools, leads: Leads) -> None:
             await tools.submit(Validation(replace(outcome, claim=None if is_same else own)))
             return
         except ToolError as error:
-            reason = str(error).strip().partition("\n\n")[0]
-            outcome = Blocked(f"The reproduction worked once, but did not pass its replay: {reason}")
+            reason = str(error).strip().partition("\n")[0]
+            outcome = Blocked(f"The reproduction worked once, but was not accepted. {reason}")
     plan = ValidationPlan(local=cut(f"{outcome.remedy} {lead.regression}"))
     await tools.submit(Validation(Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan)))
 
