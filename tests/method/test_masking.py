@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from vulnhunt.method.masking import Masker
+from vulnhunt.method.submissions import Cite
+from vulnhunt.method.survey import Secret
+
+
+def masker(line, value):
+    start = line.rindex(value)
+    secret = Secret(path="a.py", line=1, start=start, end=start + len(value), kind="password")
+    return Masker().with_secrets([secret], {"a.py": [line]})
+
+
+def test_a_distinctive_secret_is_masked_wherever_it_stands():
+    masking = masker('KEY = "s3cr\\et-Value9"', "s3cr\\et-Value9")
+    assert masking.text("it printed s3cr\\et-Value9!") == "it printed [masked]!"
+    assert masking.text(json.dumps({"key": "s3cr\\et-Value9"})) == '{"key": "[masked]"}'
+    assert masking.holds_distinctive("echo s3cr\\et-Value9")
+
+
+def test_a_password_that_is_a_common_word_is_masked_in_its_place_only():
+    masking = masker('PASSWORD = "admin"', "admin")
+    assert masking.text('12| PASSWORD = "admin"') == '12| PASSWORD = "[masked]"'
+    assert masking.text("GET /admin") == "GET /admin"
+    assert not masking.holds_distinctive('PASSWORD = "admin"')
+
+
+def test_prose_is_masked_and_paths_are_not():
+    cite = masker("x = 'hunter2hunter2'", "hunter2hunter2").struct(Cite("hunter2hunter2.py", 1, "hunter2hunter2", "d"))
+    assert (cite.file, cite.quote) == ("hunter2hunter2.py", "[masked]")
+
+
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        ("app.config['TOKEN'] = 'zz'", "app.config['TOKEN'] = '[masked]'"),
+        ('{"user": "bob", "pin": "1234"}', '{"user": "[masked]", "pin": "[masked]"}'),
+        ("door_code: 48151623", "door_code: [masked]"),
+    ],
+)
+def test_a_secret_that_only_an_agent_noticed_is_masked_too(line, masked):
+    assert Masker().with_claimed([line]).text(line) == masked

@@ -1,0 +1,255 @@
+"""Whole fleets of audits, through the real actors and a real database, on trio's virtual clock.
+
+One seed decides the audits, the faults and the order in which tasks run.
+
+    python -m tests.simulation.fleet 4711          # one seed
+    python -m tests.simulation.fleet 0 10000       # a range of seeds
+"""
+
+import contextlib
+import functools
+import logging
+import random
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from unittest import mock
+
+import anyio
+import trio
+import trio.testing
+
+from actors import ActorError, Inbox, Refused, Supervisor
+from sandbox.broker import Broker
+from tests.simulation import rules
+from tests.simulation.cast import Cast
+from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power
+from tests.support.targets_in_memory import MemorySource
+from vulnhunt.agents.library import load_library
+from vulnhunt.audit.company import World, spawn
+from vulnhunt.audit.fleet import Begin, Cancel
+from vulnhunt.audit.messages import Accept, Admission, Find, Unwritable
+from vulnhunt.audit.store import Store
+from vulnhunt.method import transitions
+from vulnhunt.method.run import Metadata
+from vulnhunt.method.state import Spec
+from vulnhunt.models.gateway import Gateway
+from vulnhunt.models.interface import Model, Price
+
+DEADLINE_S = 50_000
+library = functools.cache(load_library)
+
+
+@dataclass
+class Story:
+    """One audit, and what will happen to it."""
+
+    run_id: str
+    spec: Spec
+    source: MemorySource
+    submit_at: float = 0
+    cancel_at: float | None = None
+    poisoned: bool = False  # its conductor crashes every time
+
+    @property
+    def admission(self):
+        spec, price = self.spec, Price(input=1, output=1, cache_write=1)
+        model = Model(
+            protocol="compatible",
+            model=self.run_id,
+            url="http://127.0.0.1:9/v1",
+            price=price,
+            output_tokens=OUTPUT_TOKENS,
+        )
+        metadata = Metadata(
+            vulnhunt_version="0",
+            run_id=self.run_id,
+            repo=spec.repo,
+            target=spec.target,
+            source_ref=self.source.manifest.source_ref,
+            profile=spec.profile,
+            budget=spec.budget,
+            started_at="2026-01-01T00:00:00Z",
+        )
+        return Admission(
+            metadata=metadata,
+            spec=spec,
+            user="1000",
+            repo_folder=self.run_id,
+            model=model,
+            verifier_model=model,
+            idempotency_key=self.run_id,
+        )
+
+
+def story(run_id, kinds, views=1, **spec):
+    """A target with one planted line for each of `kinds`: real, false or doubtful."""
+    texts = {
+        f"app{view}.py": f"def view{view}(request):\n"
+        + "".join(f"    defect_{kind}_{index}(request)\n" for index, kind in list(enumerate(kinds))[view::views])
+        + "    return None\n"
+        for view in range(views)
+    }
+    models = {"model": "compatible:simulated", "verifier_model": "compatible:simulated"}
+    return Story(run_id, Spec(target=run_id, repo=run_id, **models, **spec), MemorySource(texts, run_id))
+
+
+def random_story(run_id, dice):
+    each = story(
+        run_id,
+        dice.choices(["real", "false", "doubtful"], k=dice.choice([0, 1, 1, 2, 3, 6])),
+        views=dice.choice([1, 1, 2]),
+        profile=dice.choice(["quick", "quick", "standard", "standard", "standard", "deep"]),
+        budget=dice.choice([None, 40, dice.randrange(12), dice.randrange(7, 25), dice.randrange(7, 25)]),
+        max_cost_microusd=dice.choice([None, None, dice.randrange(2000, 12_000)]),
+        waves_max=dice.choice([1, 2, 5]),
+    )
+    each.submit_at = dice.uniform(0, 10)
+    each.cancel_at = each.submit_at + dice.uniform(0, 30) if dice.random() < 0.12 else None
+    each.poisoned = dice.random() < 0.03
+    return each
+
+
+class Simulation:
+    def __init__(self, seed, stories=None, calm=False):
+        self.seed = seed
+        self._dice = dice = random.Random(seed)
+
+        def rate(*choices):
+            return 0 if calm else dice.choice([0, *choices])
+
+        self.stories = stories or [random_story(f"run-{index}", dice) for index in range(dice.choice([1, 2, 2, 3, 4]))]
+        self.server = ModelServer(dice, rate(0.02, 0.15))
+        self.engine = Engine(dice, rate(0.02, 0.1), present=calm or dice.random() < 0.85)
+        self.cast = Cast(dice, rate(0.1, 0.3))
+        self.disk = Disk({each.run_id: each.source for each in self.stories})
+        self.observer = rules.Observer()
+        self.spent_when_cancelled = {}
+        self.crashed = Counter()
+        self._crash_rate, self._disk_rate = rate(0.003, 0.02), rate(0, 0.01)
+        self._faults_left = 8  # fewer than a supervisor tolerates, so no run has an excuse for `internal_error`
+        self._kills = sorted(dice.uniform(0, 40) for _ in range(rate(0, 1, 3)))
+        self._store = Store(":memory:")
+
+    def _strikes(self, rate):
+        struck = self._faults_left and self._dice.random() < rate
+        self._faults_left -= bool(struck)
+        return struck
+
+    def _disk_fault(self):
+        if self._strikes(self._disk_rate):
+            raise self._dice.choice([Unwritable("the disk is full"), OSError("an I/O error")])
+
+    def run(self):
+        """The runs as their users would find them, once every rule has been checked."""
+        take, step = Inbox._take, transitions.step
+
+        def take_or_crash(inbox, letter):
+            take(inbox, letter)
+            if self._strikes(self._crash_rate):
+                self.crashed[inbox._address.name] += 1
+                raise SystemError("an injected crash")
+            return letter
+
+        def observed_step(audit, event):
+            change = step(audit, event)
+            self.observer.saw(audit, event, change)
+            return change
+
+        # Trio shuffles its ready tasks with a generator of its own; these are the hooks that it offers to Hypothesis.
+        trio._core._run._r.seed(self.seed)
+        random.seed(self.seed)
+        logging.disable()
+        try:
+            with (
+                mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+                mock.patch.object(Inbox, "_take", take_or_crash),
+                mock.patch.object(transitions, "step", observed_step),
+            ):
+                trio.run(self._lives, clock=trio.testing.MockClock(autojump_threshold=0))
+            for each in self.stories:
+                (status,) = self._store.find(Find(run_id=each.run_id))
+                rules.check(each, status, self.disk.published[each.run_id], self)
+        except Exception as error:
+            raise AssertionError(f"seed {self.seed} failed: python -m tests.simulation.fleet {self.seed}") from error
+        finally:
+            logging.disable(logging.NOTSET)
+            self._store.close()
+        return [self.disk.published[each.run_id] for each in self.stories]
+
+    async def _lives(self):
+        for killed_at in (*self._kills, None):
+            power = Power(self._dice, self._disk_fault)
+            async with Supervisor() as supervisor:
+                company = spawn(supervisor, self._world(power))
+                with anyio.CancelScope(deadline=killed_at or DEADLINE_S) as life:
+                    async with anyio.create_task_group() as clients:
+                        for each in self.stories:
+                            clients.start_soon(self._client, company, each)
+                if life.cancelled_caught:
+                    assert killed_at, "a run never ended"
+                    power.cut = True
+                else:
+                    await anyio.sleep(60)
+                    assert not self.engine.containers, "a container outlived its run"
+                    return
+
+    def _world(self, power):
+        async def open_source(run_id):
+            (own,) = (each for each in self.stories if each.run_id == run_id)
+            if own.poisoned:
+                raise ValueError("this target breaks its conductor")
+            return own.source
+
+        return World(
+            process="daemon",
+            store=self._store,
+            folders=self.disk,
+            library=library(),
+            broker=Broker(self.disk.home, owner="daemon", engine=self.engine),
+            gateway=Gateway(wait_for_credit=True, transport=self.server),
+            staff=self.cast,
+            open_source=open_source,
+            storing=power,
+            offload=power,
+            audits_at_once=self._dice.choice([1, 2, 64]),
+            hunters_at_once=self._dice.choice([2, 256]),
+            verifiers_at_once=self._dice.choice([1, 256]),
+        )
+
+    def _status(self, run_id):
+        return next(iter(self._store.find(Find(run_id=run_id))), None)
+
+    async def _client(self, company, each):
+        """A user who repeats a request until it is answered, also to the next process."""
+        await anyio.sleep_until(each.submit_at)
+        if self._status(each.run_id) is None:
+            await _insist(company.stage.keeper, Accept(each.admission))
+            await company.fleet.tell(Begin(each.run_id))
+        if each.cancel_at is not None and each.run_id not in self.spent_when_cancelled:
+            await anyio.sleep_until(each.cancel_at)
+            await _insist(company.fleet, Cancel(each.run_id))
+            self.spent_when_cancelled[each.run_id] = self._status(each.run_id).agents_spent
+        while self._status(each.run_id).run_status == "in_progress":
+            await anyio.sleep(10)
+
+
+async def _insist(address, request):
+    while True:
+        with contextlib.suppress(ActorError, Refused):
+            return await address.ask(request, timeout_s=600)
+        await anyio.sleep(1)
+
+
+def main():
+    first = int(sys.argv[1])
+    endings, crashes = Counter(), Counter()
+    for seed in range(first, int(sys.argv[2]) if sys.argv[2:] else first + 1):
+        simulation = Simulation(seed)
+        endings.update(run.metadata.incomplete_reason or "complete" for run in simulation.run())
+        crashes += simulation.crashed
+    print(f"{endings.total()} audits kept every rule.\nEndings: {dict(endings)}\nCrashes injected: {dict(crashes)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The world outside the actors: a model server, a container engine and a disk, each of which fails now and then."""
+
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import orjson
+
+from sandbox.engine import Host, Kit, Lost
+from sandbox.interface import Control, Execution, SandboxError, Toolchain
+from vulnhunt.audit.folders import Folders
+from vulnhunt.audit.messages import Unwritable
+from vulnhunt.models.transport import Response, TransportError
+
+OUTPUT_TOKENS = 100
+
+
+class ModelServer:
+    """Each audit has a model of its own, named by its run id, so that the server can keep each one's bill."""
+
+    def __init__(self, random, fault_rate):
+        self._random = random
+        self._fault_rate = fault_rate
+        self.requests = Counter()
+        self.billed_microusd = Counter()
+
+    @asynccontextmanager
+    async def post(self, url, headers, body):
+        run_id = orjson.loads(body)["model"]
+        self.requests[run_id] += 1
+        fault = self._random.random() < self._fault_rate and self._random.choice(
+            ["connect", 429, 429, 500, 503, "cut", "cut", "stall", "content_filter", "length", 401]
+        )
+        await anyio.sleep(self._random.uniform(0.1, 3))
+        if fault == "connect":
+            raise TransportError("connection refused", sent=False)
+        if fault in (401, 429, 500, 503):
+            yield Response(fault, {"retry-after": "2"}, _chunks(b'{"error": {"message": "no"}}'))
+            return
+        usage = {"prompt_tokens": self._random.randint(1, len(body)), "completion_tokens": self._random.randint(1, 100)}
+        if b"ping" not in body:
+            self.billed_microusd[run_id] += sum(usage.values())
+        events = [{"choices": [{"delta": {"content": "ok"}}]}]
+        if fault not in ("cut", "stall"):
+            events += [{"choices": [{"delta": {}, "finish_reason": fault or "stop"}]}, {"choices": [], "usage": usage}]
+        else:
+            # What a broken stream really cost cannot be known to the client, so it is left off the bill.
+            self.billed_microusd[run_id] -= sum(usage.values()) * (b"ping" not in body)
+        stream = b"".join(b"data: " + orjson.dumps(each) + b"\n\n" for each in events)
+        stream += b"data: [DONE]\n\n" * (len(events) > 1)
+        yield Response(200, {"content-type": "text/event-stream"}, _chunks(stream, stall=fault == "stall"))
+
+    async def aclose(self):
+        pass
+
+
+class _chunks:
+    def __init__(self, content, stall=False):
+        self._left = [content]
+        self._stall = stall
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if self._left:
+            return self._left.pop()
+        if self._stall:
+            await anyio.sleep_forever()
+        raise StopAsyncIteration
+
+
+class Engine:
+    """A reproduction whose command is `honest` behaves like a real defect. Any other prints its own proof."""
+
+    def __init__(self, random, fault_rate, present):
+        self._random = random
+        self._fault_rate = fault_rate
+        self._present = present
+        self.epoch = 0
+        self.containers = {}
+
+    async def step(self):
+        await anyio.sleep(self._random.uniform(0.01, 0.5))
+        if self._random.random() < self._fault_rate:
+            self.epoch += 1
+            raise Lost("the engine restarted")
+
+    async def connect(self):
+        if not self._present:
+            raise SandboxError("no engine")
+        return Host(epoch=self.epoch, cpus=2, memory_bytes=8 << 30)
+
+    async def kit(self, name, target=None):
+        return Kit(toolchain=Toolchain(name="host"), image="image")
+
+    async def prove(self, kit):
+        return (Control(name="network", enforced=True, evidence="simulated"),)
+
+    async def start(self, spec):
+        await self.step()
+        container = _Container(self, spec)
+        self.containers[container] = None
+        return container
+
+    async def close(self):
+        self.containers.clear()
+
+
+class _Container:
+    def __init__(self, engine, spec):
+        self._engine = engine
+        self._spec = spec
+        self._input = ""
+
+    async def write(self, files):
+        self._input = files[-1].content
+
+    async def run(self, command):
+        await self._engine.step()
+        runs = command.argv[-1] != "honest" or not self._spec.replaced
+        output = b"ran" * runs + b" broke" * (runs and self._input == "hostile")
+        return Execution(ending="exited", exit_status=0, stdout=output, stderr=b"")
+
+    async def remove(self):
+        self._engine.containers.pop(self, None)
+
+
+class Disk(Folders):
+    """Run folders in memory. What was published last for each run is what its user would find."""
+
+    def __init__(self, sources):
+        super().__init__(Path("/nowhere"), render=None)
+        self._sources = sources
+        self.files = {}
+        self.published = {}
+
+    def manifest(self, run_id):
+        return self._sources[run_id].manifest
+
+    def discard_snapshot(self, run_id):
+        pass
+
+    def allot(self, repo_folder):
+        return self.home / repo_folder
+
+    def publish(self, folder, run):
+        self.published[run.metadata.run_id] = run
+
+    def write(self, files, *, durable=True):
+        self.files |= files
+
+
+class Power:
+    """The offloading of one process. Once it is cut, nothing that the process does reaches the disk."""
+
+    def __init__(self, random, before_write):
+        self._random = random
+        self._before_write = before_write
+        self.cut = False
+
+    async def __call__(self, function, *args):
+        if self.cut:
+            raise Unwritable("the process is dead")
+        self._before_write()
+        result = function(*args)
+        await anyio.sleep(self._random.uniform(0, 0.02))
+        return result
