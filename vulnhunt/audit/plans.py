@@ -8,6 +8,7 @@ from vulnhunt.audit.case import Case, text_of
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.method import alerts, budget, carrying, ledger, packing, reconnaissance
 from vulnhunt.method.events import Planned
+from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.run import Reason
 from vulnhunt.method.state import Ticket, Work
 
@@ -44,9 +45,16 @@ async def draw_up(
         carried=tuple(carried),
         architecture=reconnaissance.architecture(tickets or ()),
         agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
-        notices=(*notices, *_overrun(case, assignments)),
+        notices=(*notices, *_unparsed(case), *_overrun(case, assignments)),
         gaps=tuple(gaps),
     )
+
+
+def _unparsed(case: Case) -> list[str]:
+    files = case.planner.target.files
+    paths = [path for path, _ in case.source.survey.unparsed if path in files and files[path].purpose in AUDITED]
+    named = ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if paths[5:] else "")
+    return [f"The survey could not parse all of {named}, so it may have missed entry points there."] if paths else []
 
 
 def _overrun(case: Case, assignments: Sequence[Sequence[Work]]) -> list[str]:

@@ -15,7 +15,7 @@ GAPS: dict[Reason, str] = {
     "cancelled": "The run was cancelled.",
     "model_unavailable": "The model could not be used.",
     "cost_ceiling_reached": "The next request did not fit under the money ceiling.",
-    "validation_budget_exhausted": "The budget had no verifier left for it.",
+    "validation_budget_exhausted": "The budget had no verifier left.",
     "agent_failures": "Agents failed, and no repeat finished the work.",
     "budget_cannot_reserve_critics_and_validation": "The budget had no hunter left once checking was reserved.",
     "critic_budget_exhausted": "The budget had no critic left.",
@@ -30,16 +30,16 @@ def in_scope(work: Work) -> bool:
 def ending_of(spec: Spec, progress: Progress, works: Sequence[Work], candidates: Sequence[Candidate]) -> Stop | None:
     """None if the run is complete."""
     abandoned = [candidate.abandoned for candidate in candidates if candidate.abandoned]
-    for reason, sentence in GAPS.items():
+    for reason in GAPS:
         units = [work for work in works if work.excuse == reason]
         unjudged = [stop for stop in abandoned if stop.reason == reason]
         details = [stop.detail for stop in progress.gaps if stop.reason == reason]
         if units:
-            details.append(f"{len(units)} units were not examined.")
+            details.append(f"Units not examined: {len(units)}.")
         if unjudged:
-            details += [f"{len(unjudged)} candidates have no verdict.", unjudged[0].detail]
-        elif units and not progress.gaps:
-            details.append(units[0].last_fault if reason == "agent_failures" else sentence)
+            details.append(f"Candidates with no verdict: {len(unjudged)}.")
+        if reason == "agent_failures":
+            details += [*(stop.detail for stop in unjudged), *(work.last_fault for work in units)][:1]
         if details:
             return Stop(reason, " ".join(details))
     return _nothing_examined(spec, [work for work in works if in_scope(work) and work.excuse != "carried"])
@@ -54,7 +54,7 @@ def _nothing_examined(spec: Spec, works: Sequence[Work]) -> Stop | None:
     if flows and all(work.excuse == "no_rules" for work in flows):
         return Stop("nothing_examined", "The built-in analyst has no rules for this code. Name a model with --model.")
     if not any(was_examined(work) or work.excuse == "unchanged" for work in works):
-        return Stop("nothing_examined", f"None of the {len(works)} units in scope was examined.")
+        return Stop("nothing_examined", "No unit in scope was examined.")
     return None
 
 
@@ -67,9 +67,9 @@ def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> It
         yield "only part of the target was in scope"
     excuses = Counter(work.excuse for work in works)
     if excuses["unchanged"]:
-        yield f"{excuses['unchanged']} unchanged units that an earlier run covered were not looked at again"
+        yield f"unchanged units that an earlier run covered ({excuses['unchanged']}) were not looked at again"
     if unsettled := sum(work.unit.status in ("blocked", "candidate") and bool(work.unit.unresolved) for work in works):
-        yield f"{unsettled} units have unresolved questions"
+        yield f"some units ({unsettled}) have unresolved questions"
     if progress.ending is not None:
         yield "the run ended before its work was done"
 

@@ -35,6 +35,7 @@ from vulnhunt.method.verdicts import needs_another_check
 VERIFIERS_MAX = 6
 GENERATIONS_MAX = 3
 _RETAINED_CHARS_MAX = 8000
+_VERDICTS = {"confirmed": "Confirmed", "needs_validation": "Lead", "rejected": "Rejected"}
 
 
 def settle(draft: Draft, ticket: Ticket, settled: Settled) -> None:
@@ -129,7 +130,7 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Ar
     for work in hunted.proposed:
         if draft.handle_of(work.unit.coverage_id) is None:
             draft.add(_for_next_wave(draft, work))
-    draft.news.append(f"{ticket.id}: {len(answers)} units, {len(hunted.located)} candidates")
+    draft.news.append(f"{ticket.id} answered (units: {len(answers)}, candidates: {len(hunted.located)})")
 
 
 def _propose(draft: Draft, new: Candidate) -> str:
@@ -176,7 +177,8 @@ def _criticised(draft: Draft, criticised: Criticised) -> None:
             wanted += 1
     final = draft.progress.phase == "final_critic"
     draft.advance(critic_assessment=criticised.critique.assessment, final_critic_agreed=final and not wanted)
-    draft.news.append(f"The {'final ' * final}critic asks for {wanted} more units")
+    asked = f"asks for more (units: {wanted})" if wanted else "asks for nothing more"
+    draft.news.append(f"The {'final ' * final}critic {asked}")
 
 
 def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
@@ -188,7 +190,9 @@ def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
     candidate = _next_stage(draft, replace(candidate, verifiers=(*candidate.verifiers, ticket.id)), ticket, judged)
     draft.put(candidate)
     if candidate.stage == "final":
-        draft.news.append(f"{verdict_of(candidate)}: {candidate.located.claim.title}")
+        claim = candidate.located.claim
+        place = f"{claim.root_cause.file}:{claim.root_cause.line}"
+        draft.news.append(f"{_VERDICTS[verdict_of(candidate)]}: {claim.title} ({place})")
 
     works = [draft.work(handle) for handle in candidate.units]
     hosts = [work for work in works if work.unit.agent_id or work.excuse == "carried"] or works[:1]

@@ -34,6 +34,7 @@ def step(audit: Audit, event: Event) -> Change:
             _require(draft, "accepted")
             draft.advance(phase="reconnaissance", toolchain=event.toolchain, no_sandbox=event.no_sandbox)
             draft.news += [f"Source-only, so nothing can be confirmed: {event.no_sandbox}"] if event.no_sandbox else []
+            draft.news.append("Reconnaissance")
         case events.Planned():
             _plan(draft, event)
         case events.Declined():
@@ -45,7 +46,7 @@ def step(audit: Audit, event: Event) -> Change:
         case events.WaveOpened():
             _require(draft, "planning")
             draft.advance(phase="hunting", wave=draft.progress.wave + 1, reserves=budget.reserve(audit.account()))
-            draft.news.append(f"Wave {draft.progress.wave}: {audit.tally['unit:planned']} units to hunt")
+            draft.news.append(f"Hunting, wave {draft.progress.wave} (units: {audit.tally['unit:planned']})")
         case events.Advanced():
             _advance(draft, event)
         case events.Issued():
@@ -118,7 +119,7 @@ def _advance(draft: Draft, event: events.Advanced) -> None:
         _defer_planned(draft, event.gap.reason)
     if event.phase == "validation":
         draft.advance(reserves=budget.Reserves())
-        draft.news.append(f"Validating {draft.audit.tally['stage:proposed']} candidates")
+        draft.news.append(f"Validation (candidates: {draft.audit.tally['stage:proposed']})")
 
 
 def _defer_planned(draft: Draft, reason: Reason) -> None:
