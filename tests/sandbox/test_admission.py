@@ -94,7 +94,9 @@ async def test_64_holders_replay_without_deadlock_within_cpu_and_memory(tmp_path
 async def test_urgent_leases_go_first_and_groups_take_turns(tmp_path):
     engine = Engine()
     async with running_broker(tmp_path, tmp_path, Settings(commands_max=1), engine=engine) as box:
-        leases = [box.lease(name, group=name[0], urgent=name[0] == "v") for name in "a0 a1 a2 a3 b1 b2 v1".split()]
+        leases = [
+            box.lease(name, group=name[0], urgent=name[0] == "v") for name in ["a0", "a1", "a2", "a3", "b1", "b2", "v1"]
+        ]
         for lease in leases:
             await box.sh("start", lease)
         engine.order.clear()
@@ -153,7 +155,8 @@ def test_an_idle_broker_loads_no_docker_client(tmp_path):
         "import anyio, pathlib, sys; from actors import Supervisor; from sandbox.broker import Broker\n"
         "async def main():\n"
         "    async with Supervisor() as supervisor:\n"
-        "        supervisor.spawn('b', Broker(pathlib.Path(sys.argv[1]), owner='o'), capacity=1); await anyio.sleep(0.01)\n"
+        "        supervisor.spawn('b', Broker(pathlib.Path(sys.argv[1]), owner='o'), capacity=1)\n"
+        "        await anyio.sleep(0.01)\n"
         "anyio.run(main); print({'aiodocker', 'aiohttp'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "state"]) == b"set()\n"

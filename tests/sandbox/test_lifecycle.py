@@ -172,7 +172,7 @@ async def test_an_engine_whose_scratch_is_out_of_reach_is_refused(state, target,
 @pytest.fixture
 def image():
     """A shell and a few utilities, with a variable and a volume that must not get through."""
-    programs = [shutil.which(name) for name in "sh env head wc rm ln dd sleep cat true".split()]
+    programs = [shutil.which(name) for name in ["sh", "env", "head", "wc", "rm", "ln", "dd", "sleep", "cat", "true"]]
     libraries = {word for word in subprocess.check_output(["ldd", *programs], text=True).split() if word[0] == "/"}
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w", dereference=True) as tar:
         for program in programs:

@@ -108,7 +108,9 @@ def test_the_hash_follows_the_manifests_and_nothing_else(tmp_path):
     assert len({bare, other, first, digest({"more.txt": "b"})}) == 4
 
 
-keys = st.sampled_from("dependencies packages default version extras markers name node_modules/a a".split())
+keys = st.sampled_from(
+    ["dependencies", "packages", "default", "version", "extras", "markers", "name", "node_modules/a", "a"]
+)
 shapes = st.recursive(
     st.none() | st.integers() | st.text("^~<=*.1a ,|", max_size=6),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3),
