@@ -112,7 +112,9 @@ async def _try_model(gateway: Address[GatewayMessage], name: str, model: Model, 
     except TimedOut:
         return Diagnosis(name, "failed", f"no answer within {timeout_s:g} s. If it is only slow, raise --timeout.")
     if isinstance(outcome, Failure):
-        return Diagnosis(name, "failed", outcome.detail)
+        return Diagnosis(
+            name, "failed", f"it refused: {outcome.detail}" if outcome.kind == "refused" else outcome.detail
+        )
     return _judge(name, outcome, anyio.current_time() - started)
 
 

@@ -24,7 +24,6 @@ Kind: TypeAlias = Literal[
 ]
 
 _LEAD_INS = {
-    "refused": "the model refused: ",
     "overflow": "the prompt does not fit; check context_tokens. ",
     "no_credit": "out of credit: ",
     "invalid": "the request was rejected: ",

@@ -50,7 +50,7 @@ class Reader(ABC):
         self.stop = "truncated", f"the reply reached the output limit of {self.model.output_tokens:,} tokens"
 
     def _refuse(self, why: object) -> None:
-        self.stop = "refused", f"the model refused: {why}" if why else "the model refused"
+        self.stop = "refused", str(why or "no reason was given")
 
     def _call(self, call_id: object, name: object, arguments: object) -> Call:
         """Some servers give no ids, or the same one twice, and some give arguments as an object."""
