@@ -6,21 +6,27 @@ import json
 import os
 import subprocess
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from zipfile import BadZipFile, ZipFile
 
 from msgspec import Struct
 from packaging.metadata import parse_email
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from unearth import Link, PackageFinder, TargetPython
 from unearth.fetchers import PyPIClient
 
 from sandbox import host
+from sandbox.build import sources
 from sandbox.interface import SandboxError
+
+T = TypeVar("T")
 
 WHEEL_BYTES_MAX, UNPACKED_BYTES_MAX, TOTAL_BYTES_MAX = 300 << 20, 2 << 30, 4 << 30
 _ASK_VERSION = "import json, sys; print(json.dumps([sys.version_info[:3], sys.abiflags]))"
@@ -33,14 +39,14 @@ class Unavailable(Exception):
 class Release(Struct, frozen=True):
     version: Version
     link: Link
-    uploaded: datetime | None  # of its first wheel; not every index says
+    uploaded: datetime | None  # of its first file; not every index says
     yanked: bool
 
 
 class Index:
     """Safe to use from several threads. Nothing is asked for twice."""
 
-    def __init__(self, address: str | None, downloads: Path) -> None:
+    def __init__(self, address: str | None, downloads: Path, *, unpack_sources: bool) -> None:
         answer = subprocess.run([host.python(), "-I", "-S", "-c", _ASK_VERSION], capture_output=True, check=True)
         version, flags = json.loads(answer.stdout)
         self.python: tuple[int, ...] = tuple(version)
@@ -52,10 +58,12 @@ class Index:
             self._session,  # type: ignore[arg-type]
             index_urls=[address] if address else [],
             target_python=TargetPython(self.python, abis=[f"cp{version[0]}{version[1]}{flags}"], impl="cp"),
-            only_binary=[":all:"],
+            only_binary=[] if unpack_sources else [":all:"],
+            prefer_binary=[":all:"],
         )
         self._downloads, self._unpacked_bytes, self._lock = downloads, 0, threading.Lock()
         self._releases: dict[str, list[Release]] = {}
+        self._sources: dict[str, list[Release]] = {}
         self._fetched: dict[str, tuple[Path, list[str]] | Unavailable] = {}
 
     def close(self) -> None:
@@ -64,20 +72,26 @@ class Index:
     def releases(self, name: str) -> list[Release]:
         """Oldest first, each with its best wheel."""
         if name not in self._releases:
-            packages = _retried(lambda: list(self._finder.find_all_packages(name, allow_yanked=True)))
             links: dict[Version, list[Link]] = {}
-            for package in packages:
-                links.setdefault(Version(package.version), []).append(package.link)
-            self._releases[name] = [
-                Release(
-                    version,
-                    fit[0],
-                    min(filter(None, (link.upload_time for link in fit)), default=None),
-                    fit[0].is_yanked,
-                )
-                for version, fit in sorted(links.items())
-            ]
+            for package in _retried(lambda: list(self._finder.find_all_packages(name, allow_yanked=True))):
+                links.setdefault(Version(str(package.version)), []).append(package.link)
+            found = [_release(version, fit) for version, fit in sorted(links.items())]
+            self._sources[name] = [release for release in found if not release.link.is_wheel]
+            self._releases[name] = [release for release in found if release.link.is_wheel]
         return self._releases[name]
+
+    def offer_source(self, name: str, wanted: SpecifierSet) -> None:
+        """If no wheel is as wanted, count among the releases a source archive that is, and that needs no building."""
+        if any(wanted.contains(release.version, prereleases=True) for release in self.releases(name)):
+            return
+        for release in [each for each in self._sources[name] if each.version in wanted][-1:]:
+            self._sources[name].remove(release)
+            wheel = self._downloads / f"{name.replace('-', '_')}-{release.version}-py3-none-any.whl"
+            with suppress(Unavailable, ValueError):
+                _retried(partial(self._download, release.link, archive := wheel.with_suffix(".tar")))
+                sources.repack(archive, wheel)
+                self._fetched[Path(release.link.filename).name] = wheel, self._declared(wheel)
+                self._releases[name] = sorted([*self._releases[name], release], key=lambda each: each.version)
 
     def fetch(self, release: Release) -> tuple[Path, list[str]]:
         """The wheel's file, and the requirements that it declares."""
@@ -120,13 +134,19 @@ class Index:
             raise Unavailable("its wheel is damaged") from None
 
 
+def _release(version: Version, links: list[Link]) -> Release:
+    """`links` are best first, and a source archive is last."""
+    uploaded = min((link.upload_time for link in links if link.upload_time), default=None)
+    return Release(version, links[0], uploaded, links[0].is_yanked)
+
+
 def _refuse_trouble(response: Any) -> None:
     """The finder would take these for "no such package", and a bad minute for a toolchain with nothing in it."""
     if response.status_code in (401, 407, 429) or response.status_code >= 500:
         raise ConnectionError(f"it answered with status {response.status_code}")
 
 
-def _retried(request: Any) -> Any:
+def _retried(request: Callable[[], T]) -> T:
     for attempts_left in (2, 1, 0):
         try:
             return request()

@@ -66,7 +66,8 @@ class Resolver:
                 if needs == {name: choice.wants for name, choice in chosen.items()}:
                     break
                 names = list(needs)[:PACKAGES_MAX]
-                list(threads.map(self._index.releases, names))
+                asked = (needs[name][0].requirement.specifier for name in names)
+                list(threads.map(self._index.offer_source, names, asked))
                 met = {name: self._pinned(name, needs[name]) for name in names}
                 self._pins = {name: needs[name][0] for name in names if met[name] and needs[name][0].rank < _PACKAGE}
                 if not round_number:
@@ -159,6 +160,8 @@ class Resolver:
         return known[-1] if known else fit[0]
 
     def _departures(self, name: str, wants: list[Want], chosen: Release, releases: list[Release]) -> Iterator[str]:
+        if not chosen.link.is_wheel:
+            yield f"{name}: {chosen.version} has no wheel, so its source was unpacked, without its build script"
         for want in wants:
             wanted, asked = want.requirement.specifier, canonicalize_name(want.requirement.name)
             if asked != name:

@@ -25,6 +25,7 @@ def build(
     target: Path,
     *,
     extra: Sequence[str] = (),
+    unpack_sources: bool = False,
     aliases: Sequence[Path] = (),
     progress: Callable[[str], object] = lambda _: None,
 ) -> Toolchain:
@@ -45,7 +46,9 @@ def build(
         ownership = Ownership(state, f"build-{secrets.token_hex(6)}")
         try:
             (staged := ownership.folder / "toolchain").mkdir()
-            packages = wheels.install(python_wants, staged / "python", settings.package_index, notes, progress)
+            packages = wheels.install(
+                python_wants, staged / "python", settings.package_index, unpack_sources, notes, progress
+            )
             packages += node.install(node_wants, staged / "node", settings.npm_registry, notes, progress)
             _open_to_all(staged)
             toolchain = Toolchain(name="", packages=tuple(packages), left_out=tuple(sorted(set(notes))))

@@ -21,14 +21,19 @@ from sandbox.build.resolution import Resolver
 
 
 def install(
-    wants: Wants, prefix: Path, address: str | None, notes: list[str], progress: Callable[[str], object]
+    wants: Wants,
+    prefix: Path,
+    address: str | None,
+    unpack_sources: bool,
+    notes: list[str],
+    progress: Callable[[str], object],
 ) -> list[tuple[str, str]]:
     """Lay `prefix` out as a user site, and return what is in it."""
     if not wants.required:
         return []
     installed = []
     with TemporaryDirectory(dir=prefix.parent) as downloads:
-        index = Index(address, Path(downloads))
+        index = Index(address, Path(downloads), unpack_sources=unpack_sources)
         try:
             progress("Choosing and downloading Python wheels")
             chosen = Resolver(index).resolve(wants)

@@ -14,9 +14,9 @@ from tests.support.sandboxing import write_tree
 
 @pytest.fixture
 def built(tmp_path, registries):
-    def make(files, *extra):
+    def make(files, *extra, **options):
         settings = Settings(package_index=registries.index, npm_registry=registries.npm)
-        toolchain = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra)
+        toolchain = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra, **options)
         assert shelf.name_for(tmp_path / "state", str(tmp_path / "target")) == toolchain.name
         return dict(toolchain.packages), {note.partition(":")[0]: note for note in toolchain.left_out}
 
@@ -36,7 +36,7 @@ def test_an_old_project_gets_what_can_be_had_and_is_told_the_rest(built, registr
     registries.wheel("native", "5.1", tag="cp27-cp27m-manylinux1_x86_64")
     for version in ("4.0", "6.0", "7.0"):
         registries.wheel("native", version)
-    registries.sdist("source-only", "1.0", marker)
+    registries.sdist("source-only", "1.0", {"setup.py": marker})
     registries.wheel("psycopg2-binary", "2.9")
     registries.wheel("tampered", "1.0", sha256="0" * 64)
     registries.wheel("escaping", "1.0", files={"first.py": "", "../../../../../../escaped.py": ""})
@@ -47,6 +47,23 @@ def test_an_old_project_gets_what_can_be_had_and_is_told_the_rest(built, registr
     assert "gave 6.0, not ==5.1 as requirements.txt asks" in notes["native"]
     assert not [path for path in tmp_path.rglob("*") if path.name in ("ran", "escaped.py", "first.py")]
     assert not [path for path in registries.requested if "theirs" in path or path.endswith(".tar.gz")]
+
+
+def test_on_request_a_pure_source_archive_is_unpacked_and_not_run(built, registries, tmp_path):
+    for name, more in (("pure", {}), ("compiled", {"src/compiled/fast.c": ""})):
+        files = {
+            "setup.py": f"open({str(tmp_path / 'ran')!r}, 'w')",
+            f"src/{name}/__init__.py": "",
+            f"src/{name}.egg-info/top_level.txt": name,
+            f"src/{name}.egg-info/requires.txt": "needed\n\n[docs]\nunneeded\n[:python_version < '3']\nunneeded",
+        }
+        registries.sdist(name, "1.0", files | more)
+        registries.wheel(name, "9.0")
+    registries.wheel("needed", "1.0")
+    packages, notes = built({"requirements.txt": "pure==1.0\ncompiled==1.0"}, unpack_sources=True)
+    assert (packages, notes.keys()) == ({"pure": "1.0", "needed": "1.0", "compiled": "9.0"}, {"pure", "compiled"})
+    assert list(tmp_path.rglob("site-packages/pure/__init__.py"))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_wishes_that_disagree_are_settled_by_rank(built, registries):

@@ -39,8 +39,9 @@ class Registries:
         paths = [path for path in found.files if path.suffix in (".py", ".html", ".js") and ".." not in path.parts]
         self.wheel(name, found.version, found.requires or (), {str(path): path.read_binary() for path in paths})
 
-    def sdist(self, name, version, setup):
-        self._release(name, f"{name}-{version}.tar.gz", _tar({f"{name}-{version}/setup.py": setup}), "2020-01-01")
+    def sdist(self, name, version, files):
+        content = _tar({f"{name}-{version}/{path}": text for path, text in files.items()})
+        self._release(name, f"{name}-{version}.tar.gz", content, "2020-01-01")
 
     def _release(self, name, filename, content, uploaded, sha256=None):
         self.pages[f"/files/{filename}"] = content

@@ -117,6 +117,10 @@ def build(
         list[str] | None,
         typer.Option("--with", metavar="NAME", help="Also get this: 'flask', 'flask==2.3', 'npm:express'. Repeatable."),
     ] = None,
+    unpack_sources: Annotated[
+        bool,
+        typer.Option("--unpack-sources", help="Where a version has no wheel, unpack its source if it is pure Python."),
+    ] = False,
     ref: Annotated[str | None, typer.Option("--ref", metavar="REF", help="Read this commit's manifests.")] = None,
     json: Json = False,
 ) -> None:
@@ -134,6 +138,7 @@ def build(
                 settings,
                 working / "snapshot" / "tree",
                 extra=extra or (),
+                unpack_sources=unpack_sources,
                 aliases=() if ref or is_git_url(target) else (Path(target),),
                 progress=err.print,
             )
@@ -143,12 +148,14 @@ def build(
         print_json({"name": built.name, "packages": dict(built.packages), "left_out": built.left_out})
     else:
         _describe(built)
+        if not unpack_sources and any("no wheel" in note for note in built.left_out):
+            out.print("\nIf the target does not start, --unpack-sources may get the versions that have no wheel.")
 
 
 def _describe(built: Toolchain) -> None:
     out.print(f"Built {built.name}. Audits of this target use it until its manifests change.", style="bold")
     out.print(f"\nPackages ({len(built.packages)}):")
-    out.print(visible(", ".join("=".join(package) for package in built.packages)) or "none", soft_wrap=False)
+    out.print(visible(", ".join(" ".join(package) for package in built.packages)) or "none", soft_wrap=False)
     if built.left_out:
         out.print(f"\nLeft out, or not as asked ({len(built.left_out)}):", style="yellow")
         for note in built.left_out:
