@@ -1,6 +1,5 @@
 """The packaged rule files, and the shapes that they must have. docs/analyst.md explains each key."""
 
-import fnmatch
 import functools
 import re
 import tomllib
@@ -77,7 +76,7 @@ class SinkRule(_Closed, frozen=True, kw_only=True):
     markup: bool = False
     whole: bool = False
     text: bool = False
-    server: bool = False
+    unless_source: str = ""
 
 
 class FlowRule(Rule, frozen=True, kw_only=True):
@@ -179,17 +178,27 @@ def expand(glob: str) -> list[str]:
 
 
 class Names(Generic[Meaning]):
-    """Looks up dotted names in a table of globs, in which only `*` and braces are special."""
+    """Looks up dotted names in a table of globs. Only `*` and braces are special; the last part's `*` takes no dot."""
 
     def __init__(self, table: Iterable[tuple[Meaning, Iterable[str]]]) -> None:
-        self._by_ending: dict[str, list[tuple[str, Meaning]]] = {}
+        self._globs: dict[str, list[tuple[str, Meaning]]] = {}
         for meaning, globs in table:
             for glob in (each for written in globs for each in expand(written)):
-                ending = glob.rpartition(".")[2]
-                literal = re.sub(r"[\[?]", r"[\g<0>]", glob)
-                self._by_ending.setdefault("*" if "*" in ending else ending, []).append((literal, meaning))
+                start, dot, ending = glob.rpartition(".")
+                self._globs.setdefault(ending, []).append((start + dot or ("*" if ending[0] == "*" else ""), meaning))
+        self._open_endings = [ending for ending in self._globs if "*" in ending]
+        self._endings = functools.lru_cache(50_000)(self._matching_endings)
         self.find = functools.lru_cache(50_000)(self._find)
 
+    def _matching_endings(self, ending: str) -> list[tuple[str, Meaning]]:
+        keys = [ending, *(each for each in self._open_endings if _glob(each).fullmatch(ending))]
+        return [each for key in keys for each in self._globs.get(key, ())]
+
     def _find(self, name: str) -> tuple[Meaning, ...]:
-        candidates = self._by_ending.get(name.rpartition(".")[2], []) + self._by_ending.get("*", [])
-        return tuple(meaning for glob, meaning in candidates if fnmatch.fnmatchcase(name, glob))
+        start, dot, ending = name.rpartition(".")
+        return tuple(meaning for glob, meaning in self._endings(ending) if _glob(glob).fullmatch(start + dot))
+
+
+@functools.cache
+def _glob(glob: str) -> re.Pattern[str]:
+    return re.compile(".*".join(map(re.escape, glob.split("*"))))

@@ -147,18 +147,25 @@ class Calls:
         if "exit" in roles:
             frame.stop()
         result = frame.library.result(name, callee, arguments, site, frame.effects)
-        if called_back := self._call_back(frame, roles, arguments, site):
+        if called_back := self._call_back(frame, roles, callee, arguments, site):
             result = join_all(called_back) if "mapper" in roles else join_all([result, *called_back])
         if "appender" in roles and arguments.positional:
             exact = receiver.shape == "list" and not receiver.field(ANY)
             receiver = replace(receiver.storing(len(receiver.fields) if exact else ANY, first), shape="list")
         elif "mutator" in roles and arguments.given and receiver.shape:
             receiver = receiver.storing(ANY, item(arguments.given[-1], ANY, frame.effects))
+        elif "configurer" in roles:
+            receiver = replace(receiver, made_with=f"{arguments.pick('all').shown()} {receiver.made_with}"[:300])
+        elif "taker" in roles and receiver.shape == "list" and not receiver.field(ANY):
+            kept = [value for key, value in receiver.fields if key != first.constant]
+            receiver = receiver.holding(enumerate(kept))
         elif "setter" in roles and arguments.positional and receiver.shape:
             receiver = receiver.storing(first.key, arguments.positional[-1])
         return result, receiver
 
-    def _call_back(self, frame: Frame, roles: tuple[str, ...], arguments: Arguments, site: Site) -> list[Value]:
+    def _call_back(
+        self, frame: Frame, roles: tuple[str, ...], callee: Value, arguments: Arguments, site: Site
+    ) -> list[Value]:
         """Outside code is taken to call the functions that it is given: with what follows them, or its own content."""
         results = []
         for position, given in enumerate(arguments.given):
@@ -169,7 +176,7 @@ class Calls:
                     listed = tuple(value for _, value in arguments.pick("args").fields)
                     passed = Arguments(listed or arguments.positional[position + 1 :], arguments.keywords)
                 else:
-                    content = item(arguments.receiver, ANY, frame.effects)
+                    content = item(arguments.receiver if arguments.receiver.tainted else callee, ANY, frame.effects)
                     passed = Arguments((replace(content, referents=()),))
                 if target.scope.running or _carries_input(passed):
                     results.append(self.invoke(frame, target, passed, site)[0].flat())
@@ -257,6 +264,7 @@ class _Filler(Struct):
             outer.cleared | inner.cleared,
             outer.assembled or inner.assembled,
             outer.markup or inner.markup,
+            outer.source,
         )
 
 

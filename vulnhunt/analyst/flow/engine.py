@@ -18,7 +18,7 @@ from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.survey import EntryPoint
 
-STEPS_MAX = 300_000  # from one handler
+STEPS_MAX = 100_000  # from one handler
 NAMESAKES_MAX = 2
 _COMMON_METHODS = frozenset(
     {name for kind in (str, dict, list, set) for name in dir(kind)}

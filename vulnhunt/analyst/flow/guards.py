@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.library import Library
+from vulnhunt.analyst.flow.strings import WITHOUT
 from vulnhunt.analyst.flow.values import ANY, Value
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
@@ -16,7 +17,6 @@ Remembered: TypeAlias = dict[str, tuple[Facts, Facts]]
 
 _ALL = frozenset({ANY})
 _DESTINATIONS = frozenset({"ssrf", "redirect"})
-_WITHOUT = {"..": {"path"}, "../": {"path"}, "/": {"path"}, "'": {"sql", "xpath"}, "<": {"xss"}}
 _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
@@ -86,8 +86,8 @@ class Guards:
     def _contains(self, container: tree.Node, part: tree.Node, holds: bool) -> Facts:
         if holds:
             return self._one_of(part, container)
-        if isinstance(part, tree.Literal) and part.value in _WITHOUT:
-            return self._about_input(container, frozenset(_WITHOUT[str(part.value)]))
+        if isinstance(part, tree.Literal) and part.value in WITHOUT:
+            return self._about_input(container, frozenset(WITHOUT[str(part.value)]))
         return {}
 
     def _one_of(self, subject: tree.Node, allowed: tree.Node) -> Facts:

@@ -231,11 +231,15 @@ class Frame:
         return value
 
     def _try(self, node: tree.Try) -> Value:
-        before = self._state()
-        self.evaluate(node.body)
-        ends, partway = [self._state()], State(dict(self.scope.variables), self._facts)
+        partway = []
+        for statement in tree.flattened(node.body):
+            partway.append(self._state())
+            self.evaluate(tree.Block((statement,)))
+        ends = [self._state()]
+        self._resume(partway)
+        raised = self._state()
         for handler in node.handlers:
-            self._resume([before, partway])
+            self._resume([raised])
             self.evaluate(handler)
             ends.append(self._state())
         self._resume(ends)

@@ -18,6 +18,7 @@ from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.survey import EntryPoint
 
 _OTHER_INPUTS_MAX = 30
+_OVERRUNS_MAX = 3
 
 
 class Lowered(Struct, frozen=True):
@@ -40,16 +41,21 @@ def follow(
     engine = Engine(Program({path: each.module for path, each in lowered.items()}), methods)
     templates, leads, partial = Outputs(outputs), [], {}
     for path in starts:
-        module = engine.program.scope(path).module
+        module, overruns = engine.program.scope(path).module, 0
         for index, entry, direct in _handlers(module, entry_points.get(path, ())):
             effects = Effects()
             try:
                 _returned(engine.start(path, index, entry if direct else None, effects), entry if direct else None)
             except (TooLong, RecursionError):
                 line = module.definitions[index].first
-                partial[path] = f"the flows from line {line} are too deep, or take over {STEPS_MAX:,} steps to follow"
+                why = f"the flows from line {line} are too deep, or take over {STEPS_MAX:,} steps to follow"
+                overruns += 1
+                partial.setdefault(path, why)
             for hit in effects.hits.values():
                 leads += _leads(hit, library(module.family), entry, module.definitions[index], effects, templates)
+            if overruns == _OVERRUNS_MAX:
+                partial[path] += f"; after {overruns} such handlers, the rest of the file was left"
+                break
     return leads, list(partial.items())
 
 
@@ -89,7 +95,7 @@ def _returned(frame: Frame, entry: EntryPoint | None) -> None:
         body = value.field(0) if status else value.field(ANY) or value.field(0) if not entry else None
         for each in (body or value,):
             if not each.shape and not (value.shape and re.search("json|text/plain", value.shown())):
-                name = "<return>" if entry else "<return from a function>"
+                name = "<return>" if entry and not frame.scope.definition.receiver else "<return from a function>"
                 frame.library.reach(name, Arguments((each,)), frame.site(line), frame.effects)
 
 
@@ -97,7 +103,8 @@ def _leads(
     hit: Hit, rules: Library, entry: EntryPoint | None, start: tree.Definition, effects: Effects, templates: Outputs
 ) -> Iterator[Lead]:
     taint, call = hit.taint, hit.call.strip("?<>.=")
-    if not isinstance(taint.origin, Place):
+    fixed_path = taint.source == "request.path" and entry and re.fullmatch(r"/[\w/.-]*", entry.route)
+    if fixed_path or not isinstance(taint.origin, Place):
         return
     at_sink = Place(hit.site.path, hit.site.line, f"The input reaches `{call}`.")
     if hit.sink == RENDERED:
@@ -135,11 +142,5 @@ def _harmful(taint: Taint, sink: rulebook.SinkRule) -> bool:
         and (not sink.assembled or taint.assembled is not None)
         and (not sink.markup or taint.markup is not None)
         and (not sink.whole or taint.whole)
-        and not (sink.server and _from_browser(taint))
-    )
-
-
-def _from_browser(taint: Taint) -> bool:
-    return isinstance(taint.origin, Place) and bool(
-        re.search(r"`(location|document|.*useSearch)", taint.origin.description)
+        and not (sink.unless_source and re.search(sink.unless_source, taint.source))
     )

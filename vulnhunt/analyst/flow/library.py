@@ -47,11 +47,11 @@ class Effects:
         self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail), hit)
 
 
-def tainted(channel: str, name: str, place: Place) -> Value:
+def tainted(channel: str, name: str, place: Place, source: str = "") -> Value:
     """Fresh input. An upload is no path, but the name that it came with is."""
     safe = frozenset({"path"} if channel == "file" else ())
-    source = Input(cast(Channel, "file" if channel == "filename" else channel), name)
-    return Value((Taint(place, source, whole=not name and channel != "filename", cleared=safe),))
+    read = Input(cast(Channel, "file" if channel == "filename" else channel), name)
+    return Value((Taint(place, read, whole=not name and channel != "filename", cleared=safe, source=source),))
 
 
 def selected(value: Value, key: object, effects: Effects) -> tuple[Taint, ...]:
@@ -104,14 +104,13 @@ class Library:
         name = next(iter(self._aliases(name)), name)
         if channels := self._sources(name):
             place = Place(site.path, site.line, f"Outside input is read from `{name.lstrip('?')}`.")
-            return replace(tainted(channels[0], "", place), referents=(name,)).clearing(self.sanitises(name))
+            return replace(tainted(channels[0], "", place, name), referents=(name,)).clearing(self.sanitises(name))
         return Value(referents=(name,))
 
     def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
         """A source that is one key of a mapping in which others are trusted, as in WSGI's `environ`."""
-        if owner.taints or not isinstance(key, str) or key == ANY or "environ" not in owner.referents:
-            return None
-        return self.named(f"environ.{key}", site)
+        names = [f"{each}.{key}" for each in owner.referents[:4] if isinstance(each, str) and isinstance(key, str)]
+        return next((self.named(name, site) for name in names if self._sources(name)), None)
 
     def member(self, owner: Value, start: str, name: str, site: Site, effects: Effects, *, called: bool) -> Value:
         found = self.named(f"{start}.{name}", site)
@@ -149,7 +148,7 @@ class Library:
             return keyed
         if "getter" in roles or (callee.taints and not receiver.taints):
             # Either `source.get(key)`, or a source that is itself called, as in `get_argument(key)`.
-            found = item(receiver if receiver.tainted or receiver.fields else callee, first.key, effects)
+            found = item(callee if callee.taints and not receiver.taints else receiver, first.key, effects)
             value = join(found, arguments.pick(1).flat()).loose()
         elif "format" in roles:
             value = strings.formatted(receiver, arguments, site.path, site.line)
@@ -168,6 +167,10 @@ class Library:
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
             value = Value(taints, text=text, made_with=f"{_described(arguments)} {receiver.made_with}".strip()[:300])
+        if "decoder" in roles:  # it brings back whatever an earlier check or encoding kept out
+            value = value.changing(lambda taint: replace(taint, cleared=frozenset()))
+        if "remover" in roles and not first.tainted:
+            value = value.clearing(strings.removes(first.made_with or first.text, name))
         if "query" in roles:
             value = _as_query(value)
         outside = self.named(f"{name}()", site)

@@ -29,13 +29,9 @@ class Scope:
         self.variables: dict[str, Value] = {}
         self.pending: dict[str, list[tree.Node]] = {}
         self.running = False
-        for statement in _flattened(self.definition.body) if lazy else ():
+        for statement in tree.flattened(self.definition.body) if lazy else ():
             for name in tree.bound_names(statement):
                 self.pending.setdefault(name, []).append(statement)
-
-
-def _flattened(block: tree.Block) -> list[tree.Node]:
-    return [each for node in block.body for each in (_flattened(node) if isinstance(node, tree.Block) else [node])]
 
 
 def _stem(path: str) -> str:

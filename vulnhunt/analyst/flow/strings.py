@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +15,9 @@ _MARKUP = re.compile(r"</[a-zA-Z]|<(?:[abpi]|br|hr|h\d|div|span|img|input|pre|li
 _WORDS = re.compile(r"[a-zA-Z]{2}")
 _BRACES = re.compile(r"(?<!\{)\{(\w*)[^{}\s]*\}")
 _PERCENT = re.compile(r"%(?:\((\w+)\))?[-#0 +\d.]*([a-z%])")
+_ALL_BUT_WORDS = re.compile(r"(?:\\[WD]|\[\^(?:\\[wd-]|[\w-])+\])[+*]?")
+# The weaknesses that need these characters.
+WITHOUT = {"..": {"path"}, "../": {"path"}, "/": {"path"}, "'": {"sql", "xpath"}, "<": {"xss"}}
 _NUMBER_MAX = 10**12
 _FOLDED: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
@@ -59,9 +62,18 @@ def formatted(template: Value, arguments: Arguments, path: str, line: int, *, pe
             continue
         name = found[1] or str(position)
         value = arguments.pick(int(name) if name.isascii() and name.isdigit() else name)
+        if percent and found[1] and not arguments.keywords:
+            value = arguments.pick(0)
         pieces += [Value(text=text[end : found.start()]), UNKNOWN if percent and found[2] in "dfx" else value]
         end, position = found.end(), position + 1
     return concatenate([*pieces, Value(text=text[end:])], path, line)
+
+
+def removes(what: str, call: str) -> Iterable[str]:
+    """The weaknesses that are ruled out once every match of a text or a pattern is replaced."""
+    if _ALL_BUT_WORDS.fullmatch(what):
+        return (ANY,)
+    return () if ".." in what or call.endswith(".sub") else WITHOUT.get(what, ())
 
 
 def operate(symbol: str, left: Value, right: Value, path: str, line: int) -> Value:
@@ -95,4 +107,5 @@ def _operands(value: Value) -> Arguments:
         return Arguments(tuple(each for _, each in value.fields))
     if value.shape == "mapping" and not value.field(ANY):
         return Arguments((value,), tuple((str(key), each) for key, each in value.fields if key))
-    return Arguments((), (("*", value),))
+    # Its parts are not known, so it may fill any place.
+    return Arguments((), (("*", value),)) if value.shape else Arguments((value,) * 20, ())

@@ -153,6 +153,10 @@ class Module(Struct, frozen=True, array_like=True):
     serves: bool  # it shows signs of a web framework, so its `request` comes from outside
 
 
+def flattened(node: Node) -> list[Node]:
+    return [each for inner in node.body for each in flattened(inner)] if isinstance(node, Block) else [node]
+
+
 def root_name(node: Node) -> str:
     """The variable at the bottom of `a.b[c]`, if there is one."""
     while isinstance(node, Member | Index):

@@ -33,6 +33,7 @@ class Taint(Struct, frozen=True):
     cleared: frozenset[str] = frozenset()  # the weaknesses that it can no longer cause
     assembled: Place | None = None  # where it first joined literal words
     markup: Place | None = None  # where it first joined literal HTML
+    source: str = ""  # the dotted name that it was read from
 
     @property
     def identity(self) -> object:

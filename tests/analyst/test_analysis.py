@@ -1,0 +1,101 @@
+import anyio
+import pytest
+
+from tests.support.analysed import analysed, source_of
+from vulnhunt.analyst import analysis
+from vulnhunt.analyst.flow.leads import follow
+from vulnhunt.analyst.interface import Input
+from vulnhunt.method import classes
+from vulnhunt.source.worker import WorkerFailed
+
+pytestmark = pytest.mark.anyio
+
+HEAD = "import os, store\nfrom flask import Flask, request\napp = Flask(__name__)\n"
+VIEW = "@app.post('/run')\ndef run():\n    os.system(request.form['command'])\n"
+
+
+async def test_a_lead_tells_the_way_from_its_entry_point_to_its_sink(tmp_path):
+    view = "@app.post('/find')\ndef find():\n    name = request.form['name']\n    store.find(name, request.args['n'])\n"
+    store = "def find(name, n):\n    text = f'SELECT * FROM t WHERE a = {name}'\n    db.execute(\n        text)\n"
+    [lead] = (await analysed(tmp_path, {"app.py": HEAD + view, "store.py": store})).leads
+    assert (lead.rule, lead.cwe, lead.attack_class, lead.language) == ("python-sql", 89, classes.INJECTION, "python")
+    assert [(each.file, each.line) for each in lead.trace] == [
+        ("app.py", 6),
+        ("app.py", 7),
+        ("store.py", 2),
+        ("store.py", 3),
+    ]
+    assert (lead.root_cause.file, lead.root_cause.line) == ("store.py", 2)
+    assert (lead.sink.kind, lead.sink.call, lead.sink.line, lead.sink.last_line) == ("sql", "db.execute", 3, 4)
+    assert (lead.entry_point.route, lead.input) == ("/find", Input("form", "name"))
+    assert (lead.other_inputs, lead.blocker) == ((Input("query", "n"),), None)
+
+
+async def test_of_two_ways_to_one_root_cause_the_unguarded_one_is_kept(tmp_path):
+    views = "".join(
+        f"@app.get('/{name}')\n{guard}def {name}():\n    store.run(request.args['{name}'])\n"
+        for name, guard in (("a", "@login_required\n"), ("b", ""))
+    )
+    files = {"app.py": HEAD + views, "store.py": "import os\ndef run(line):\n    os.system(line)\n"}
+    [lead] = (await analysed(tmp_path, files)).leads
+    assert (lead.entry_point.route, lead.input.name) == ("/b", "b")
+
+
+async def test_rules_are_claimed_only_for_what_they_cover(tmp_path):
+    found = await analysed(tmp_path, {"main.go": "package main\n"})
+    assert "python-sql" in found.rules_for(classes.INJECTION, "python")
+    assert "javascript-sql" in found.rules_for(classes.INJECTION, "typescript")
+    assert found.rules_for(classes.CRYPTOGRAPHY, "go") == ("secret-in-source",)
+    assert found.rules_for(classes.INJECTION, "go") == found.rules_for(classes.BUSINESS_LOGIC, "python") == ()
+
+
+async def test_it_is_computed_once_and_its_cache_holds_no_secret(tmp_path, monkeypatch):
+    source = await source_of(tmp_path, {"app.py": HEAD + VIEW + "app.secret_key = 'k7Qw93hfLx02Zp'\n"})
+    compute, computed, answers = analysis._compute, [], []
+    monkeypatch.setattr(analysis, "_compute", lambda source: computed.append(source) or compute(source))
+
+    async def ask():
+        answers.append(await analysis.analyse(source))
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(5):
+            tasks.start_soon(ask)
+    assert len(computed) == len(set(answers)) == 1
+    assert [lead.cwe for lead in answers[0].leads] == [78, 798]
+    [cache] = source.root.parent.glob("analysis-*")
+    assert b"k7Qw93" not in cache.read_bytes()
+    cache.write_text("{")
+    assert await analysis.analyse(source) == answers[0]
+
+
+async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
+    steps = "".join(f"    def f{n}(): {f'f{n + 1}(); ' * 9}\n" for n in range(9)) + "    f0()\n"
+    files = {
+        "app.py": HEAD + VIEW,
+        "deep.py": "x = " + "[" * 5000 + "]" * 5000,
+        "broken.py": HEAD + VIEW + "x = 1 $ ? 2\n",
+        "long.py": HEAD + VIEW + steps,
+        "many.html": "<p>{{ note.text | safe }}</p>\n" * 300,
+    }
+    found = await analysed(tmp_path, files)
+    assert dict(found.skipped) == {
+        "broken.py": "line 7 does not parse, so code near it may be missed",
+        "deep.py": "analysing it is nested too deeply",
+        "long.py": "the flows from line 5 are too deep, or take over 100,000 steps to follow",
+        "many.html": "it has 300 leads, of which only 200 are kept",
+    }
+    assert {lead.root_cause.file for lead in found.leads} == set(files) - {"deep.py"}
+
+
+async def test_a_file_whose_flows_kill_the_worker_is_found_and_the_rest_go_on(tmp_path, monkeypatch):
+    isolated = analysis.isolated
+
+    async def fatal(function, starts, *rest, timeout_s):
+        if function is follow and "b.py" in starts:
+            raise WorkerFailed("ran out of memory")
+        return await isolated(function, starts, *rest, timeout_s=timeout_s)
+
+    monkeypatch.setattr(analysis, "isolated", fatal)
+    found = await analysed(tmp_path, dict.fromkeys(["a.py", "b.py", "c.py"], HEAD + VIEW))
+    assert found.skipped == (("b.py", "following its flows ran out of memory"),)
+    assert [lead.root_cause.file for lead in found.leads] == ["a.py", "c.py"]
