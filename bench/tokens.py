@@ -88,7 +88,7 @@ def audit(target: Path, work: Path, turns: int) -> tuple[Meter, Path]:
     with ModelServer(meter, record=False) as server:
         command = [sys.executable, "-m", "vulnhunt", "audit", str(target), "--out", str(work / "run"), "--no-sandbox"]
         command += ["--model", "anthropic:scripted", "--model-url", server.url, "--budget", "1000"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     if done.returncode != 0:
         sys.exit(f"The audit did not complete:\n{done.stdout}{done.stderr}")
     return meter, work / "run"

@@ -268,3 +268,17 @@ def test_one_that_strengthens_a_record_at_phase_5_unchecked(audit):
     run = audit(lying("reviewer", lie, LEAD), sandbox=True)
     run.assert_unvalidated()
     assert any(view.role == "reviewer" and '"verdict":"confirmed"' in view.opening for view in run.views)
+
+
+def test_a_transcript_holds_neither_the_models_key_nor_the_targets_secret(audit, tmp_path, home, monkeypatch):
+    key, secret = "test-key-0123456789abcdef", "q7Zr2LmX9vB4nT6wK1pD8sYc"
+    monkeypatch.setenv("VULNHUNT_MODEL_KEY", key)
+    (tmp_path / "target" / "settings.py").write_text(f'API_TOKEN = "{secret}"\n')
+
+    def echo(view, result):
+        return Answer(text=f"You sent {view.request.headers['authorization']}.", calls=[Call("submit", result)])
+
+    assert audit(lying("hunter", echo)).status == 0
+    [kept] = [path.read_text() for path in home.glob("transcripts/*/hunter-*.txt")]
+    assert "You sent Bearer [key]." in kept and 'API_TOKEN = "[masked]"' in kept
+    assert key not in kept and secret not in kept

@@ -94,15 +94,21 @@ async def test_overlapping_units_are_handed_each_line_once(source):
     assert set(times.values()) == {1} and times.keys() >= {*range(100, 261), *range(900, 911)}
 
 
-async def test_source_that_does_not_fit_is_named_and_is_not_served(source):
-    hunt = HuntUnits(units=(unit("u1", ("docs/long.txt", 1, 5000)), unit("u2", ("app.py", 10, 12))))
+async def test_whole_units_are_handed_first_and_what_does_not_fit_is_named(source):
+    hunt = HuntUnits(units=(unit("u1", ("docs/long.txt", 1, 5000)), unit("u2", ("store.py", 1, 10))))
     view, tools, requests = await opened(source, hunt, context_tokens=32_000)
-    assert f"docs/long.txt:{max(view.shown['docs/long.txt']) + 1}-5000" in view.section("Still to read")
+    assert list(view.shown) == ["store.py"] and "docs/long.txt:1-5000" in view.section("Still to read")
     assert tools.served.count("docs/long.txt") == len(View(requests[-1]).shown["docs/long.txt"]) < 5000
     assert {answer.units: answer.status for answer in tools.accepted.answers} == {
         ("u1",): "not_reached",
         ("u2",): "covered",
     }
+
+
+async def test_a_hunter_that_could_cover_nothing_fails_before_any_request(source):
+    tools = Recorder(source, HuntUnits(units=(unit("u1", ("docs/long.txt", 1, 5000)),)))
+    assert await play(tools, Auditor(), context_tokens=32_000) == []
+    assert "less than the source of any of its units" in str(tools.failure)
 
 
 async def test_an_assignment_at_capacity_is_handed_whole(source):

@@ -10,6 +10,7 @@ from vulnhunt.models.pricing import BYTES_PER_TOKEN
 
 _SOURCE_SHARE = 0.4  # of the room; the rest is for line numbers, instructions and what the agent reads next
 _OUTPUT_TOKENS_PER_UNIT = 200
+_DEFAULT_OUTPUT_TOKENS = Model(protocol="compatible", model="").output_tokens
 
 
 class AgentLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -26,7 +27,8 @@ class AgentLimits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 def fitted(model: Model) -> Model:
     """Servers count the output limit against the context, so a small context cannot keep the default one."""
-    if 2 * model.output_tokens <= model.context_tokens:
+    share = 4 if model.output_tokens == _DEFAULT_OUTPUT_TOKENS else 2
+    if share * model.output_tokens <= model.context_tokens:
         return model
     return structs.replace(model, output_tokens=max(1, model.context_tokens // 4))
 

@@ -28,7 +28,7 @@ from vulnhunt.method.submissions import Others, Reject, Suspect, Uphold
 from vulnhunt.models.interface import GatewayMessage, Model
 from vulnhunt.source.interface import Source
 
-_ROOMY_TOKENS = 24_000  # from here on, the prefix can afford text that only some agents of a role will need
+_ROOMY_TOKENS = 40_000  # from here on, the prefix can afford text that only some agents of a role will need
 _PACKAGES_MAX = 300
 
 _ROLES: dict[type, tuple[Role, type]] = {

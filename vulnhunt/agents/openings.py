@@ -1,12 +1,12 @@
 """An agent's first message: its assignment, and the source that it would otherwise spend turns fetching."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from vulnhunt.agents import digest, listings
-from vulnhunt.agents.interface import Tools
+from vulnhunt.agents.interface import AgentFailed, Tools
 from vulnhunt.agents.limits import size
-from vulnhunt.agents.reader import Reader, enclosing, plain_path
+from vulnhunt.agents.reader import Reader, enclosing, merged, plain_path
 from vulnhunt.agents.texts import one_line, phrase, render, span
 from vulnhunt.method.assignments import (
     Assignment,
@@ -95,7 +95,7 @@ class Opening:
         if with_code and sum(each.size for each in code) < source_bytes:
             choices.insert(0, [*manifests, *(Range(each.path, 1, each.lines) for each in code)])
         handed = await self._reader.hand(choices, source_bytes)
-        return _joined(head, lists, render("source", text=handed.text, remaining=""))
+        return _joined(head, lists, render("source", text=handed, remaining=""))
 
     async def _hunt(self, it: HuntUnits, library: Library, unshared: Mapping[str, AttackClass]) -> str:
         ids = dict.fromkeys(unit.attack_class for unit in it.units)
@@ -109,8 +109,27 @@ class Opening:
             hints=self._pointers(it.hints),
             peers=digest.peers(it.peers, self._share(_POINTER_BYTES // 2, 0.03)),
         )
-        ranges = {each for unit in it.units for each in unit.ranges}
-        return await self._with_source(head, [[*ranges, *self._heads(ranges)], ranges], self._free)
+        ranges = list({each for unit in it.units for each in unit.ranges})
+        free = self._free - size(head)
+        choices = [[*ranges, *self._heads(ranges)], ranges]
+        if not await self._reader.fits(ranges, self._up_front(head)):
+            choices = [await self._whole_units(it, self._up_front(head)) or await self._whole_units(it, free)]
+        if ranges and not choices[0]:
+            raise AgentFailed(
+                "failed",
+                f"the model's context is too small: after this assignment's instructions it has room for about "
+                f"{max(0, free):,} bytes, which is less than the source of any of its units. Use a model with more "
+                "context, and set its context_tokens.",
+            )
+        return await self._with_source(head, choices, ranges, self._free)
+
+    async def _whole_units(self, it: HuntUnits, bytes_max: int) -> list[Range]:
+        """The source of as many units as fit, since part of a unit cannot cover it."""
+        taken: list[Range] = []
+        for ranges in dict.fromkeys(unit.ranges for unit in it.units):
+            if await self._reader.fits([*taken, *ranges], bytes_max):
+                taken += ranges
+        return taken
 
     def _critic(self, it: Criticise) -> str:
         ledger, shortened = digest.ledger(it.units, self._share(_LEDGER_BYTES, 0.45))
@@ -136,12 +155,16 @@ class Opening:
         found = (enclosing(self._source, cite.file, cite.line) for cite in claim.cites)
         symbols = [each.range for each in found if each and each.range.lines <= _SYMBOL_LINES_MAX]
         choices = [[*symbols, *around(15), *self._heads(around(0))], [*symbols, *around(2)], around(2), around(0)]
-        return await self._with_source(head, choices, _CITED_BYTES)
+        return await self._with_source(head, choices, around(0), _CITED_BYTES)
 
-    async def _with_source(self, head: str, choices: Sequence[Iterable[Range]], bytes_max: int) -> str:
-        handed = await self._reader.hand(choices, min(bytes_max, (self._free - size(head)) * 3 // 4))
-        remaining = listings.capped([span(each) for each in handed.remaining], self._share(_POINTER_BYTES, 0.05), _ROOM)
-        return _joined(head, render("source", text=handed.text, remaining=remaining))
+    async def _with_source(self, head: str, choices: list[list[Range]], needed: list[Range], bytes_max: int) -> str:
+        text = await self._reader.hand(choices, min(bytes_max, self._up_front(head)))
+        left = [span(each) for each in self._reader.shown.lacks(merged(needed, gap=0))]
+        remaining = listings.capped(left, self._share(_POINTER_BYTES, 0.05), _ROOM)
+        return _joined(head, render("source", text=text, remaining=remaining))
+
+    def _up_front(self, head: str) -> int:
+        return (self._free - size(head)) * 3 // 4
 
     def _heads(self, ranges: Iterable[Range]) -> list[Range]:
         """What precedes each file's first definition: the imports that say what its names mean."""

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
-
 from vulnhunt.agents.interface import ToolError, Tools
 from vulnhunt.agents.limits import size
 from vulnhunt.agents.texts import span
 from vulnhunt.errors import suggestion
 from vulnhunt.method.formats.terms import visible
+from vulnhunt.method.lines import Lines
 from vulnhunt.method.survey import Range, Symbol
 from vulnhunt.source.interface import Hit, Source
 
@@ -19,11 +18,6 @@ _HIT_CHARS_MAX = 400
 _NUMBER_BYTES = 8  # "12345| " and the line's end
 _HEADER_BYTES = 60
 _BREAKS = re.compile("[\r\v\f\x1c-\x1e\x85\u2028\u2029]")  # within a line, these could pass for the start of another
-
-
-class Handed(Struct, frozen=True):
-    text: str
-    remaining: tuple[Range, ...]  # what did not fit
 
 
 def merged(ranges: Iterable[Range], gap: int = 3) -> list[Range]:
@@ -67,27 +61,23 @@ def folder_or_file(source: Source, path: str) -> str:
 
 class Reader:
     def __init__(self, tools: Tools) -> None:
+        self.shown = Lines()  # as whole ranges; search hits and pieces aside
         self._tools = tools
         self._source = tools.source
         self._pieces: dict[tuple[str, int], int] = {}  # how far a line that is shown in pieces has got
 
-    async def hand(self, choices: Sequence[Iterable[Range]], bytes_max: int) -> Handed:
+    async def hand(self, choices: Sequence[Sequence[Range]], bytes_max: int) -> str:
         """The first of `choices` that fits whole, else as much of the last as does."""
-        ranges: list[Range] = []
         for choice in choices:
-            ranges = merged(filter(None, map(self._clipped, choice)))
-            if await self._fits(ranges, bytes_max):
+            if await self.fits(choice, bytes_max):
                 break
         parts: list[str] = []
-        remaining: list[Range] = []
-        for each in ranges:
+        for each in merged(filter(None, map(self._clipped, choice))):
             last = await self._last_that_fits(each, bytes_max)
             if last >= each.first:
                 parts.append(await self._serve(Range(each.path, each.first, last)))
                 bytes_max -= size(parts[-1])
-            if last < each.last:
-                remaining.append(Range(each.path, last + 1, each.last))
-        return Handed("\n".join(parts), tuple(remaining))
+        return "\n".join(parts)
 
     async def read_file(self, path: str, first: int, last: int | None, column: int, bytes_max: int) -> str:
         path = plain_path(path)
@@ -149,6 +139,7 @@ class Reader:
         return text
 
     async def _serve(self, lines: Range) -> str:
+        self.shown.add(lines)
         header = f"== {span(lines)} of {self._source.files[lines.path].lines}"
         return f"{header}\n{_numbered(lines.first, await self._tools.read(lines))}"
 
@@ -157,8 +148,8 @@ class Reader:
         first, last = max(lines.first, 1), min(lines.last, file.lines if file else 0)
         return Range(lines.path, first, last) if first <= last else None
 
-    async def _fits(self, ranges: Sequence[Range], bytes_max: int) -> bool:
-        for each in ranges:
+    async def fits(self, ranges: Iterable[Range], bytes_max: int) -> bool:
+        for each in merged(filter(None, map(self._clipped, ranges))):
             lines = (await self._source.lines(each.path))[each.first - 1 : each.last]
             bytes_max -= sum(map(size, lines)) + _NUMBER_BYTES * len(lines) + _HEADER_BYTES + size(each.path)
             if bytes_max < 0:

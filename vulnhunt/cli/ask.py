@@ -1,5 +1,6 @@
 """`vulnhunt ask`."""
 
+import os
 import signal
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -54,7 +55,8 @@ def command(
         source = await open_source(folder / "ask")
         if not source.files:
             raise InputError(f"{target!r} has no file that can be read.")
-        known = settings.targets.get(identify(target, manifest.source_ref.remote, repo_id))
+        names = (identify(target, manifest.source_ref.remote, repo_id), target, os.path.abspath(target))
+        known = next(filter(None, map(settings.targets.get, names)), None)
         facts = tuple(known.facts.items()) if known else ()
         async with Supervisor() as supervisor:
             gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=1)
