@@ -155,7 +155,7 @@ def _retried(request: Callable[[], T]) -> T:
         except Exception as error:  # the finder lets its HTTP client's errors through as they are
             if not attempts_left:
                 raise SandboxError(
-                    f"the package index cannot be used ({str(error) or type(error).__name__}), so nothing was built: "
+                    f"the package index cannot be used ({str(error) or type(error).__name__}): "
                     "try again, or set package_index under [sandbox]"
                 ) from None
     raise AssertionError

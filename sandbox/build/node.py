@@ -101,7 +101,7 @@ def _npm_lock(lock: dict[str, Any], top: bool = True) -> Iterator[tuple[str, boo
 
 
 def install(
-    wants: Wants, folder: Path, registry: str | None, notes: list[str], progress: Callable[[str], object]
+    wants: Wants, registry: str | None, folder: Path, notes: list[str], progress: Callable[[str], object]
 ) -> list[tuple[str, str]]:
     """Fill `folder`/node_modules, and return what is at its top."""
     if not wants.ranges:
@@ -168,12 +168,10 @@ class _Npm:
         try:
             done = subprocess.run(argv, cwd=self._folder, input=b"", capture_output=True, timeout=_NPM_S)
         except subprocess.TimeoutExpired:
-            raise SandboxError(f"npm did not finish within {_NPM_S} s, so nothing was built") from None
+            raise SandboxError(f"npm did not finish within {_NPM_S} s") from None
         complaint = done.stderr.decode(errors="replace")
         if done.returncode and (trouble := _UNREACHABLE.search(complaint)):
-            raise SandboxError(
-                f"npm cannot work ({trouble[1]}), so nothing was built: try again, or set npm_registry under [sandbox]"
-            )
+            raise SandboxError(f"npm cannot work ({trouble[1]}): try again, or set npm_registry under [sandbox]")
         code = re.search(r"code (\S+)", complaint)
         return (code[1] if code else f"exit status {done.returncode}") if done.returncode else None
 

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from sandbox import manifests, shelf
@@ -46,10 +48,20 @@ def build(
         ownership = Ownership(state, f"build-{secrets.token_hex(6)}")
         try:
             (staged := ownership.folder / "toolchain").mkdir()
-            packages = wheels.install(
-                python_wants, staged / "python", settings.package_index, unpack_sources, notes, progress
-            )
-            packages += node.install(node_wants, staged / "node", settings.npm_registry, notes, progress)
+            installers = {
+                "python": partial(wheels.install, python_wants, settings.package_index, unpack_sources),
+                "node": partial(node.install, node_wants, settings.npm_registry),
+            }
+            packages, failures = [], []
+            for kind, install in installers.items():
+                try:
+                    packages += install(staged / kind, notes, progress)
+                except SandboxError as error:
+                    shutil.rmtree(staged / kind, ignore_errors=True)
+                    failures.append(f"all {kind} packages: left out, as {error}")
+            if failures and not packages:
+                raise SandboxError("\n  ".join(("nothing was built", *failures)))
+            notes += failures
             _open_to_all(staged)
             toolchain = Toolchain(name="", packages=tuple(packages), left_out=tuple(sorted(set(notes))))
             digests = {found.digest, *(manifests.read(alias).digest for alias in aliases)}

@@ -22,9 +22,9 @@ from sandbox.build.resolution import Resolver
 
 def install(
     wants: Wants,
-    prefix: Path,
     address: str | None,
     unpack_sources: bool,
+    prefix: Path,
     notes: list[str],
     progress: Callable[[str], object],
 ) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from sandbox import host, shelf
 from sandbox.build.toolchain import BadRequest, build
 from sandbox.interface import SandboxError
 from sandbox.settings import Settings
+from tests.support.registries import serving
 from tests.support.sandboxing import write_tree
 
 
@@ -96,6 +97,18 @@ def test_a_registry_in_trouble_is_an_error_and_not_an_empty_toolchain(built, reg
     with pytest.raises(SandboxError, match="nothing was built"):
         built({}, name)
     assert [path.name for path in (tmp_path / "state").rglob("*")] == ["owners"]
+
+
+def test_one_language_is_built_when_the_others_source_is_down(tmp_path, registries):
+    registries.wheel("a", "1.0")
+    with serving() as down:
+        down.status = 401
+        settings = Settings(package_index=registries.index, npm_registry=down.npm)
+        toolchain = build(tmp_path / "state", settings, tmp_path, extra=("a", "npm:b"))
+    assert toolchain.packages == (("a", "1.0"),)
+    assert [note.partition(" (")[0] for note in toolchain.left_out] == [
+        "all node packages: left out, as npm cannot work"
+    ]
 
 
 @pytest.mark.parametrize("extra", [(), ("https://x.invalid/a.whl",), ("npm:user/repo",), ("--pre",)])
