@@ -108,7 +108,7 @@ async def test_whole_units_are_handed_first_and_what_does_not_fit_is_named(sourc
 async def test_a_hunter_that_could_cover_nothing_fails_before_any_request(source):
     tools = Recorder(source, HuntUnits(units=(unit("u1", ("docs/long.txt", 1, 5000)),)))
     assert await play(tools, Auditor(), context_tokens=32_000) == []
-    assert "less than the source of any of its units" in str(tools.failure)
+    assert "too small for the source of any of these units" in str(tools.failure)
 
 
 async def test_an_assignment_at_capacity_is_handed_whole(source):

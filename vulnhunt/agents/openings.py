@@ -117,9 +117,8 @@ class Opening:
         if ranges and not choices[0]:
             raise AgentFailed(
                 "failed",
-                f"the model's context is too small: after this assignment's instructions it has room for about "
-                f"{max(0, free):,} bytes, which is less than the source of any of its units. Use a model with more "
-                "context, and set its context_tokens.",
+                "the model's context is too small for the source of any of these units. Use a model with more "
+                "context and set its context_tokens, or name fewer files with --scope.",
             )
         return await self._with_source(head, choices, ranges, self._free)
 
