@@ -2,20 +2,26 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from actors import Address, Behaviour, Policy, Pool, Supervisor
+from actors import Address, Behaviour, Policy, Supervisor
 from sandbox.interface import BrokerMessage
 from vulnhunt.audit.bank import Bank
+from vulnhunt.audit.board import Board
 from vulnhunt.audit.conductor import Stage
 from vulnhunt.audit.fleet import Fleet, FleetMessage
 from vulnhunt.audit.folders import Folders
 from vulnhunt.audit.keeper import Keeper
-from vulnhunt.audit.offloading import Offload
-from vulnhunt.audit.pools import Invoke, Invoker, Staff
+from vulnhunt.audit.offloading import Offload, now
+from vulnhunt.audit.pools import Invoker, Staff
+from vulnhunt.audit.quotas import Quotas
+from vulnhunt.audit.shifts import Shift
 from vulnhunt.audit.store import Store
 from vulnhunt.method.classes import Library
 from vulnhunt.models.interface import GatewayMessage
 from vulnhunt.source.interface import Source
+
+M = TypeVar("M")
 
 _MAILBOX = 1024
 _SHARED = Policy(restarts_max=20, window_s=60, backoff_s=0.02, backoff_max_s=2)
@@ -35,45 +41,74 @@ class World:
     open_source: Callable[[str], Awaitable[Source]]
     storing: Offload  # the keeper's own thread
     offload: Offload
-    audits_at_once: int = 64
-    hunters_at_once: int = 256
-    verifiers_at_once: int = 256
+    now: Callable[[], str] = now  # in UTC; its first ten characters are the day of the daily ceiling
+    wait_for_room: bool = False  # on a full disk, rather than fail
+    # These are as in `Quotas`.
+    audits_at_once: int | None = None
+    large_audits_at_once: int = Quotas.large_audits_at_once
+    hunters_at_once: int | None = None
+    verifiers_at_once: int | None = None
+    queued_max: int | None = None
+    daily_microusd: int | None = None
 
 
 @dataclass(frozen=True)
 class Company:
     stage: Stage
     fleet: Address[FleetMessage]
+    board: Board
+    quotas: Quotas
+    hunters: Shift
+    verifiers: Shift
+
+    async def drain(self) -> None:
+        """Issue no more tickets, ever, and wait for those that are open to be settled."""
+        self.hunters.closed = self.verifiers.closed = True
+        await self.hunters.idle()
+        await self.verifiers.idle()
 
 
 def spawn(supervisor: Supervisor, world: World) -> Company:
-    keeping = Keeper(world.store, world.folders, process=world.process, storing=world.storing, rendering=world.offload)
-    keeper = supervisor.spawn("keeper", keeping, capacity=_MAILBOX, policy=_SHARED)
-    bank = supervisor.spawn("bank", Bank(keeper), capacity=_MAILBOX, policy=_SHARED)
-    broker = supervisor.spawn("broker", world.broker, capacity=_MAILBOX, policy=_SHARED)
-    gateway = supervisor.spawn("gateway", world.gateway, capacity=_MAILBOX, policy=_SHARED)
+    def actor(name: str, behaviour: Behaviour[M]) -> Address[M]:
+        return supervisor.spawn(name, behaviour, capacity=_MAILBOX, policy=_SHARED)
+
+    board = Board()
+    quotas = Quotas(
+        audits_at_once=world.audits_at_once,
+        large_audits_at_once=world.large_audits_at_once,
+        queued_max=world.queued_max,
+        daily_microusd=world.daily_microusd,
+    )
+    keeping = Keeper(
+        world.store,
+        world.folders,
+        board,
+        process=world.process,
+        storing=world.storing,
+        rendering=world.offload,
+        now=world.now,
+        quotas=quotas,
+        wait_for_room=world.wait_for_room,
+    )
+    keeper = actor("keeper", keeping)
+    bank = actor("bank", Bank(keeper))
+    broker = actor("broker", world.broker)
+    gateway = actor("gateway", world.gateway)
     staff = world.staff(gateway)
-
-    def pool(name: str, size: int) -> Address[Invoke]:
-        jobs = Pool[Invoke](Invoker(staff, bank, broker), size=size, waiting_max=4 * _MAILBOX, group=_run_of)
-        return supervisor.spawn(name, jobs, capacity=_MAILBOX, policy=_SHARED)
-
+    invoker = Invoker(staff, bank, broker)
+    hunters, verifiers = Shift(invoker, world.hunters_at_once), Shift(invoker, world.verifiers_at_once)
     stage = Stage(
         keeper=keeper,
         bank=bank,
         broker=broker,
         gateway=gateway,
-        verifiers=pool("verifiers", world.verifiers_at_once),
-        hunters=pool("hunters", world.hunters_at_once),
+        verifiers=actor("verifiers", verifiers),
+        hunters=actor("hunters", hunters),
         staff=staff,
         library=world.library,
         folders=world.folders,
         open_source=world.open_source,
         offload=world.offload,
     )
-    fleet = Fleet(stage, process=world.process, audits_at_once=world.audits_at_once)
-    return Company(stage, supervisor.spawn("fleet", fleet, capacity=_MAILBOX, policy=_SHARED))
-
-
-def _run_of(job: Invoke) -> str:
-    return job.case.run_id
+    fleet = Fleet(stage, board, process=world.process, quotas=quotas, now=world.now, wait_for_room=world.wait_for_room)
+    return Company(stage, actor("fleet", fleet), board, quotas, hunters, verifiers)

@@ -1,12 +1,14 @@
 """The files of the state folder. Its methods block, and only the keeper calls those that write."""
 
+import errno
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from vulnhunt.audit.messages import Unwritable
+from vulnhunt.audit.messages import Full, Unwritable
 from vulnhunt.method.run import Run
 from vulnhunt.method.survey import Manifest
 from vulnhunt.source.snapshot import read_manifest, remove_snapshot
@@ -19,7 +21,8 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Unwritable(f"Cannot write {error.filename or 'to the state folder'}: {error.strerror}.") from None
+        kind = Full if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unwritable
+        raise kind(f"Cannot write {error.filename or 'to the state folder'}: {error.strerror}.") from None
 
 
 class Folders:
@@ -39,19 +42,29 @@ class Folders:
     def discard_snapshot(self, run_id: str) -> None:
         remove_snapshot(self.snapshot(run_id))
 
-    def allot(self, repo_folder: str) -> Path:
-        """The repository's next run folder, new and empty, also when another process wants one too."""
+    def allot(self, repo_folder: str, run: Run) -> Path:
+        """The repository's next run folder, also when another process wants one too. It appears with its metadata."""
         parent = self.home / "runs" / repo_folder
-        with _writing():
-            parent.mkdir(parents=True, exist_ok=True)
-            taken = (name.removeprefix("run-") for name in os.listdir(parent))
-            for number in count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
-                try:
-                    (folder := parent / f"run-{number}").mkdir()
-                    break
-                except FileExistsError:
-                    continue
+        draft = parent / f".{run.metadata.run_id}"
+        try:
+            self.publish(draft, run)
+            with _writing():
+                taken = (name.removeprefix("run-") for name in os.listdir(parent))
+                for number in count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
+                    try:
+                        folder = draft.rename(parent / f"run-{number}")
+                        break
+                    except OSError as error:
+                        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                            raise
+        except Unwritable:
+            self.withdraw(draft)
+            raise
         return folder
+
+    def withdraw(self, folder: Path) -> None:
+        """Remove the folder of a run that was never accepted."""
+        shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, folder: Path, run: Run) -> None:
         """The metadata goes last, so that a folder which says that the run has ended is whole."""

@@ -1,17 +1,21 @@
 """The ledger keeper: the only writer of the database and of run folders.
 
 It takes all the letters that are waiting, applies the method's rules to each in memory, commits them as one
-transaction, and only then answers. If the commit fails, what it changed in memory is forgotten and read again.
+transaction, and only then answers. If the commit fails, what it changed in memory is forgotten and read again; in a
+daemon, a commit that meets a full disk is tried until there is room, and every audit waits with it.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import anyio
 from msgspec.structs import replace
 
 from actors import Crashed, Inbox, Letter, Refused
+from vulnhunt.audit.board import Board
 from vulnhunt.audit.folders import Folders
 from vulnhunt.audit.messages import (
     Accept,
@@ -19,17 +23,23 @@ from vulnhunt.audit.messages import (
     Applied,
     Apply,
     Decide,
+    Elsewhere,
     Find,
     Follow,
+    Full,
     KeeperMessage,
     News,
+    Prune,
     Publish,
     Read,
     ReadAdmission,
+    SetAside,
     Status,
+    UnknownRun,
     Unwritable,
 )
-from vulnhunt.audit.offloading import Offload, now
+from vulnhunt.audit.offloading import Offload
+from vulnhunt.audit.quotas import Quotas
 from vulnhunt.audit.store import Batch, Store
 from vulnhunt.method import events, results, transitions
 from vulnhunt.method.budget import Stop
@@ -37,6 +47,8 @@ from vulnhunt.method.run import Run, Triage
 from vulnhunt.method.state import Audit, View
 
 _BATCH_MAX = 256
+_RUNS_MAX = 1_000_000
+_ROOM_PAUSE_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +61,6 @@ class _Open:
     audit: Audit
     status: Status
     last_seq: int
-    followers: dict[Letter[Any], None] = field(default_factory=dict)
 
 
 @dataclass
@@ -61,22 +72,42 @@ class _Pending:
     transcripts: dict[Path, bytes] = field(default_factory=dict)
     answers: list[tuple[Letter[Any], object]] = field(default_factory=list)
     news: dict[str, list[News]] = field(default_factory=dict)
+    loaded: list[str] = field(default_factory=list)
 
 
 class Keeper:
     """`process` marks the runs that this process conducts. `storing` needs one thread, and `rendering` others."""
 
-    def __init__(self, store: Store, folders: Folders, *, process: str, storing: Offload, rendering: Offload) -> None:
+    def __init__(
+        self,
+        store: Store,
+        folders: Folders,
+        board: Board,
+        *,
+        process: str,
+        storing: Offload,
+        rendering: Offload,
+        now: Callable[[], str],
+        quotas: Quotas,
+        wait_for_room: bool,
+    ) -> None:
         self._store = store
         self._folders = folders
+        self._board = board
         self._process = process
         self._storing = storing
         self._rendering = rendering
+        self._now = now
+        self._quotas = quotas
+        self._wait_for_room = wait_for_room
         self._open: dict[str, _Open] = {}
+        self._followers: dict[str, list[Letter[Any]]] = {}
         self._pending = _Pending()
 
     async def __call__(self, inbox: Inbox[KeeperMessage]) -> None:
-        self._open, self._pending = {}, _Pending()
+        self._open, self._followers, self._pending = {}, {}, _Pending()
+        unfinished = Find(process=self._process, run_status="in_progress", limit=_RUNS_MAX)
+        self._board.reset(reversed(await self._storing(self._store.find, unfinished)))
         async for first in inbox:
             for letter in (first, *inbox.drain(_BATCH_MAX)):
                 try:
@@ -96,18 +127,25 @@ class Keeper:
                 self._pending.answers.append((letter, answer))
             case Read():
                 self._pending.answers.append((letter, (await self._load(message.run_id)).audit.view()))
-            case ReadAdmission():
-                letter.answer((await self._load(message.run_id)).admission)
+            case ReadAdmission(run_id=run_id):
+                # A run that only waits for its turn is not kept in memory.
+                known = self._open.get(run_id)
+                letter.answer(known.admission if known else await self._storing(self._store.admission, run_id))
             case Accept():
-                letter.answer(await self._storing(self._accept, message.admission))
+                letter.answer(await self._accept(message.admission))
+            case SetAside():
+                await self._commit()
+                letter.answer(await self._set_aside())
             case Find():
-                letter.answer(await self._storing(self._store.find, message))
+                letter.answer(await self._find(message))
+            case Prune():
+                await self._storing(self._store.prune, message.before)
+                letter.answer()
             case Decide():
                 await self._storing(self._store.decide, message.repo_folder, message.fingerprint, message.decision)
                 letter.answer()
             case Follow():
-                await self._commit()
-                await self._follow(letter, await self._load(message.run_id), message.after)
+                await self._follow(letter, message.run_id, message.after)
             case Publish():
                 await self._commit()
                 run = await self._load(message.run_id)
@@ -120,13 +158,29 @@ class Keeper:
             audit = Audit(stored.admission.spec)
             audit.apply(stored.rows)
             self._open[run_id] = _Open(stored.admission, audit, stored.status, stored.last_seq)
+            self._pending.loaded.append(run_id)
         return self._open[run_id]
 
-    def _accept(self, admission: Admission) -> Status:
-        if admission.idempotency_key is not None and (earlier := self._store.accepted_before(admission)):
+    async def _find(self, wanted: Find) -> tuple[Status, ...]:
+        if wanted.run_id and wanted == Find(run_id=wanted.run_id) and (status := self._board.get(wanted.run_id)):
+            return (status,)
+        return await self._storing(self._store.find, wanted)
+
+    async def _accept(self, admission: Admission) -> Status:
+        status = await self._storing(self._store_new, admission, len(self._board.live), self._now()[:10])
+        if status.run_id == admission.run_id:
+            self._board.post(status)
+        return status
+
+    def _store_new(self, admission: Admission, unfinished: int, day: str) -> Status:
+        for stored in self._store.find(Find(run_id=admission.run_id)):
+            return stored
+        if earlier := self._store.accepted_before(admission.user, admission.idempotency_key, admission.order_digest):
             return earlier
+        self._quotas.check_cap(admission.cap_microusd)
+        self._quotas.check_queue(unfinished, 1)
         metadata = admission.metadata
-        folder = self._folders.allot(admission.repo_folder)
+        folder = self._folders.allot(admission.repo_folder, Run(metadata=metadata))
         status = Status(
             run_id=metadata.run_id,
             repo=metadata.repo,
@@ -134,18 +188,33 @@ class Keeper:
             user=admission.user,
             output_dir=str(folder),
             started_at=metadata.started_at,
+            model=metadata.model,
+            verifier_model=metadata.verifier_model,
             budget=metadata.budget,
+            max_cost_usd=metadata.max_cost_usd,
         )
-        self._folders.publish(folder, Run(metadata=metadata))
-        self._store.accept(admission, status, self._process)
-        return status
+        try:
+            return self._store.accept(admission, status, self._process, day, self._quotas.daily_microusd)
+        except Unwritable:
+            self._folders.withdraw(folder)
+            raise
+
+    async def _set_aside(self) -> frozenset[str]:
+        ceiling = self._quotas.daily_microusd
+        for status in await self._storing(self._store.set_aside, self._process, self._now()[:10], ceiling):
+            self._board.post(status)
+            if status.run_id in self._open:
+                self._open[status.run_id].status = status
+        return frozenset(run_id for run_id, status in self._board.live.items() if status.held)
 
     def _apply(self, run: _Open, event: events.Event) -> Applied:
+        if run.status.held and isinstance(event, events.Started):
+            raise events.Illegal("the daily money ceiling holds the run back")
         change = transitions.step(run.audit, event)
         run_id, pending = run.admission.run_id, self._pending
         if change.progress or change.works or change.candidates or change.tickets:
             phase = (change.progress or run.audit.progress).phase
-            news = [News(run.last_seq + index, now(), phase, text) for index, text in enumerate(change.news, 1)]
+            news = [News(run.last_seq + index, self._now(), phase, text) for index, text in enumerate(change.news, 1)]
             pending.batch.add(run_id, change, news)
             run.audit.apply(change)
             run.last_seq += len(news)
@@ -162,23 +231,41 @@ class Keeper:
         pending, self._pending = self._pending, _Pending()
         try:
             if pending.batch.statuses:
-                await self._storing(self._write, pending)
+                await self._persist(pending)
         except Unwritable as error:
             for letter, _ in pending.answers:
                 letter.fail(error)
             for run_id in pending.batch.statuses:
-                for letter in self._open.pop(run_id).followers:
-                    letter.fail(error)
+                del self._open[run_id]
             return
+        for run_id, status in pending.batch.statuses.items():
+            if run_id in self._board.live:
+                self._board.post(status)
         for letter, answer in pending.answers:
             letter.answer(answer)
         for run_id, news in pending.news.items():
-            if news:
-                followers, self._open[run_id].followers = self._open[run_id].followers, {}
-                for letter in followers:
-                    letter.answer(tuple(news))
-        if any(run.status.phase == "ended" for run in self._open.values()):
-            self._open = {run_id: run for run_id, run in self._open.items() if run.status.phase != "ended"}
+            for letter in self._followers.pop(run_id, ()) if news else ():
+                letter.answer(tuple(news))
+        for run_id in {*pending.batch.statuses, *pending.loaded}:
+            if self._open[run_id].status.phase == "ended":
+                del self._open[run_id]
+
+    async def _persist(self, pending: _Pending) -> None:
+        while True:
+            pending.batch.day = self._now()[:10]
+            try:
+                await self._storing(self._write, pending)
+                break
+            except Full as error:
+                if not self._board.full:
+                    log.error("%s", error)
+                self._board.full = str(error)
+                if not self._wait_for_room:
+                    raise
+            await anyio.sleep(_ROOM_PAUSE_S)
+        if self._board.full:
+            log.warning("the state folder can be written again")
+            self._board.full = ""
 
     def _write(self, pending: _Pending) -> None:
         # Files first: a row may never name an artifact that is not there.
@@ -186,14 +273,18 @@ class Keeper:
         self._folders.write(pending.transcripts, durable=False)
         self._store.commit(pending.batch)
 
-    async def _follow(self, letter: Letter[Any], run: _Open, after: int) -> None:
-        if after < run.last_seq or run.status.phase == "ended":
-            letter.answer(await self._storing(self._store.news, run.admission.run_id, after))
+    async def _follow(self, letter: Letter[Any], run_id: str, after: int) -> None:
+        if not (found := await self._find(Find(run_id=run_id))):
+            raise UnknownRun(f"There is no run {run_id!r}.")
+        if (news := await self._storing(self._store.news, run_id, after)) or found[0].phase == "ended":
+            letter.answer(news)
+        elif run_id not in self._board.live:
+            letter.fail(Elsewhere(f"Another process conducts run {run_id}."))
         else:
-            for gone in [each for each in run.followers if each.abandoned]:
+            waiting = self._followers.get(run_id, [])
+            for gone in (each for each in waiting if each.abandoned):
                 gone.answer(())
-                del run.followers[gone]
-            run.followers[letter] = None
+            self._followers[run_id] = [*(each for each in waiting if not each.abandoned), letter]
 
     async def _publish(self, run: _Open, view: View, decisions: dict[str, Triage]) -> Stop | None:
         if view.progress.phase != "reporting":
@@ -232,6 +323,7 @@ def _status(before: Status, audit: Audit) -> Status:
         before,
         phase=progress.phase,
         wave=progress.wave,
+        held=before.held and not ended,
         ended_at=progress.ended_at if ended else None,
         run_status="in_progress" if not ended else "incomplete" if progress.ending else "complete",
         incomplete_reason=progress.ending.reason if ended and progress.ending else None,

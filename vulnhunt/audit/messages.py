@@ -12,12 +12,33 @@ from vulnhunt.method.run import Metadata, Reason, RunStatus, Triage
 from vulnhunt.method.state import Phase, Spec, View
 from vulnhunt.models.interface import Model
 
-# How long any actor waits for the keeper or the bank. Both answer in milliseconds unless the disk has stalled.
-PATIENCE_S = 600.0
+# How long any actor waits for the keeper or the bank. Both answer in milliseconds, except that a daemon's keeper waits
+# out a full disk, which nobody may notice for days. Never wait this long in a shielded scope.
+PATIENCE_S = 14 * 24 * 3600.0
 
 
 class Unwritable(Refused):
-    """The state folder cannot be written, most likely because its disk is full. Nothing was changed."""
+    """The state folder cannot be written. Nothing was changed."""
+
+
+class Full(Unwritable):
+    """The fault is the disk's or the database's and no one run's, so the same write may work later."""
+
+
+class QueueFull(Refused):
+    pass
+
+
+class Unaffordable(Refused):
+    """The audit could never be admitted under the daily money ceiling."""
+
+
+class KeyReused(Refused):
+    """The idempotency key belongs to another order."""
+
+
+class Elsewhere(Refused):
+    """There is no news yet, and this keeper will not hear of any. Ask again later."""
 
 
 class UnknownRun(Refused):
@@ -35,10 +56,17 @@ class Admission(Struct, frozen=True, kw_only=True):
     verifier_model: Model | None = None
     history: History = History()
     idempotency_key: str | None = None
+    order_digest: str = ""
+    lines: int = 0  # of the snapshot
 
     @property
     def run_id(self) -> str:
         return self.metadata.run_id
+
+    @property
+    def cap_microusd(self) -> int | None:
+        """The most that it can cost, if there is a most."""
+        return self.spec.max_cost_microusd if self.model or self.verifier_model else 0
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -53,7 +81,12 @@ class Status(Struct, frozen=True, kw_only=True):
     incomplete_reason: Reason | None = None
     phase: Phase = "accepted"
     wave: int = 0
+    held: bool = False  # back, by the daily money ceiling
+    waiting: str = ""  # why it is not moving now; never stored
+    model: str = "builtin"
+    verifier_model: str = "builtin"
     budget: int | None = None
+    max_cost_usd: float | None = None
     agents_spent: int = 0
     agents_running: int = 0
     tokens: int = 0
@@ -82,9 +115,22 @@ class Applied(Struct, frozen=True):
 
 
 class Accept(Request[Status], frozen=True):
-    """Store a new audit. With an idempotency key that its user has used before, the answer is that earlier run."""
+    """Store a new audit. With an idempotency key that its user has used before, the answer is that earlier run.
+
+    Fails with `QueueFull`, `Unaffordable`, `KeyReused` or `Unwritable`. Asking twice does no harm.
+    """
 
     admission: Admission
+
+
+class SetAside(Request[frozenset[str]], frozen=True):
+    """Admit, oldest first, the held runs whose caps now fit under the daily ceiling. The answer is those still held."""
+
+
+class Prune(Request[None], frozen=True):
+    """Forget all but the status of runs that ended before this time."""
+
+    before: str
 
 
 class Apply(Request[Applied], frozen=True):
@@ -133,4 +179,4 @@ class Decide(Request[None], frozen=True):
     decision: Triage
 
 
-KeeperMessage: TypeAlias = Accept | Apply | Read | ReadAdmission | Publish | Find | Follow | Decide
+KeeperMessage: TypeAlias = Accept | SetAside | Apply | Read | ReadAdmission | Publish | Find | Follow | Decide | Prune

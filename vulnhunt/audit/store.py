@@ -1,14 +1,16 @@
-"""The database. Its methods block, and only the keeper calls them, one at a time."""
+"""The database. Its methods block, and are called one at a time. Only the keeper calls those that write."""
 
+import math
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 from msgspec.json import decode, encode
+from msgspec.structs import replace
 
-from vulnhunt.audit.messages import Admission, Find, News, Status, UnknownRun, Unwritable
+from vulnhunt.audit.messages import Admission, Find, Full, KeyReused, News, Status, UnknownRun
 from vulnhunt.errors import InputError
 from vulnhunt.method.run import Triage
 from vulnhunt.method.state import Candidate, Change, Progress, Ticket, Work
@@ -18,8 +20,11 @@ MIGRATIONS = (
     """
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, user TEXT NOT NULL, repo_folder TEXT NOT NULL,
-        process TEXT NOT NULL, idempotency_key TEXT, run_status TEXT NOT NULL, status BLOB NOT NULL,
+        process TEXT NOT NULL, idempotency_key TEXT, order_digest TEXT NOT NULL, run_status TEXT NOT NULL,
+        ended_at TEXT, cap INTEGER NOT NULL, cost INTEGER NOT NULL, held INTEGER NOT NULL, status BLOB NOT NULL,
         UNIQUE (user, idempotency_key));
+    CREATE INDEX runs_of_user ON runs (user);
+    CREATE TABLE spending (day TEXT PRIMARY KEY, microusd INTEGER NOT NULL);
     CREATE INDEX runs_of_repository ON runs (repo_folder);
     CREATE INDEX runs_by_status ON runs (run_status);
     CREATE TABLE state (
@@ -31,6 +36,14 @@ MIGRATIONS = (
 )
 _NEWS_MAX = 500
 _PUT = "INSERT INTO state VALUES (?, ?, ?, ?) ON CONFLICT (run_id, kind, key) DO UPDATE SET value = excluded.value"
+# What a run has cost since its last commit goes to the day of this one.
+_SPEND = """
+    INSERT INTO spending SELECT :day, :cost - cost FROM runs WHERE run_id = :run_id AND cost != :cost
+    ON CONFLICT (day) DO UPDATE SET microusd = microusd + excluded.microusd"""
+_UPDATE = """
+    UPDATE runs SET run_status = :run_status, ended_at = :ended_at, cost = :cost, status = :status
+    WHERE run_id = :run_id"""
+_RUNNING = "run_status = 'in_progress'"
 
 
 class Stored(Struct, frozen=True):
@@ -40,6 +53,13 @@ class Stored(Struct, frozen=True):
     last_seq: int
 
 
+class Money(Struct, frozen=True):
+    """What counts against one day's ceiling, in millionths of a dollar."""
+
+    spent: int
+    set_aside: int  # what admitted runs may still spend
+
+
 @dataclass
 class Batch:
     """What one transaction writes."""
@@ -47,6 +67,7 @@ class Batch:
     rows: list[tuple[str, str, str, bytes]] = field(default_factory=list)
     news: list[tuple[str, int, bytes]] = field(default_factory=list)
     statuses: dict[str, Status] = field(default_factory=dict)
+    day: str = ""
 
     def add(self, run_id: str, change: Change, news: Sequence[News]) -> None:
         """Adds all or, if something cannot be encoded, nothing."""
@@ -66,13 +87,14 @@ class Store:
         try:
             self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
             self._prepare()
-        except (sqlite3.Error, Unwritable) as error:
+        except (sqlite3.Error, Full) as error:
             raise InputError(f"Cannot open the database {path}: {error}") from None
 
     def _prepare(self) -> None:
         self._db.execute("PRAGMA synchronous = FULL")
-        with self._transaction():
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        # Only a migration needs the right to write, which a reader should not have to wait for.
+        with nullcontext() if self._version() == len(MIGRATIONS) else self._transaction():
+            version = self._version()
             if version > len(MIGRATIONS):
                 raise InputError(f"The database {self._path} is of format {version}, and needs a newer vulnhunt.")
             for script in MIGRATIONS[version:]:
@@ -91,6 +113,9 @@ class Store:
                 with self._transaction():
                     pass
 
+    def _version(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
     def close(self) -> None:
         self._db.close()
 
@@ -101,36 +126,105 @@ class Store:
             with self._db:
                 yield
         except sqlite3.OperationalError as error:
-            raise Unwritable(f"Cannot write to {self._path}: {error}.") from None
+            raise Full(f"Cannot write to {self._path}: {error}.") from None
 
-    def accepted_before(self, admission: Admission) -> Status | None:
-        query = "SELECT status FROM runs WHERE user = ? AND idempotency_key = ?"
-        row = self._db.execute(query, (admission.user, admission.idempotency_key)).fetchone()
-        return decode(row[0], type=Status) if row else None
+    def accepted_before(self, user: str, idempotency_key: str | None, order_digest: str) -> Status | None:
+        query = "SELECT status, order_digest FROM runs WHERE user = ? AND idempotency_key = ?"
+        if (row := self._db.execute(query, (user, idempotency_key)).fetchone()) is None:
+            return None
+        status = decode(row[0], type=Status)
+        if row[1] != order_digest:
+            raise KeyReused(f"That idempotency key was used for another order, run {status.run_id}. Choose a new one.")
+        return status
 
-    def accept(self, admission: Admission, status: Status, process: str) -> None:
-        run = (admission.run_id, admission.user, admission.repo_folder, process, admission.idempotency_key)
+    def accept(self, admission: Admission, status: Status, process: str, day: str, ceiling: int | None) -> Status:
+        """The run is held if its cap does not fit under the day's `ceiling`, or if others are held before it."""
+        cap, run_id = admission.cap_microusd or 0, admission.run_id
+        news = [
+            News(seq, status.started_at, "accepted", text) for seq, text in enumerate(admission.metadata.notices, 1)
+        ]
         with self._transaction():
-            self._db.execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, 'in_progress', ?)", (*run, encode(status)))
-            self._db.execute(_PUT, (admission.run_id, "admission", "", encode(admission)))
+            if cap and ceiling is not None:
+                status = replace(status, held=bool(self._held(process, 1)) or cap > self._room(day, ceiling))
+            run = (run_id, admission.user, admission.repo_folder, process, admission.idempotency_key)
+            self._db.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, 'in_progress', NULL, ?, 0, ?, ?)",
+                (*run, admission.order_digest, cap, status.held, encode(status)),
+            )
+            self._db.execute(_PUT, (run_id, "admission", "", encode(admission)))
+            self._db.executemany("INSERT INTO news VALUES (?, ?, ?)", [(run_id, n.seq, encode(n)) for n in news])
+        return status
+
+    def set_aside(self, process: str, day: str, ceiling: int | None) -> list[Status]:
+        """The runs that are no longer held. None overtakes another, so a large cap gets its turn."""
+        admitted = []
+        with self._transaction():
+            room = math.inf if ceiling is None else self._room(day, ceiling)
+            for cap, stored in self._held(process):
+                if (room := room - cap) < 0:
+                    break
+                admitted.append(replace(decode(stored, type=Status), held=False))
+            rows = [(encode(each), each.run_id) for each in admitted]
+            self._db.executemany("UPDATE runs SET held = 0, status = ? WHERE run_id = ?", rows)
+        return admitted
+
+    def _held(self, process: str, limit: int = -1) -> list[tuple[int, bytes]]:
+        query = f"SELECT cap, status FROM runs WHERE {_RUNNING} AND held AND process = ? ORDER BY number LIMIT ?"
+        return self._db.execute(query, (process, limit)).fetchall()
+
+    def _room(self, day: str, ceiling: int) -> int:
+        money = self.money(day)
+        return ceiling - money.spent - money.set_aside
+
+    def money(self, day: str) -> Money:
+        query = f"""SELECT
+            (SELECT total(microusd) FROM spending WHERE day = ?),
+            (SELECT total(max(cap - cost, 0)) FROM runs WHERE {_RUNNING} AND NOT held)"""
+        return Money(*map(int, self._db.execute(query, (day,)).fetchone()))
 
     def commit(self, batch: Batch) -> None:
-        statuses = [(each.run_status, encode(each), run_id) for run_id, each in batch.statuses.items()]
+        statuses = [
+            {
+                "run_id": run_id,
+                "run_status": each.run_status,
+                "ended_at": each.ended_at,
+                "cost": round(each.cost_usd * 1e6),
+                "status": encode(each),
+                "day": batch.day,
+            }
+            for run_id, each in batch.statuses.items()
+        ]
         ended = [(run_id,) for run_id, each in batch.statuses.items() if each.phase == "ended"]
         with self._transaction():
             self._db.executemany(_PUT, batch.rows)
             self._db.executemany("INSERT INTO news VALUES (?, ?, ?)", batch.news)
-            self._db.executemany("UPDATE runs SET run_status = ?, status = ? WHERE run_id = ?", statuses)
+            self._db.executemany(_SPEND, statuses)
+            self._db.executemany(_UPDATE, statuses)
             # From here on the run's folder holds its ledger and findings.
             self._db.executemany("DELETE FROM state WHERE run_id = ? AND kind IN ('work', 'candidate')", ended)
+
+    def prune(self, before: str) -> None:
+        with self._transaction():
+            for table in ("state", "news"):
+                query = f"DELETE FROM {table} WHERE run_id IN (SELECT run_id FROM runs WHERE ended_at < ?)"
+                self._db.execute(query, (before,))
+
+    def unfinished(self) -> dict[str, str]:
+        """The process of each run in progress."""
+        return dict(self._db.execute(f"SELECT run_id, process FROM runs WHERE {_RUNNING}"))
+
+    def admission(self, run_id: str) -> Admission:
+        query = "SELECT value FROM state WHERE run_id = ? AND kind = 'admission'"
+        if (row := self._db.execute(query, (run_id,)).fetchone()) is None:
+            raise UnknownRun(f"There is no run {run_id!r}.")
+        return decode(row[0], type=Admission)
 
     def load(self, run_id: str) -> Stored:
         def values(kind: str) -> list[bytes]:
             query = "SELECT value FROM state WHERE run_id = ? AND kind = ? ORDER BY rowid"
             return [value for (value,) in self._db.execute(query, (run_id, kind))]
 
-        if not (found := self.find(Find(run_id=run_id))):
-            raise UnknownRun(f"There is no run {run_id!r}.")
+        admission, (status,) = self.admission(run_id), self.find(Find(run_id=run_id))
         rows = Change(
             progress=next((decode(each, type=Progress) for each in values("progress")), None),
             works=tuple(decode(each, type=Work) for each in values("work")),
@@ -138,7 +232,7 @@ class Store:
             tickets=tuple(decode(each, type=Ticket) for each in values("ticket")),
         )
         (last_seq,) = self._db.execute("SELECT coalesce(max(seq), 0) FROM news WHERE run_id = ?", (run_id,)).fetchone()
-        return Stored(decode(values("admission")[0], type=Admission), found[0], rows, last_seq)
+        return Stored(admission, status, rows, last_seq)
 
     def find(self, wanted: Find) -> tuple[Status, ...]:
         tests = {

@@ -1,33 +1,38 @@
 """`vulnhunt audit`."""
 
 import os
-import shutil
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import anyio
 import typer
 from msgspec.structs import replace
 
-from vulnhunt.audit.messages import Admission, Status
 from vulnhunt.cli import flags
+from vulnhunt.cli.attending import Attendance
+from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
 from vulnhunt.cli.outcome import Threshold, exit_code, failing
-from vulnhunt.cli.progress import Progress, showing_progress
-from vulnhunt.cli.summary import print_summary
+from vulnhunt.cli.progress import showing_progress
+from vulnhunt.cli.results import Out, check_out, print_results
+from vulnhunt.cli.targets import read_targets
 from vulnhunt.errors import InputError
-from vulnhunt.reports.reading import read_run
-from vulnhunt.service import config
-from vulnhunt.service.intake import refuse_inside
+from vulnhunt.method.formats.terms import visible
+from vulnhunt.service import places
+from vulnhunt.service.desk import fetch, open_desk
 from vulnhunt.service.orders import Order
-from vulnhunt.service.runtime import Runtime, open_runtime, own_user
+from vulnhunt.service.protocol import Unreachable
+from vulnhunt.source.urls import is_git_url
+
+_HOW = "How it runs"
 
 
 def command(
     context: typer.Context,
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="Folders or git URLs.")],
+    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET...", help="Folders or git URLs.")] = None,
+    targets_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="More targets, one on each line; - is standard input.")
+    ] = None,
     profile: flags.Profile = None,
     budget: flags.Budget = None,
     max_cost: flags.MaxCost = None,
@@ -44,106 +49,100 @@ def command(
     model_url: flags.ModelUrl = None,
     toolchain: flags.Toolchain = None,
     no_sandbox: flags.NoSandbox = False,
-    out_dir: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="A new or empty run folder.")] = None,
+    out_dir: Out = None,
     fail_on: Annotated[
         Threshold | None, typer.Option(help="Exit 1 on a confirmed finding this severe; `lead` on any finding or lead.")
     ] = None,
-    local: Annotated[bool, typer.Option("--local", help="Run in this process, even if a daemon answers.")] = False,
+    local: Annotated[
+        bool, typer.Option("--local", help="In this process, even if a daemon answers.", rich_help_panel=_HOW)
+    ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Hand over to the daemon and print the run ids.", rich_help_panel=_HOW)
+    ] = False,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Start the others if a target is refused.", rich_help_panel=_HOW)
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Audit repositories, and write a run folder for each."""
-    orders = [
-        flags.order_of(each, {**context.params, "needs_sandbox": fail_on not in (None, "lead")}) for each in targets
-    ]
+    """Audit repositories, and write a run folder for each. The daemon does the work if one answers."""
+    named = [(each, "") for each in targets or ()] + (read_targets(targets_file) if targets_file else [])
+    given = {**context.params, "needs_sandbox": fail_on not in (None, "lead")}
+    orders = _orders(named, given, keep_going)
     if len(orders) > 1 and (out_dir or repo_id):
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")
-    statuses = anyio.run(_audit, orders, model_url, out_dir)
-    runs = [read_run(Path(status.output_dir)) for status in statuses]
+    if detach:
+        waits = {"--local": local, "--model-url": model_url, "--out": out_dir, "--fail-on": fail_on}
+        if clash := next((flag for flag, value in waits.items() if value), None):
+            raise InputError(f"--detach hands the audit to the daemon and does not wait, so it cannot go with {clash}.")
+        raise typer.Exit(call(_detach, orders, keep_going, json))
+    raise typer.Exit(call(_audit, orders, local, model_url, keep_going, out_dir, fail_on, json))
+
+
+def _orders(named: Sequence[tuple[str, str]], given: dict[str, object], keep_going: bool) -> list[Order]:
+    """A target that is named twice is audited once."""
+    if not named:
+        raise InputError("Name a folder or git URL to audit, or a list of them with --targets-file.")
+    for target, where in named:
+        if where and not keep_going and not is_git_url(target) and not os.path.isdir(target):
+            raise InputError(f"{where}: {target!r} is not a folder that you can read, nor a git URL.")
+    return list(dict.fromkeys(flags.order_of(target, given) for target, _ in named))
+
+
+async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit:
+    if (socket := places.daemon_socket()) is None:
+        tried = " or ".join(map(str, places.sockets()))
+        raise Unreachable(f"--detach needs the daemon, and none answers on {tried}. Start `vulnhunt serve`.")
+    from vulnhunt.service.client import Client
+
+    async with Client(socket) as client:
+        with showing_progress(many=len(orders) > 1) as progress:
+            attendance = Attendance(client, progress)
+            await attendance.submit(orders, keep_going)
+    if json:
+        print_json(attendance.statuses)
+    for status in attendance.statuses if not json else ():
+        out.print(f"{status.run_id}  {visible(status.target)}" if out.is_terminal else status.run_id)
+    return Exit.INCOMPLETE if attendance.refused else Exit.OK
+
+
+async def _audit(
+    orders: Sequence[Order],
+    local: bool,
+    model_url: str | None,
+    keep_going: bool,
+    out_dir: Path | None,
+    fail_on: Threshold | None,
+    json: bool,
+) -> Exit:
+    if out_dir is not None:
+        await check_out(orders[0].target, out_dir)
+    async with open_desk(local=local, model_url=model_url) as desk:
+        with showing_progress(many=len(orders) > 1) as progress:
+            attendance = Attendance(desk, progress)
+            async with attendance.cancelling_on_signal():
+                await attendance.submit(orders, keep_going)
+                if out_dir is not None and attendance.statuses:
+                    await fetch(desk, attendance.statuses[0].run_id, out_dir)
+                await attendance.wait()
+        if not (statuses := attendance.statuses):
+            err.print("Interrupted. Nothing was started.")
+            return Exit.USAGE
+        if out_dir is not None:
+            await fetch(desk, statuses[0].run_id, out_dir)
+            statuses = [replace(statuses[0], output_dir=str(out_dir.absolute()))]
+        # One at a time, since hundreds of runs would not fit in memory together.
+        codes, failures = {Exit.INCOMPLETE} if attendance.refused else set(), 0
+        for status in statuses:
+            run = await print_results(desk, status, err if json else out)
+            codes.add(exit_code([run], fail_on))
+            failures += len(failing(run, fail_on))
     if json:
         print_json(statuses)
-    for status, run in zip(statuses, runs, strict=True):
-        print_summary(run, Path(status.output_dir), err if json else out)
-    code = exit_code(runs, fail_on)
-    if code == Exit.FOUND:
-        err.print(f"\n--fail-on {fail_on} is met by {sum(len(failing(run, fail_on)) for run in runs)} of the results.")
+    code = next((each for each in (Exit.INCOMPLETE, Exit.FOUND, Exit.SANDBOX) if each in codes), Exit.OK)
+    if attendance.refused:
+        print_error(f"{attendance.refused} of the {len(orders)} targets were not audited.")
+    elif code == Exit.FOUND:
+        err.print(f"\n--fail-on {fail_on} is met by {failures} of the results.")
     elif code == Exit.SANDBOX:
         print_error(f"The sandbox did not work throughout, so --fail-on {fail_on} cannot be judged.")
-    raise typer.Exit(code)
-
-
-async def _audit(orders: Sequence[Order], model_url: str | None, out_dir: Path | None) -> list[Status]:
-    if out_dir is not None:
-        await _check_out(orders[0].target, out_dir)
-    async with open_runtime(config.load(), model_url=model_url) as runtime:
-        with showing_progress(many=len(orders) > 1) as progress:
-            admissions = await _prepare(runtime, orders)
-            with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-                statuses = [await runtime.accept(admission) for admission in admissions]
-                for admission, status in zip(admissions, statuses, strict=True):
-                    for notice in admission.metadata.notices:
-                        progress.say(status, notice)
-                if out_dir is not None:
-                    _copy(Path(statuses[0].output_dir), out_dir)
-
-                async def cancel_on_signal() -> None:
-                    async for _ in signals:
-                        progress.say(None, "Cancelling. The report will say what was done.")
-                        for status in statuses:
-                            await runtime.cancel(status.run_id)
-
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(cancel_on_signal)
-                    await _wait(runtime, statuses, progress)
-                    tasks.cancel_scope.cancel()
-    if out_dir is not None:
-        _copy(Path(statuses[0].output_dir), out_dir)
-        return [replace(statuses[0], output_dir=str(out_dir.absolute()))]
-    return statuses
-
-
-async def _prepare(runtime: Runtime, orders: Sequence[Order]) -> list[Admission]:
-    """All or none, so that bad input starts nothing."""
-    admissions: list[Admission] = []
-    try:
-        for order in orders:
-            admissions.append(await runtime.prepare(order, own_user()))
-    except BaseException:
-        for admission in admissions:
-            await runtime.discard(admission)
-        raise
-    return admissions
-
-
-async def _wait(runtime: Runtime, statuses: list[Status], progress: Progress) -> None:
-    async def follow(index: int) -> None:
-        async for news in runtime.follow(statuses[index].run_id):
-            progress.say(statuses[index], news.text)
-        statuses[index] = await runtime.status(statuses[index].run_id)
-
-    async def refresh() -> None:
-        while err.is_terminal:
-            progress.show([await runtime.status(each.run_id) for each in statuses])
-            await anyio.sleep(0.25 + len(statuses) / 100)
-
-    async with anyio.create_task_group() as display:
-        display.start_soon(refresh)
-        async with anyio.create_task_group() as followers:
-            for index in range(len(statuses)):
-                followers.start_soon(follow, index)
-        display.cancel_scope.cancel()
-
-
-async def _check_out(target: str, folder: Path) -> None:
-    await refuse_inside(target, folder, "--out")
-    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK | os.R_OK):
-        raise InputError(f"Cannot write --out {folder}: {existing} is not a folder that you may write to.")
-    if existing == folder.absolute() and any(existing.iterdir()):
-        raise InputError(f"--out {folder} is not empty. Name a new or empty folder.")
-
-
-def _copy(folder: Path, out_dir: Path) -> None:
-    try:
-        shutil.copytree(folder, out_dir, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*.part"))
-    except OSError as error:
-        raise InputError(f"Cannot write --out {out_dir}: {error}. The run's files are in {folder}.") from None
+    return code

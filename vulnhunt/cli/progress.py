@@ -27,7 +27,9 @@ class Progress:
     def show(self, statuses: Sequence[Status]) -> None:
         running = [each for each in statuses if each.run_status == "in_progress"]
         head = (
-            f"{len(running)} of {len(statuses)} audits running" if self._many else statuses[0].phase.replace("_", " ")
+            f"{len(running)} of {len(statuses)} audits to go"
+            if self._many
+            else visible(statuses[0].waiting or statuses[0].phase.replace("_", " "))
         )
 
         def total(field: str) -> float:

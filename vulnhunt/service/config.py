@@ -22,12 +22,46 @@ BYTES_MAX = 4 << 20
 
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=1_000_000)]
 Dollars: TypeAlias = Annotated[float, Meta(gt=0, le=1_000_000)]
+Days: TypeAlias = Annotated[float, Meta(ge=0, le=36_500)]
+Word: TypeAlias = Annotated[str, Meta(min_length=1, max_length=500)]
+Id: TypeAlias = Annotated[int, Meta(ge=0)]
+People: TypeAlias = tuple[Word | Id, ...]  # "name", uid, "@group" or "@gid"
 
 
 class TargetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A `[targets."IDENTITY"]` table."""
 
     facts: Annotated[dict[str, Annotated[str, Meta(min_length=1, max_length=1000)]], Meta(max_length=50)] = {}
+    shared_by: People = ()  # who have its earlier runs and triage decisions in common
+
+
+class Access(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Who may use the daemon, and for what. Its own user always may, and is an operator."""
+
+    users: People = ()
+    operators: People = ()
+    roots: tuple[Path, ...] | None = None  # by default, whatever the client can read
+    git_hosts: tuple[Word, ...] | None = None  # by default, any for the daemon's own user and none for others
+    toolchains: tuple[Word, ...] = ()  # besides the default; operators may name any
+    socket_group: Word | Id | None = None
+
+
+class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    audits_at_once: Count | None = None
+    large_audits_at_once: Count = 8
+    agents_at_once: Count | None = None
+    queued_max: Count = 5000
+    daily_cost: Dollars | None = None
+    free_bytes_min: Annotated[int, Meta(ge=0)] = 256 << 20
+    drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 60.0
+    request_s: Annotated[float, Meta(gt=0, le=3600)] = 10.0
+
+
+class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Counted from a run's ending. Run folders are never removed."""
+
+    snapshot_days: Days = 7
+    transcript_days: Days = 30
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -43,6 +77,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     targets: dict[str, TargetSettings] = {}
     agents: AgentLimits = AgentLimits()
     sandbox: Settings = Settings()
+    access: Access = Access()
+    fleet: FleetSettings = FleetSettings()
+    retention: Retention = Retention()
 
 
 def path() -> Path | None:

@@ -10,7 +10,6 @@ from vulnhunt import __version__
 from vulnhunt.audit.case import masker_of
 from vulnhunt.audit.messages import Admission
 from vulnhunt.audit.offloading import now
-from vulnhunt.errors import InputError
 from vulnhunt.method.alerts import fit_to_store
 from vulnhunt.method.classes import Library
 from vulnhunt.method.formats.terms import visible
@@ -19,14 +18,15 @@ from vulnhunt.method.state import Spec
 from vulnhunt.method.survey import Manifest
 from vulnhunt.models.specs import describe
 from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
-from vulnhunt.service.config import Config, read_bytes
-from vulnhunt.service.earlier import history_of
+from vulnhunt.service.access import folder_of
+from vulnhunt.service.attachments import history_as, read_as
+from vulnhunt.service.config import Config
 from vulnhunt.service.orders import Order, domain_of, scope_of, terms_of
-from vulnhunt.source.identity import folder_name, identify
+from vulnhunt.service.places import refuse_inside
+from vulnhunt.source.identity import identify
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import (
     Reader,
-    is_git_ignored,
     is_git_url,
     remove_snapshot,
     take_snapshot,
@@ -36,16 +36,6 @@ from vulnhunt.source.snapshot import (
 
 def new_run_id() -> str:
     return f"{now()[:19].replace('-', '').replace(':', '').replace('T', '-')}-{secrets.token_hex(3)}"
-
-
-async def refuse_inside(target: str, folder: Path, what: str) -> None:
-    """Output goes outside the target, so that an audit never changes it or reads its own results."""
-    if not is_git_url(target):
-        root, real = Path(os.path.realpath(target)), Path(os.path.realpath(folder))
-        if real.is_relative_to(root) and (real == root or not await is_git_ignored(root, real)):
-            raise InputError(
-                f"{what} {folder} is inside the target. Choose a folder outside it, or one that git ignores."
-            )
 
 
 class Intake:
@@ -66,21 +56,30 @@ class Intake:
             order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self._home,)
         )
         try:
-            alerts = await _alerts(order, folder)
-            return await anyio.to_thread.run_sync(self._admission, order, run_id, user, manifest, alerts)
+            alerts = await _alerts(order, folder, reader)
+            return await anyio.to_thread.run_sync(
+                self._admission, order, run_id, folder, user, reader, manifest, alerts
+            )
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(remove_snapshot, folder)
             raise
 
     def _admission(
-        self, order: Order, run_id: str, user: str, manifest: Manifest, alerts: tuple[Alert, ...]
+        self,
+        order: Order,
+        run_id: str,
+        folder: Path,
+        user: str,
+        reader: Reader | None,
+        manifest: Manifest,
+        alerts: tuple[Alert, ...],
     ) -> Admission:
         config, terms = self._config, terms_of(order, self._config, self._model_url)
         target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
         repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
-        repo_folder = folder_name(repo, user)
-        history, unread = history_of(self._home / "runs" / repo_folder, [Path(each) for each in order.prior], manifest)
+        repo_folder = folder_of(repo, user, reader, config)
+        history, unread = history_as(reader, self._home / "runs" / repo_folder, order.prior, manifest, folder)
         settings = config.targets.get(repo) or config.targets.get(target)
         spec = Spec(
             target=visible(target),
@@ -128,16 +127,18 @@ class Intake:
             verifier_model=terms.verifier_model,
             history=history,
             idempotency_key=order.idempotency_key,
+            order_digest=order.digest,
+            lines=sum(file.lines for file in manifest.files),
         )
 
 
-async def _alerts(order: Order, snapshot: Path) -> tuple[Alert, ...]:
+async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> tuple[Alert, ...]:
     if not order.leads:
         return ()
     source = await open_source(snapshot)
 
     def read(name: str) -> tuple[Alert, ...]:
-        return read_alerts(read_bytes(Path(name), "--leads", SARIF_BYTES_MAX), name, source.files, order.target)
+        return read_alerts(read_as(reader, name, "--leads", SARIF_BYTES_MAX), name, source.files, order.target)
 
     alerts = [alert for name in order.leads for alert in await anyio.to_thread.run_sync(read, name)]
     return tuple(fit_to_store(alerts, source.files, await masker_of(source)))

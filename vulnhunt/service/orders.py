@@ -1,10 +1,12 @@
 """What a user asks for, and how it is read against the configuration."""
 
+import hashlib
 import os
 import posixpath
 from typing import Annotated, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
+from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.method import budget
@@ -15,6 +17,7 @@ from vulnhunt.method.survey import Manifest
 from vulnhunt.models.interface import Model
 from vulnhunt.models.specs import BUILTIN, describe, resolve
 from vulnhunt.service.config import Config, Count, Dollars
+from vulnhunt.source.urls import without_credentials
 
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=4096)]
 
@@ -40,6 +43,11 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     prior: Annotated[tuple[Name, ...], Meta(max_length=20)] = ()
     repo_id: Name | None = None
     idempotency_key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+
+    @property
+    def digest(self) -> str:
+        """The same for a retry, even one with a fresh token in its URL."""
+        return hashlib.sha256(json.encode(replace(self, target=without_credentials(self.target)))).hexdigest()
 
 
 class Terms(Struct, frozen=True, kw_only=True):

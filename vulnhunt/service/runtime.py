@@ -1,95 +1,110 @@
 """The actors, running on the real world. A one-off audit and the daemon differ only in what stands before this."""
 
+import logging
 import os
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+from anyio.abc import TaskGroup
 
-from actors import Supervisor
+from actors import ActorError, Refused, Supervisor
 from sandbox.broker import Broker
-from sandbox.interface import Prepare, SandboxError
+from sandbox.interface import SandboxError
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit.company import Company, World, spawn
-from vulnhunt.audit.fleet import Begin, Cancel
+from vulnhunt.audit.fleet import Cancel
 from vulnhunt.audit.folders import Folders
-from vulnhunt.audit.messages import PATIENCE_S, Accept, Admission, Find, Follow, News, Status, UnknownRun
-from vulnhunt.audit.offloading import Threads
+from vulnhunt.audit.messages import PATIENCE_S, Find
+from vulnhunt.audit.offloading import Threads, now
 from vulnhunt.audit.staff import Agents
-from vulnhunt.audit.store import Store
+from vulnhunt.audit.store import Money, Store
 from vulnhunt.errors import InputError
 from vulnhunt.models.gateway import Gateway
+from vulnhunt.models.interface import ModelState, States
 from vulnhunt.reports.folder import render
 from vulnhunt.service import places
+from vulnhunt.service.archive import Archive, open_archive
 from vulnhunt.service.config import Config
-from vulnhunt.service.intake import Intake, new_run_id
-from vulnhunt.service.orders import Order
+from vulnhunt.service.intake import Intake
+from vulnhunt.service.places import DATABASE
+from vulnhunt.service.processes import DAEMON, Presence
+from vulnhunt.service.upkeep import Upkeep
 from vulnhunt.source.reader import open_source
-from vulnhunt.source.snapshot import Reader
 
-DAEMON = "daemon"
-DATABASE = "vulnhunt.db"
+_GLANCE_S = 0.5
+_UPKEEP_S = 300.0
+_SETTLE_S = 5.0
+
+log = logging.getLogger(__name__)
 
 
 def own_user() -> str:
     return str(os.geteuid())
 
 
+@dataclass(kw_only=True)
 class Runtime:
-    def __init__(self, company: Company, intake: Intake) -> None:
-        self._fleet = company.fleet
-        self._stage = company.stage
-        self._intake = intake
+    config: Config
+    company: Company
+    supervisor: Supervisor
+    broker: Broker
+    intake: Intake
+    archive: Archive
+    presence: Presence
+    upkeep: Upkeep
+    tasks: TaskGroup  # for what must outlive a request
+    stopping: bool = False
+    preparing: int = 0  # orders that have a place in the queue, and are not accepted yet
+    # As last seen, so that a status request waits for nothing.
+    models: tuple[ModelState, ...] = ()
+    money: Money
+    free_bytes: float = float("inf")
 
-    async def prepare(self, order: Order, user: str, reader: Reader | None = None) -> Admission:
-        """Check the order and take its snapshot. Follow with `accept` or `discard`."""
-        if order.needs_sandbox and order.no_sandbox:
-            raise SandboxError("A severity counts confirmed findings, and with --no-sandbox there can be none.")
-        run_id = new_run_id()
-        folder = self._stage.folders.snapshot(run_id)
-        admission = await self._intake.admit(order, run_id, folder, user, reader)
-        if order.needs_sandbox or (order.toolchain and not order.no_sandbox):
+    @property
+    def is_daemon(self) -> bool:
+        return self.presence.name == DAEMON
+
+    async def glance(self) -> None:
+        self.money = await self.archive.query(lambda store: store.money(now()[:10]))
+        with suppress(ActorError):
+            self.models = await self.company.stage.gateway.ask(States(), timeout_s=_SETTLE_S)
+        with suppress(OSError, Refused, ActorError):
+            await self.measure_disk()
+            for run_id in await anyio.to_thread.run_sync(self.presence.cancellations):
+                if run_id in self.company.board.live:
+                    await self.company.fleet.ask(Cancel(run_id), timeout_s=_SETTLE_S)
+                await anyio.to_thread.run_sync(self.presence.acknowledge, run_id)
+
+    async def measure_disk(self) -> None:
+        def least() -> int:
+            spaces = (os.statvfs(self.archive.home / name) for name in (".", "snapshots", "runs"))
+            return min(each.f_bavail * each.f_frsize if each.f_favail or not each.f_files else 0 for each in spaces)
+
+        self.free_bytes = await anyio.to_thread.run_sync(least)
+
+    async def _keep_glancing(self) -> None:
+        while True:
+            await anyio.sleep(_GLANCE_S)
             try:
-                prepare = Prepare(target=str(folder / "tree"), toolchain=order.toolchain)
-                await self._stage.broker.ask(prepare, timeout_s=PATIENCE_S)
-            except BaseException:
-                await self.discard(admission)
-                raise
-        return admission
+                await self.glance()
+            except Exception:
+                log.exception("the figures in health are stale")
 
-    async def discard(self, admission: Admission) -> None:
-        with anyio.CancelScope(shield=True):
-            await self._stage.offload(self._stage.folders.discard_snapshot, admission.run_id)
-
-    async def accept(self, admission: Admission) -> Status:
-        """Once this returns, the run is stored and will reach an ending."""
-        with anyio.CancelScope(shield=True):
-            status = await self._stage.keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
-            if status.run_id == admission.run_id:
-                await self._fleet.tell(Begin(status.run_id))
-            else:
-                await self.discard(admission)
-        return status
-
-    async def status(self, run_id: str) -> Status:
-        for status in await self._stage.keeper.ask(Find(run_id=run_id), timeout_s=PATIENCE_S):
-            return status
-        raise UnknownRun(f"There is no run {run_id!r}.")
-
-    async def follow(self, run_id: str, after: int = 0) -> AsyncIterator[News]:
-        """The run's news, until it has ended."""
-        while news := await self._stage.keeper.ask(Follow(run_id, after), timeout_s=float("inf")):
-            after = news[-1].seq
-            for each in news:
-                yield each
-
-    async def cancel(self, run_id: str) -> None:
-        await self._fleet.ask(Cancel(run_id), timeout_s=PATIENCE_S)
+    async def _keep_up(self, first_round: anyio.Event) -> None:
+        while True:
+            try:
+                await self.upkeep.go_round()
+            except Exception:
+                log.exception("upkeep failed")
+            first_round.set()
+            await anyio.sleep(_UPKEEP_S)
 
 
-def _private_home() -> Path:
+def _enter_home(process: str) -> tuple[Path, Presence]:
     home = places.home()
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -98,28 +113,60 @@ def _private_home() -> Path:
             (home / name).mkdir(exist_ok=True, mode=0o700)
         if not (home / DATABASE).exists():
             (home / DATABASE).touch(mode=0o600)
+        return home, Presence(home, process)
     except OSError as error:
         raise InputError(f"Cannot use the state folder {home}: {error.strerror}. Set VULNHUNT_HOME.") from None
-    return home
+    except SandboxError:
+        raise InputError(f"Another daemon is using {home}. Stop it, or give this one its own VULNHUNT_HOME.") from None
 
 
 @asynccontextmanager
 async def open_runtime(config: Config, *, daemon: bool = False, model_url: str | None = None) -> AsyncIterator[Runtime]:
-    library, home = load_library(config.class_files), _private_home()
+    library, fleet = load_library(config.class_files), config.fleet
     process = DAEMON if daemon else f"local-{secrets.token_hex(6)}"
-    folders = Folders(home, render)
-    with closing(Store(str(home / DATABASE))) as store:
+    with ExitStack() as opened:
+        home, presence = _enter_home(process)
+        opened.callback(presence.close)
+        store = opened.enter_context(closing(Store(str(home / DATABASE))))
+        archive = opened.enter_context(open_archive(home))
+        folders, broker = Folders(home, render), Broker(home / "sandbox", config.sandbox, owner=process)
         world = World(
             process=process,
             store=store,
             folders=folders,
             library=library,
-            broker=Broker(home / "sandbox", config.sandbox, owner=process),
+            broker=broker,
             gateway=Gateway(wait_for_credit=daemon),
             staff=lambda gateway: Agents(gateway, library, config.agents),
             open_source=lambda run_id: open_source(folders.snapshot(run_id)),
             storing=Threads(1),
             offload=Threads(2),
+            wait_for_room=daemon,
+            audits_at_once=fleet.audits_at_once,
+            large_audits_at_once=fleet.large_audits_at_once,
+            hunters_at_once=fleet.agents_at_once,
+            verifiers_at_once=fleet.agents_at_once,
+            queued_max=fleet.queued_max if daemon else None,
+            daily_microusd=None if fleet.daily_cost is None else round(fleet.daily_cost * 1e6),
         )
-        async with Supervisor() as supervisor:
-            yield Runtime(spawn(supervisor, world), Intake(config, library, home, model_url))
+        async with Supervisor() as supervisor, anyio.create_task_group() as tasks:
+            company = spawn(supervisor, world)
+            await company.stage.keeper.ask(Find(limit=0), timeout_s=PATIENCE_S)  # by now the board is filled
+            runtime = Runtime(
+                config=config,
+                company=company,
+                supervisor=supervisor,
+                broker=broker,
+                intake=Intake(config, library, home, model_url),
+                archive=archive,
+                presence=presence,
+                upkeep=Upkeep(company, archive, presence, config.retention),
+                tasks=tasks,
+                money=await archive.query(lambda store: store.money(now()[:10])),
+            )
+            tasks.start_soon(runtime._keep_glancing)
+            tasks.start_soon(runtime._keep_up, kept_up := anyio.Event())
+            yield runtime
+            if not daemon:
+                await kept_up.wait()
+            tasks.cancel_scope.cancel()

@@ -1,0 +1,232 @@
+"""The socket's routes. Each asks the caller's `Counter`, so none can forget whose request it is."""
+
+import logging
+import re
+from collections import Counter as Tally
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import anyio
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from vulnhunt.errors import InputError, suggestion
+from vulnhunt.method.run import RunStatus
+from vulnhunt.service.access import Rules
+from vulnhunt.service.counter import Counter
+from vulnhunt.service.metrics import CONTENT_TYPE, exposition
+from vulnhunt.service.orders import Order
+from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Forbidden
+from vulnhunt.service.runtime import Runtime
+from vulnhunt.source.access import Reader
+
+T = TypeVar("T")
+Route: TypeAlias = Callable[..., Awaitable[web.StreamResponse]]
+Orders: TypeAlias = Annotated[tuple[Order, ...], Meta(min_length=1, max_length=ORDERS_MAX)]
+
+BODY_BYTES_MAX = 4 << 20
+_USER_BODIES_MAX = 8  # being read at once, which bounds the memory that half-sent ones hold
+_RUN = r"/v1/audits/([\w-]{1,100})"
+
+log = logging.getLogger(__name__)
+
+
+class _Rejected(Exception):
+    def __init__(self, status: int, code: str, message: str, **headers: str) -> None:
+        super().__init__(message)
+        self.status, self.code, self.headers = status, code, headers
+
+
+class _Page(Struct, forbid_unknown_fields=True):
+    run_status: RunStatus | None = None
+    before: Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]{1,100}$")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=PAGE_MAX)] = 100
+
+
+class _After(Struct, forbid_unknown_fields=True):
+    after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
+
+
+class Api:
+    def __init__(self, runtime: Runtime, rules: Rules) -> None:
+        self._runtime = runtime
+        self._rules = rules
+        self._request_s = runtime.config.fleet.request_s
+        self._reading: dict[str, anyio.Semaphore] = {}
+        self._answered = Tally[int]()
+        routes: dict[str, dict[str, Route]] = {
+            _RUN: {"GET": self._status},
+            "/v1/audits": {"GET": self._list, "POST": self._submit},
+            f"{_RUN}/events": {"GET": self._events},
+            f"{_RUN}/cancel": {"POST": self._cancel},
+            f"{_RUN}/files": {"GET": self._files},
+            f"{_RUN}/files/(.+)": {"GET": self._file},
+            "/v1/triage": {"POST": self._triage},
+            "/v1/health": {"GET": self._health},
+            "/metrics": {"GET": self._metrics},
+        }
+        self._routes = [(re.compile(pattern, re.ASCII), methods) for pattern, methods in routes.items()]
+
+    def serves(self, peer: Reader) -> bool:
+        try:
+            return bool(self._rules.caller(peer))
+        except Forbidden:
+            return False
+
+    async def __call__(self, request: web.BaseRequest, peer: Reader) -> web.StreamResponse:
+        try:
+            response = await self._route(request, Counter(self._runtime, (self._rules, self._rules.caller(peer))))
+        except _Rejected as error:
+            response = _error(error.status, error.code, str(error))
+            response.headers.update(error.headers)
+            response.force_close()
+        except Exception as error:
+            known = next((known for kind, known in ERRORS.items() if isinstance(error, kind)), None)
+            if known is None:
+                log.exception("a request failed", extra={"user": str(peer.uid)})
+            code, status = known or ("internal", 500)
+            response = _error(status, code, str(error) if known else "The daemon failed. Its log says how.")
+        self._answered[response.status] += 1
+        if not response.prepared:
+            await self._send(request, response)
+        return response
+
+    async def _route(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        for pattern, methods in self._routes:
+            if found := pattern.fullmatch(request.path):
+                if request.method not in methods:
+                    allowed = ", ".join(methods)
+                    raise _Rejected(405, "method_not_allowed", f"This route takes {allowed}.", Allow=allowed)
+                return await methods[request.method](request, desk, *found.groups())
+        raise _Rejected(404, "not_found", "There is no such route. Runs are under /v1/audits.")
+
+    async def _submit(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        sent: Order | tuple[Order, ...] = _decode(await self._body(request, desk), Order | Orders, Order)
+        orders, many = ((sent,), False) if isinstance(sent, Order) else (sent, True)
+        if (key := request.headers.get("Idempotency-Key")) is not None:
+            if many or not 0 < len(key) <= 200 or not key.isascii() or orders[0].idempotency_key not in (None, key):
+                raise InputError("Idempotency-Key takes 1 to 200 ASCII characters, for one order with no other key.")
+            orders = (replace(orders[0], idempotency_key=key),)
+        statuses = await desk.submit(*orders)
+        return _json(statuses if many else statuses[0], 201)
+
+    async def _list(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        page = _query(request, _Page)
+        runs = await desk.runs(run_status=page.run_status, before=page.before, limit=page.limit)
+        response = _json(runs)
+        if len(runs) == page.limit:
+            response.headers["Link"] = f'<{request.rel_url.update_query(before=runs[-1].run_id)}>; rel="next"'
+        return response
+
+    async def _status(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
+        return _json(await desk.status(run_id))
+
+    async def _cancel(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
+        status = await desk.cancel(run_id)
+        log.info("cancellation asked for", extra={"run_id": run_id, "user": desk.user})
+        return _json(status)
+
+    async def _events(self, request: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
+        after = _query(request, _After).after
+        await desk.status(run_id)
+        lines = (msgspec.json.encode(news) + b"\n" async for news in desk.follow(run_id, after))
+        return await self._stream(request, "application/x-ndjson", b"", lines)
+
+    async def _files(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
+        return _json(await desk.files(run_id))
+
+    async def _file(self, request: web.BaseRequest, desk: Counter, run_id: str, path: str) -> web.StreamResponse:
+        chunks = desk.read(run_id, path)
+        return await self._stream(request, "application/octet-stream", await anext(chunks, b""), chunks)
+
+    async def _triage(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        return _json(await desk.decide(_decode(await self._body(request, desk), Decision, Decision)), 201)
+
+    async def _health(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        return _json(await desk.health())
+
+    async def _metrics(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+        body = exposition(self._runtime, await desk.health(), self._answered)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    async def _body(self, request: web.BaseRequest, desk: Counter) -> bytes:
+        too_large = _Rejected(413, "too_large", f"A request's body is at most {BODY_BYTES_MAX >> 20} MiB.")
+        if (request.content_length or 0) > BODY_BYTES_MAX:
+            raise too_large
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = bytearray()
+        try:
+            with anyio.fail_after(self._request_s):
+                async with self._reading.setdefault(desk.user, anyio.Semaphore(_USER_BODIES_MAX)):
+                    while chunk := await request.content.readany():
+                        body += chunk
+                        if len(body) > BODY_BYTES_MAX:
+                            raise too_large
+        except TimeoutError:
+            raise _Rejected(408, "too_slow", f"The body did not arrive within {self._request_s:g} s.") from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            raise _Rejected(400, "invalid", "The body is malformed, or was cut short.") from None
+        return bytes(body)
+
+    async def _send(self, request: web.BaseRequest, response: web.StreamResponse) -> None:
+        """Here, since aiohttp would wait for ever on a client that does not read."""
+        try:
+            with anyio.fail_after(self._request_s):
+                await response.prepare(request)
+                await response.write_eof()
+        except (TimeoutError, ConnectionError):
+            _hang_up(request)
+
+    async def _stream(
+        self, request: web.BaseRequest, kind: str, first: bytes, rest: AsyncGenerator[bytes]
+    ) -> web.StreamResponse:
+        """A stream that ends properly is whole. On any trouble the connection is cut, as for a client that lags."""
+        response = web.StreamResponse(headers={"Content-Type": kind})
+        try:
+            async with aclosing(rest):
+                chunk: bytes | None = first
+                while chunk is not None:
+                    with anyio.fail_after(self._request_s):
+                        await response.prepare(request)
+                        await response.write(chunk)
+                    chunk = await anext(rest, None)
+            await self._send(request, response)
+        except Exception as error:
+            if not isinstance(error, TimeoutError | ConnectionError):
+                log.exception("a stream failed")
+            _hang_up(request)
+        return response
+
+
+def _hang_up(request: web.BaseRequest) -> None:
+    if request.transport is not None:
+        request.transport.abort()
+
+
+def _json(document: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document) + b"\n", status=status, content_type="application/json")
+
+
+def _error(status: int, code: str, message: str) -> web.Response:
+    return _json({"error": {"code": code, "message": message.encode(errors="replace").decode()}}, status)
+
+
+def _decode(body: bytes, kind: Any, fields_of: type[Struct]) -> Any:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        unknown = re.match(r"Object contains unknown field `(.{,200}?)`", str(error))
+        hint = suggestion(unknown[1], fields_of.__struct_fields__) if unknown else ""
+        raise InputError(f"In the request's body: {str(error)[:500]}.{hint}") from None
+
+
+def _query(request: web.BaseRequest, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(dict(request.query), kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"In the request's query: {str(error)[:500]}.") from None

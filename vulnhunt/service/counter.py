@@ -1,0 +1,207 @@
+"""The runtime as one caller may use it. Both the socket's routes and a one-off command stand at this desk."""
+
+import os
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from msgspec.structs import replace
+
+from actors import Crashed, TimedOut
+from vulnhunt import __version__
+from vulnhunt.audit.fleet import CANCELLED, Cancel
+from vulnhunt.audit.messages import PATIENCE_S, Decide, Elsewhere, Find, Follow, News, Status
+from vulnhunt.audit.offloading import now
+from vulnhunt.audit.store import Store
+from vulnhunt.errors import InputError, suggestion
+from vulnhunt.method.run import Detail, RunStatus, Triage
+from vulnhunt.reports.access import Folder
+from vulnhunt.reports.layout import DETAILS
+from vulnhunt.reports.reading import convert
+from vulnhunt.service import processes
+from vulnhunt.service.access import Caller, Rules, folder_of, user_name
+from vulnhunt.service.admissions import Submission, explained, shortage
+from vulnhunt.service.archive import files_of, no_run, read_file
+from vulnhunt.service.earlier import run_folders
+from vulnhunt.service.orders import Order
+from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError
+from vulnhunt.service.runtime import Runtime, own_user
+from vulnhunt.source.git import find_repository
+from vulnhunt.source.identity import identify
+from vulnhunt.source.urls import is_git_url, parse_git_url
+
+_POLL_S = 0.25
+_CANCEL_S = 30.0
+_RUNS_SEARCHED_MAX = 100
+
+
+class Counter:
+    """With no `client`, the caller is this process's own user, whom only the file system limits."""
+
+    def __init__(self, runtime: Runtime, client: tuple[Rules, Caller] | None = None) -> None:
+        self._runtime = runtime
+        self._board = runtime.company.board
+        self._keeper = runtime.company.stage.keeper
+        self._client = client
+        self.user = client[1].user if client else own_user()
+        self._reader = client[1].reader if client else None
+        self._only_of = self.user if client and not client[1].operator else None
+
+    async def submit(self, *orders: Order) -> tuple[Status, ...]:
+        if self._client:
+            await anyio.to_thread.run_sync(self._client[0].check, orders, self._client[1])
+        with explained():
+            statuses = await Submission(self._runtime, self.user, self._reader).submit(orders)
+        return tuple(replace(each, waiting=HELD) if each.held else each for each in statuses)
+
+    async def status(self, run_id: str) -> Status:
+        status = self._board.get(run_id) or await self._runtime.archive.status(run_id)
+        if self._only_of not in (None, status.user):
+            raise no_run(run_id)
+        return self._as_it_stands(status)
+
+    async def runs(
+        self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
+    ) -> tuple[Status, ...]:
+        archive = self._runtime.archive
+        found = await archive.find(Find(user=self._only_of, run_status=run_status, before=before, limit=limit))
+        if any(each.run_status == "in_progress" and not self._board.get(each.run_id) for each in found):
+            found = await archive.explained(found)
+        return tuple(map(self._as_it_stands, found))
+
+    def _as_it_stands(self, status: Status) -> Status:
+        board = self._board
+        if status.run_id not in board.live or status.run_status != "in_progress":
+            return status
+        if why := board.full or board.stuck.get(status.run_id, ""):
+            return replace(status, waiting=why)
+        if status.run_id not in board.conducting and status.phase != "reporting":
+            return replace(status, waiting=HELD if status.held else "queued")
+        for model in self._runtime.models:
+            if model.paused and model.model in (status.model, status.verifier_model):
+                return replace(status, waiting=f"{model.model} is paused, {model.paused}")
+        return status
+
+    async def follow(self, run_id: str, after: int = 0) -> AsyncGenerator[News]:
+        await self.status(run_id)
+        is_daemon = self._runtime.is_daemon
+        while True:
+            if not is_daemon and (why := self._board.full or self._board.stuck.get(run_id)):
+                raise DiskFull(
+                    f"{why} The audit has stopped, with no result. Once there is room, "
+                    f"`vulnhunt status {run_id}` ends it as incomplete, with a report of what was stored."
+                )
+            try:
+                news = await self._keeper.ask(Follow(run_id, after), timeout_s=PATIENCE_S if is_daemon else 1.0)
+            except (TimedOut, Elsewhere, Crashed):
+                await anyio.sleep(_POLL_S)
+                continue
+            if not news:
+                return
+            for each in news:
+                if each.seq > after:
+                    after = each.seq
+                    yield each
+
+    async def cancel(self, run_id: str) -> Status:
+        if (status := await self.status(run_id)).run_status != "in_progress":
+            return status
+        if self._board.full:
+            raise DiskFull(f"The cancellation cannot be stored. {self._board.full} Until then no audit moves.")
+        with explained(), anyio.move_on_after(_CANCEL_S):
+            if run_id in self._board.live:
+                await self._runtime.company.fleet.ask(Cancel(run_id), timeout_s=PATIENCE_S)
+            else:
+                await self._cancel_elsewhere(run_id)
+            return await self.status(run_id)
+        raise ServiceError(f"The cancellation of {run_id} was not stored within {_CANCEL_S:g} s. Try again.")
+
+    async def _cancel_elsewhere(self, run_id: str) -> None:
+        """A run has one keeper. A live process is left a note, and for one that is gone we stand in."""
+        archive = self._runtime.archive
+        while process := (await archive.query(Store.unfinished)).get(run_id):
+            if await anyio.to_thread.run_sync(processes.alive, archive.home, [process]):
+                await anyio.to_thread.run_sync(processes.ask_to_cancel, archive.home, process, run_id)
+                await anyio.sleep(_POLL_S)
+            else:
+                await self._runtime.upkeep.end_for(process, run_id, CANCELLED)
+
+    async def files(self, run_id: str) -> tuple[str, ...]:
+        return await files_of(await self.status(run_id))
+
+    async def read(self, run_id: str, path: str) -> AsyncGenerator[bytes]:
+        async for chunk in read_file(await self.status(run_id), path):
+            yield chunk
+
+    async def health(self) -> Health:
+        runtime, live = self._runtime, self._board.live
+        held = sum(status.held for status in live.values())
+        running = len(self._board.conducting.intersection(live))
+        detail = shortage(runtime)
+        return Health(
+            version=__version__,
+            state="stopping" if runtime.stopping else "disk_full" if detail else "ok",
+            detail=detail,
+            running=running,
+            queued=max(0, len(live) - running - held),
+            held=held,
+            ceiling=Ceiling(
+                day=now()[:10],
+                limit_usd=runtime.config.fleet.daily_cost,
+                spent_usd=runtime.money.spent / 1e6,
+                set_aside_usd=runtime.money.set_aside / 1e6,
+            ),
+            models=runtime.models,
+        )
+
+    async def decide(self, decision: Decision) -> Triage:
+        if self._board.full:
+            raise DiskFull(self._board.full)
+        with explained():
+            repo_folder, triage = await anyio.to_thread.run_sync(self._triage, decision)
+            await self._keeper.ask(Decide(repo_folder, decision.fingerprint, triage), timeout_s=PATIENCE_S)
+        return triage
+
+    def _triage(self, decision: Decision) -> tuple[str, Triage]:
+        if self._client:
+            self._client[0].check_target(decision.target, self._client[1])
+        repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
+        repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
+        detail = _latest_detail(self._runtime.archive.home / "runs" / repo_folder, repo, decision.fingerprint)
+        return repo_folder, Triage(
+            state=decision.state,
+            reason=decision.reason,
+            author=user_name(self.user),
+            decided_at=now(),
+            until=decision.until.isoformat() if decision.until else None,
+            code=detail.anchor.code,
+        )
+
+    def _remote(self, target: str) -> str | None:
+        url = parse_git_url(target) if is_git_url(target) else None
+        if url and url.scheme != "file":
+            return None
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                path = os.path.realpath(url.path if url else target)
+                repository = find_repository(path, Path(scratch), self._reader, bare_too=bool(url))
+                # As in a snapshot: a work tree that ignores the folder disowns it.
+                if repository and repository.prefix and not repository.tracked() and repository.ignored(["."]):
+                    return None
+                return repository.remote if repository else None
+        except OSError:
+            raise InputError(f"The target {target!r} does not exist, or is not a folder that you can read.") from None
+
+
+def _latest_detail(repository: Path, repo: str, fingerprint: str) -> Detail:
+    known: set[str] = set()
+    for folder in run_folders(repository)[:_RUNS_SEARCHED_MAX]:
+        with suppress(InputError):
+            details = convert(DETAILS, Folder(folder).json(DETAILS), dict[str, Detail])
+            if fingerprint in details:
+                return details[fingerprint]
+            known |= details.keys()
+    hint = suggestion(fingerprint, known) if known else " It has no run with findings here: audit it first."
+    raise NotFound(f"No run of {repo} has the fingerprint {fingerprint[:200]!r}.{hint}")

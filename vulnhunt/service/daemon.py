@@ -1,0 +1,94 @@
+"""The daemon's life: start, serve, drain."""
+
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, suppress
+
+import anyio
+
+from vulnhunt import __version__
+from vulnhunt.models.specs import resolve
+from vulnhunt.service import places
+from vulnhunt.service.access import Rules, group_id
+from vulnhunt.service.api import Api
+from vulnhunt.service.config import Config
+from vulnhunt.service.counter import Counter
+from vulnhunt.service.listener import bound, listening
+from vulnhunt.service.runtime import Runtime, open_runtime
+from vulnhunt.service.systemd import Notifier, activated_socket
+
+_DESCRIPTORS = 65_536
+_STATUS_S = 10.0
+
+log = logging.getLogger(__name__)
+
+
+async def serve(config: Config) -> None:
+    """Returns once a signal has stopped it. Runs that are not finished go on at the next start."""
+    rules, notifier, activated = Rules(config), Notifier(), activated_socket()
+    for spec in {config.default_model, config.verifier_model or config.default_model, *config.models}:
+        resolve(spec, config.models, None)
+    _tune()
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async with open_runtime(config, daemon=True) as runtime, anyio.create_task_group() as tasks:
+            await runtime.measure_disk()
+            api = Api(runtime, rules)
+            with activated or _own_socket(config, rules) as listener:
+                address, resumed = listener.getsockname(), len(runtime.company.board.live)
+                async with listening(listener, api, api.serves, config.fleet.request_s):
+                    log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
+                    notifier.say("READY=1")
+                    tasks.start_soon(_reassure, notifier, runtime)
+                    await anext(signals)
+                    await _drain(runtime, notifier, signals)
+            tasks.cancel_scope.cancel()
+    log.info("stopped")
+
+
+def _own_socket(config: Config, rules: Rules) -> AbstractContextManager[socket.socket]:
+    if config.access.socket_group is not None:
+        return bound(places.sockets()[0], 0o660, group_id(config.access.socket_group, "access.socket_group"))
+    return bound(places.sockets()[0], 0o666 if rules.serves_others else 0o600, None)
+
+
+def _tune() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # model requests, clients and containers need far more than the usual 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+    # After each system call the loop waits this long for a thread that is rendering a report. The default is 5 ms.
+    sys.setswitchinterval(0.0005)
+    # A full collection stops the loop for as long as it takes to walk every object.
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 50)
+
+
+async def _reassure(notifier: Notifier, runtime: Runtime) -> None:
+    """From the loop itself, so that the watchdog notices when that is stuck."""
+    while True:
+        health = await Counter(runtime).health()
+        status = f"STATUS={health.state}: {health.running} running, {health.queued} queued, {health.held} held"
+        notifier.say(status, *(["WATCHDOG=1"] if notifier.watchdog_s else []))
+        await anyio.sleep(min(notifier.watchdog_s / 3 or _STATUS_S, _STATUS_S))
+
+
+async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[signal.Signals]) -> None:
+    """Agents that have begun are paid for, so they get time to finish. A second signal takes it away."""
+    drain_s, company = runtime.config.fleet.drain_s, runtime.company
+    runtime.stopping = True
+    notifier.say("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round((drain_s + 60) * 1e6)}")
+    log.info("stopping: %d agents have %g s to finish", company.hunters.running + company.verifiers.running, drain_s)
+    async with anyio.create_task_group() as tasks:
+        tasks.cancel_scope.deadline = anyio.current_time() + drain_s
+
+        async def drain() -> None:
+            await company.drain()
+            tasks.cancel_scope.cancel()
+
+        tasks.start_soon(drain)
+        await anext(signals)
+        tasks.cancel_scope.cancel()

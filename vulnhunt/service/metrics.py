@@ -1,0 +1,98 @@
+"""The daemon's figures, in Prometheus's text format. Counters start again with the process."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from vulnhunt.service.protocol import Health
+from vulnhunt.service.runtime import Runtime
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def exposition(runtime: Runtime, health: Health, answered: Mapping[int, int]) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(namespace="vulnhunt", registry=registry)
+    registry.register(_Fleet(runtime, health, answered))
+    return generate_latest(registry)
+
+
+def _family(name: str, text: str, values: float | Mapping[str, float], label: str = "") -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"vulnhunt_{name}", text, labels=[label] if label else [])
+    for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+        family.add_metric([key] if label else [], value)
+    return family
+
+
+@dataclass(eq=False)
+class _Fleet(Collector):
+    runtime: Runtime
+    health: Health
+    answered: Mapping[int, int]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._audits()
+        yield from self._money()
+        yield from self._models()
+        yield from self._machinery()
+
+    def _audits(self) -> Iterator[Metric]:
+        health, company = self.health, self.runtime.company
+        shifts = {"hunters": company.hunters, "verifiers": company.verifiers}
+        states = {"running": health.running, "queued": health.queued, "held": health.held}
+        yield _family("info", "The version.", {health.version: 1}, "version")
+        yield _family("admitting", "1 while new audits are taken.", health.state == "ok")
+        yield _family("audits", "Audits in progress.", states | {"preparing": self.runtime.preparing}, "state")
+        endings = {"complete": 0, "internal_error": 0, **company.board.endings}
+        yield _family("audits_ended_total", "Audits that ended, by `complete` or reason.", endings, "ending")
+        yield _family("agents_running", "Agents at work.", {k: v.running for k, v in shifts.items()}, "pool")
+        waiting = {name: max(0, shift.present - shift.running) for name, shift in shifts.items()}
+        yield _family("agents_waiting", "Invocations that wait for a turn.", waiting, "pool")
+
+    def _money(self) -> Iterator[Metric]:
+        totals, ceiling = self.runtime.company.board.totals, self.health.ceiling
+        yield _family("invocations_total", "Tickets issued.", totals["agents"])
+        yield _family("tokens_total", "Input and output tokens.", totals["tokens"])
+        yield _family("cost_dollars_total", "Money spent, at configured prices.", totals["microusd"] / 1e6)
+        today = {"spent": ceiling.spent_usd, "set_aside": ceiling.set_aside_usd}
+        today |= {} if ceiling.limit_usd is None else {"limit": ceiling.limit_usd}
+        yield _family("daily_dollars", "Today's money, in UTC.", today, "kind")
+
+    def _models(self) -> Iterator[Metric]:
+        errors = CounterMetricFamily("vulnhunt_model_errors", "Failed model requests.", labels=["model", "kind"])
+        gauges = {"in_flight": "Requests sent.", "waiting": "Requests not sent yet.", "paused": "1 with no credit."}
+        # One model may be served from several addresses.
+        names = {
+            state.model: [each for each in self.health.models if each.model == state.model]
+            for state in self.health.models
+        }
+        for field, text in gauges.items():
+            values = {name: sum(_number(getattr(each, field)) for each in lanes) for name, lanes in names.items()}
+            yield _family(f"model_{field}", text, values, "model")
+        for name, lanes in names.items():
+            for kind, count in sum((Counter(dict(each.errors)) for each in lanes), Counter[str]()).items():
+                errors.add_metric([name, kind], count)
+        yield errors
+
+    def _machinery(self) -> Iterator[Metric]:
+        runtime = self.runtime
+        actors, counts = runtime.supervisor.addresses, runtime.broker.counts
+        restarts = {each.name: each.restarts for each in actors} | {"conductors": runtime.company.board.restarts}
+        yield _family("mailbox_depth", "Letters waiting.", {each.name: each.depth for each in actors}, "actor")
+        yield _family("restarts_total", "Restarts after a crash.", restarts, "actor")
+        yield _family("sandboxes", "Containers now.", counts.live)
+        yield _family("sandbox_commands", "Commands.", {"running": counts.running, "waiting": counts.waiting}, "state")
+        yield _family("sandboxes_started_total", "Containers started.", counts.started)
+        yield _family("sandboxes_failed_total", "Containers that did not start, or were lost.", counts.failed)
+        yield _family("disk_free_bytes", "Room for the state folder.", runtime.free_bytes)
+        answered = {str(status): count for status, count in self.answered.items()}
+        yield _family("requests_total", "Requests on the socket.", answered, "status")
+
+
+def _number(value: int | str) -> int:
+    return bool(value) if isinstance(value, str) else value
