@@ -187,7 +187,7 @@ async def test_a_context_that_is_too_small_fails_before_any_request(source):
     many = HuntUnits(units=tuple(unit(f"u{n}", ("docs/long.txt", n, n)) for n in range(1, 900)))
     crowded = Recorder(source, many)
     assert await play(crowded, HONEST, context_tokens=8192) == []
-    assert crowded.failure.kind == "failed" and "this assignment" in str(crowded.failure)
+    assert crowded.failure.kind == "failed" and "context is too small" in str(crowded.failure)
 
 
 async def test_the_transcript_holds_both_sides(source):
