@@ -122,7 +122,7 @@ def test_a_large_target_is_grouped_until_the_plan_fits_and_loses_no_line(profile
 def test_a_long_file_is_cut_into_units_that_a_hunter_can_read():
     long = "".join(f"def f{index}():\n" + "    x = 'some text to give it weight'\n" * 50 for index in range(100))
     works = ledger({"big.py": long})
-    assert max(work.ranges[0].lines for work in works) < 1800
+    assert max(work.ranges[0].lines for work in works) < 720
     assert all(work.ranges[0].first % 51 == 1 for work in works)
     assert source_of(works) == (Range("big.py", 1, 5100),)
 

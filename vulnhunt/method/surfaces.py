@@ -10,7 +10,7 @@ from vulnhunt.method import classes
 from vulnhunt.method.lines import Lines
 from vulnhunt.method.survey import EntryKind, EntryPoint, Range, Symbol, TargetFile
 
-CHUNK_BYTES = 60_000
+CHUNK_BYTES = 24_000  # what a model with a context of 32,000 tokens can still read whole
 _CHUNK_FILES_MAX = 900  # a list in the ledger holds 1,000
 _EXPOSURE: tuple[EntryKind, ...] = ("http", "message", "command", "library")
 
