@@ -1,5 +1,6 @@
 """Running a command's async part, and what the service's errors mean for its exit code."""
 
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
 
@@ -14,6 +15,8 @@ Args = TypeVarTuple("Args")
 
 
 def call(work: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:
+    # httpx loads its own command line unless that fails, which would be a fifth of a client's start.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         return anyio.run(work, *args)
     except Exception as caught:
