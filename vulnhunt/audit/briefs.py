@@ -16,7 +16,7 @@ _PEERS_MAX = 100
 def hunts(case: Case, view: View, packs: Sequence[Sequence[Work]], leads: Iterable[Pointer]) -> Iterator[Invoke]:
     history = case.admission.history
     skip = _by_file(carrying.to_skip(history, view.candidates))
-    hints = _by_file((*alerts.as_hints(view.spec.alerts), *carrying.to_revisit(history), *leads))
+    hints = _by_file((*alerts.as_hints(view.spec.alerts), *carrying.to_revisit(view.progress.recalled), *leads))
     owners: dict[str, list[Work]] = defaultdict(list)
     for work in (work for pack in packs for work in pack):
         owners[work.unit.starting_paths[0]].append(work)
@@ -45,7 +45,8 @@ def critique(case: Case, view: View) -> Invoke:
     units = (
         packing.brief(work, (*(check.result for check in work.unit.local_checks[:2]), *work.unit.unresolved[:2]))
         for work in view.works
-        if work.excuse != "carried"
+        # No critic can reopen what is out of scope, and for a small diff that is nearly all of the ledger.
+        if work.excuse != "carried" and work.unit.status != "out_of_scope"
     )
     claims = (candidate.located.claim for candidate in view.candidates)
     assignment = Criticise(

@@ -11,6 +11,7 @@ from vulnhunt.method.masking import Masker
 from vulnhunt.method.planning import Planner
 from vulnhunt.method.target import Target
 from vulnhunt.source.interface import Source
+from vulnhunt.source.mentions import mentions
 from vulnhunt.source.reach import reaching
 
 _SCOPE_PATHS_MAX = 200
@@ -39,7 +40,8 @@ async def masker_of(source: Source) -> Masker:
 
 async def open_case(admission: Admission, source: Source, library: Library) -> Case:
     spec, diff, survey = admission.spec, source.manifest.diff, source.survey
-    changed = None if diff is None else (*diff.changed, *reaching(survey, diff.changed))
+    changed = None if diff is None else (*diff.changed, *await mentions(source, diff))
+    changed = changed and (*changed, *reaching(survey, changed))
     masker = await masker_of(source)
     planner = Planner(spec, Target(source.manifest, survey), library, changed)
     in_diff = dict.fromkeys(each.path for each in planner.scope.ranges()) if diff else ()

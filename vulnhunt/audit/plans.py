@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from vulnhunt.agents.interface import Agent
 from vulnhunt.audit.case import Case, text_of
 from vulnhunt.audit.offloading import Offload
-from vulnhunt.method import alerts, budget, carrying, ledger, packing, reconnaissance
+from vulnhunt.method import alerts, budget, carrying, changes, ledger, packing, reconnaissance
 from vulnhunt.method.events import Planned
+from vulnhunt.method.lines import is_under
 from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.run import Reason
 from vulnhunt.method.state import Ticket, Work
+from vulnhunt.source.purposes import classify
 
 
 def packs(case: Case, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
@@ -28,11 +30,13 @@ async def draw_up(
     """With no `tickets`, this is the plan that the survey alone gives."""
     spec, history, planner = case.admission.spec, case.admission.history, case.planner
     works = await offload(planner.first_ledger, [ticket.recon for ticket in tickets or () if ticket.recon])
-    works = list(alerts.prioritise(list(carrying.with_history(works, history, spec)), spec.alerts))
-    text = await text_of(case.source, carrying.files_cited(history, planner))
-    own_units, carried, notices = carrying.carry(history, planner, text, case.masker, works)
+    works = list(carrying.with_history(works, history, spec))
+    text = await text_of(case.source, carrying.files_cited(history, planner.target))
+    carrier = await offload(carrying.Carrier, history, planner, text, case.masker, works)
+    works, carried = list(alerts.prioritise(carrier.works, spec.alerts)), carrier.candidates
     gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if tickets is not None else ([], [])
-    works += own_units + unexplored
+    works += unexplored
+    gaps += changes.unreadable_source(case.source.manifest.diff, lambda path: _is_source_in(spec.scope, path))
     reasons = await declined(case, hunter, works)
     works = [
         ledger.defer(work, "no_rules", reasons[work.unit.coverage_id]) if work.unit.coverage_id in reasons else work
@@ -45,9 +49,14 @@ async def draw_up(
         carried=tuple(carried),
         architecture=reconnaissance.architecture(tickets or ()),
         agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
-        notices=(*notices, *_unparsed(case), *_overrun(case, assignments)),
+        recalled=tuple(carrier.recalled),
+        notices=(*_unparsed(case), *_overrun(case, assignments)),
         gaps=tuple(gaps),
     )
+
+
+def _is_source_in(scope: Sequence[str], path: str) -> bool:
+    return classify(path, "")[1] in ("code", "template") and any(is_under(path, each) for each in scope or [""])
 
 
 def _unparsed(case: Case) -> list[str]:

@@ -4,24 +4,26 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from vulnhunt.cli.console import Exit
-from vulnhunt.method.records import LEVELS, Confirmed, Record, Rejected
-from vulnhunt.method.run import Run
+from vulnhunt.method.records import LEVELS, Confirmed, Level, Rejected
+from vulnhunt.method.run import Detail, Earlier, Run
 
 Threshold: TypeAlias = Literal["informational", "low", "medium", "high", "critical", "lead"]
 
 
-def failing(run: Run, threshold: Threshold | None) -> list[Record]:
-    """The records that meet `--fail-on`. A triage decision that still holds takes one out."""
+def failing(run: Run, threshold: Threshold | None) -> list[str]:
+    """The fingerprints that meet `--fail-on`, with earlier findings in scope that the run did not settle.
 
-    def meets(record: Record) -> bool:
-        if threshold is None or threshold == "lead":
-            return threshold is not None and not isinstance(record, Rejected)
-        return isinstance(record, Confirmed) and LEVELS.index(record.severity.overall_severity) >= LEVELS.index(
-            threshold
-        )
-
-    pairs = zip(run.findings, run.details, strict=True)
-    return [record for record, detail in pairs if meets(record) and not (detail.triage and detail.triage.suppresses)]
+    A triage decision that still holds takes one out, and so does being older than the change of a --diff run.
+    """
+    results: list[tuple[Level | None, Detail | Earlier]] = [
+        (record.severity.overall_severity if isinstance(record, Confirmed) else None, detail)
+        for record, detail in zip(run.findings, run.details, strict=True)
+        if not isinstance(record, Rejected)
+    ]
+    results += [(each.severity, each) for each in run.metadata.earlier if each.in_scope and not each.closed_in]
+    levels = () if threshold is None else (None, *LEVELS) if threshold == "lead" else LEVELS[LEVELS.index(threshold) :]
+    counted = (each for level, each in results if level in levels and not each.predates_change)
+    return sorted({each.fingerprint for each in counted if not (each.triage and each.triage.suppresses)})
 
 
 def exit_code(runs: Sequence[Run], threshold: Threshold | None) -> Exit:

@@ -1,74 +1,214 @@
 """How history shapes today's plan: what rests, what goes first, and which records are checked again."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.method import ledger
+from vulnhunt.method import following, ledger
 from vulnhunt.method.assignments import Pointer
-from vulnhunt.method.history import Cause, History
+from vulnhunt.method.fingerprints import anchor_at
+from vulnhunt.method.history import CARRIED, URGENCY, Cause, History
+from vulnhunt.method.lines import is_under
 from vulnhunt.method.locating import locate
 from vulnhunt.method.masking import Masker
 from vulnhunt.method.planning import HISTORY, TIER, Planner, reranked
-from vulnhunt.method.records import Confirmed, NeedsValidation, Rejected
-from vulnhunt.method.state import BUILTIN, Candidate, Spec, Work
+from vulnhunt.method.records import Confirmed, Rejected
+from vulnhunt.method.run import Earlier
+from vulnhunt.method.state import BUILTIN, Candidate, Recalled, Spec, Work
 from vulnhunt.method.submissions import Cite, Claim
 from vulnhunt.method.surfaces import Surface
 from vulnhunt.method.survey import Range
+from vulnhunt.method.target import Target
 from vulnhunt.method.weaknesses import UNKNOWN_CWE, class_of, family_of
 
 UNCHANGED = "An earlier run covered it, and its source has not changed."
-_CARRIED = "This unit exists to verify an earlier finding again; the source around it belongs to other units."
+_ONLY_TO_VERIFY = "This unit exists to verify an earlier finding again; the source around it belongs to other units."
+_NOT_AT_HAND = "The run that recorded it was not among those used. Name it with --prior."
 
 
 def with_history(works: Sequence[Work], history: History, spec: Spec) -> Iterator[Work]:
-    seen = {each.coverage_id: each for each in history.units}
+    # The analyst costs nothing, and what a change reaches has changed even if its own file has not.
+    may_rest = spec.profile != "deep" and spec.model != BUILTIN and not spec.diff
     for work in works:
-        before = seen.get(work.unit.coverage_id)
-        work = replace(work, unit=replace(work.unit, prior_status=before.status if before else history.unseen))
-        if work.unit.status != "planned" or before is None:
+        before = history.seen(work.unit)
+        status = before.status if before else history.unseen
+        if before and status == "prior_covered_same_source" and before.paths != work.unit.starting_paths:
+            status = "prior_covered_changed_source"
+        work = replace(work, unit=replace(work.unit, prior_status=status))
+        if work.unit.status != "planned" or status == "none":
             yield work
-        elif before.status != "prior_covered_same_source":
+        elif status != "prior_covered_same_source":
             yield reranked(work, HISTORY, 0)
-        elif before.settled == work.unit.starting_paths and spec.profile != "deep" and spec.model != BUILTIN:
+        elif before and before.thorough and may_rest:
             yield ledger.defer(work, "unchanged", UNCHANGED)
         else:
             yield reranked(work, TIER, 2)
 
 
-def files_cited(history: History, planner: Planner) -> set[str]:
-    cited = {cause.path(path) for cause in history.causes for path, _ in _places(cause)}
-    return cited & planner.target.files.keys()
+def files_cited(history: History, target: Target) -> set[str]:
+    moved = ((cause, _moves(cause, target)) for cause in history.causes)
+    return {moves.get(path, path) for cause, moves in moved for path in following.cited_files(cause.record)}
 
 
-def carry(
-    history: History, planner: Planner, text: Mapping[str, Sequence[str]], masker: Masker, planned: Sequence[Work]
-) -> tuple[list[Work], list[Candidate], list[str]]:
-    """The units, candidates and notices that earlier records call for. `text` holds `files_cited`."""
-    works, candidates, notices = [], [], []
-    in_plan = {work.unit.coverage_id for work in planned if work.unit.status == "planned"}
-    for cause in history.causes:
-        record = cause.record
-        if isinstance(record, Rejected) or cause.gone or planner.spec.domain:
-            continue
-        claim = _claim(cause, text)
-        units = tuple(each for each in cause.units if each in in_plan)
-        if claim and _carried(cause, planner.spec):
-            if any(planner.scope.has(cite.file, cite.line) for cite in claim.cites):
-                located = locate(claim, text, planner.target, history, masker)
-                located = replace(located, fingerprint=record.fingerprint, prior_status=cause.status)
-                ranges = tuple(dict.fromkeys(Range(cite.file, cite.line, cite.line) for cite in claim.cites))
-                work = ledger.defer(_own_unit(cause, ranges, planner), "carried", _CARRIED)
-                works.append(work)
-                units = (work.unit.coverage_id, *units)
-                candidates.append(Candidate(located=located, units=units, artifacts=_reproduction(cause)))
-        elif isinstance(record, Confirmed) and not units:
-            if (path := cause.path(_places(cause)[0][0])) in text:
-                works.append(_own_unit(cause, (planner.target.whole(path),), planner))
-            else:
-                notices.append(f"The earlier finding {record.fingerprint} was in {path}, which is no longer there.")
-    return works, candidates, notices
+def _moves(cause: Cause, target: Target) -> dict[str, str]:
+    return following.moves(cause.record, cause.detail, target, dict(cause.renames))
+
+
+class Carrier:
+    """Works the earlier findings and leads into a plan. `text` holds those of `files_cited` that can be read."""
+
+    def __init__(
+        self,
+        history: History,
+        planner: Planner,
+        text: Mapping[str, Sequence[str]],
+        masker: Masker,
+        plan: Sequence[Work],
+    ) -> None:
+        self._history, self._planner, self._text, self._masker = history, planner, text, masker
+        self._target, self._spec = planner.target, planner.spec
+        self._works = {work.unit.coverage_id: work for work in plan}
+        self._by_path: dict[str, list[Work]] = defaultdict(list)
+        for work in plan:
+            for path in work.unit.starting_paths if work.unit.status in ("planned", "deferred") else ():
+                self._by_path[path].append(work)
+        self.candidates: list[Candidate] = []
+        self.recalled = [
+            Recalled(earlier=replace(each, fate="not_looked_at_again", reason=_NOT_AT_HAND, in_scope=False))
+            for each in history.unsettled
+        ]
+        for cause in history.causes:
+            if not isinstance(cause.record, Rejected):
+                self._recall(cause)
+            elif cause.closed and cause.same_source:
+                self.recalled.append(Recalled(earlier=cause.closed))
+
+    @property
+    def works(self) -> list[Work]:
+        return list(self._works.values())
+
+    def _recall(self, cause: Cause) -> None:
+        record, moves = cause.record, _moves(cause, self._target)
+        root = record.evidence[0] if cause.detail else record.trace[-1]
+        path = moves.get(root.file, root.file)
+        lines = self._text.get(path, ())
+        line = root.line if root.line <= len(lines) else None
+        if cause.detail and not cause.same_source:
+            line = following.root_cause_now(replace(cause.detail.anchor, file=path), lines, self._target)
+        if cause.closed and not cause.same_source and (line is None or cause.closed_on_same_source):
+            self.recalled.append(Recalled(earlier=cause.closed))
+            return
+        place = Range(path, line, line) if line else self._former_place(cause, path)
+        hosts = self._revisit(cause, place)
+        if line and self._goes_to_a_verifier(cause):
+            self._carry(cause, self._claim(cause, place, moves), hosts)
+        family, symbols = family_of(_cwe(cause)), self._target.symbols(path)
+        earlier = Earlier(
+            fingerprint=record.fingerprint,
+            title=self._masker.text(record.title[:200]),
+            file=path,
+            line=place.first,
+            severity=cause.severity,
+            recorded_in=cause.run_id,
+            code=anchor_at(path, line, family, lines, symbols)[0].code if line else "",
+            in_scope=self._planner.scope.touches(place) and not self._spec.domain,
+        )
+        recalled = Recalled(earlier=earlier, by_rules=cause.by_rules, units=hosts, at_base=cause.at_base)
+        if cause.detail and line:
+            recalled = replace(recalled, source="same" if cause.same_source else "changed")
+        elif cause.detail and lines:
+            recalled = replace(recalled, source="rewritten")
+        elif cause.detail and not self._is_unreadable(path):
+            recalled = replace(recalled, source="deleted")
+        self.recalled.append(recalled)
+
+    def _former_place(self, cause: Cause, path: str) -> Range:
+        """Of a root cause whose statement is gone: its symbol, or else its file."""
+        name = cause.detail.anchor.symbol if cause.detail else ""
+        whole = self._target.whole(path) if self._target.has(path) else Range(path, 1, 1)
+        return next((each.range for each in self._target.symbols(path) if each.name == name), whole)
+
+    def _is_unreadable(self, path: str) -> bool:
+        return any(file.skipped and is_under(path, file.path.rstrip("/")) for file in self._target.manifest.files)
+
+    def _revisit(self, cause: Cause, place: Range) -> tuple[str, ...]:
+        """The units that hold the root cause. They are current work, whatever was known under their own ids."""
+        wanted = {*cause.classes, class_of(family_of(_cwe(cause)))}
+        holders = [
+            work
+            for work in self._by_path[place.path]
+            if any(
+                each.path == place.path and each.first <= place.last and place.first <= each.last
+                for each in work.ranges
+            )
+        ]
+        hosts = [work for work in holders if work.unit.canonical_refs.attack_class in wanted] or holders
+        for key in (ids := tuple(work.unit.coverage_id for work in hosts)):
+            work = self._works[key]
+            if work.excuse == "unchanged" and cause.same_source:
+                continue
+            status = next(each for each in URGENCY if each in (cause.status, work.unit.prior_status))
+            work = reranked(reranked(ledger.plan_again(work, 1), TIER, 1), HISTORY, 0)
+            self._works[key] = replace(work, unit=replace(work.unit, prior_status=status))
+        return ids
+
+    def _goes_to_a_verifier(self, cause: Cause) -> bool:
+        if self._spec.domain:
+            return False
+        if cause.by_rules and self._spec.model == BUILTIN:
+            # The analyst finds its own again for nothing, and its verifier could not say that one is gone.
+            return cause.same_source and isinstance(cause.record, Confirmed)
+        # A hunter's silence would settle nothing, so what still stands in changed source gets a verdict too.
+        return cause.same_source or cause.detail is None or self._spec.verifier_model != BUILTIN
+
+    def _claim(self, cause: Cause, root: Range, moves: Mapping[str, str]) -> Claim:
+        """The record as a claim on today's source, less the steps that are no longer there."""
+
+        def cite(path: str, line: int, description: str) -> Cite:
+            return Cite(path, line, self._text[path][line - 1].strip()[:200] or "(blank)", description[:2000])
+
+        record, detail, steps = cause.record, cause.detail, []
+        for step in record.trace:
+            lines = self._text.get(path := moves.get(step.file, step.file), ())
+            now = (
+                following.step_now(step, path, detail, lines, self._target)
+                if detail and not cause.same_source
+                else step
+            )
+            if now and now.line <= len(lines):
+                steps.append(cite(path, now.line, step.description))
+        why = record.root_cause if isinstance(record, Confirmed) else record.claimed_root_cause
+        root_cause, unknown = cite(root.path, root.first, why), "Not stated by the earlier record."
+        trace = ledger.distinct(steps) or (root_cause,)
+        return Claim(
+            title=record.title[:200],
+            description=record.description[:8000],
+            cwe=_cwe(cause),
+            attacker=detail.attacker if detail else unknown,
+            affected=detail.affected if detail else unknown,
+            root_cause=root_cause,
+            trace=trace if len(trace) <= 40 else (*trace[:39], trace[-1]),
+        )
+
+    def _carry(self, cause: Cause, claim: Claim, hosts: Sequence[str]) -> None:
+        fingerprint = cause.record.fingerprint
+        surface = Surface(
+            ref=f"{CARRIED}{fingerprint}",
+            label=f"earlier finding {fingerprint}",
+            boundary="internal",
+            ranges=ledger.distinct(Range(cite.file, cite.line, cite.line) for cite in claim.cites),
+            classes=(class_of(family_of(claim.cwe)),),
+        )
+        work = next(self._planner.units_for(surface, ""))
+        if work.unit.status == "planned":
+            work = replace(work, unit=replace(work.unit, prior_status=cause.status))
+            self._works[work.unit.coverage_id] = ledger.defer(work, "carried", _ONLY_TO_VERIFY)
+            located = locate(claim, self._text, self._target, self._history, self._masker)
+            located = replace(located, fingerprint=fingerprint, prior_status=cause.status, disproved=None)
+            units = (work.unit.coverage_id, *hosts)
+            self.candidates.append(Candidate(located=located, units=units, artifacts=_reproduction(cause)))
 
 
 def to_skip(history: History, candidates: Sequence[Candidate]) -> list[Pointer]:
@@ -78,38 +218,18 @@ def to_skip(history: History, candidates: Sequence[Candidate]) -> list[Pointer]:
         for each in candidates
         if each.finders or each.located.prior_status == "prior_confirmed_same_source"
     ]
-    rejected = [cause for cause in history.causes if isinstance(cause.record, Rejected) and cause.same_source]
-    return known + [_pointer(cause, "Disproved earlier") for cause in rejected]
+    for cause in history.causes:
+        if isinstance(record := cause.record, Rejected) and cause.same_source:
+            root = record.evidence[0]
+            known.append(Pointer(cause.path(root.file), root.line, f"Disproved earlier: {record.title}"))
+    return known
 
 
-def to_revisit(history: History) -> list[Pointer]:
-    """Earlier findings and leads whose source has changed, so that their lines may have moved."""
-    changed = (cause for cause in history.causes if not (cause.same_source or cause.gone))
+def to_revisit(recalled: Sequence[Recalled]) -> list[Pointer]:
+    changed = (each.earlier for each in recalled if each.units and each.source != "same")
     return [
-        _pointer(cause, "Found here before the source changed")
-        for cause in changed
-        if cause.record.verdict != "rejected"
+        Pointer(each.file, each.line, f"Found here earlier; the source may differ: {each.title}") for each in changed
     ]
-
-
-def _pointer(cause: Cause, words: str) -> Pointer:
-    path, line = _places(cause)[0]
-    return Pointer(cause.path(path), line, f"{words}: {cause.record.title}")
-
-
-def _carried(cause: Cause, spec: Spec) -> bool:
-    if cause.detail is None:
-        return True  # nothing says whether its source changed, so a verifier must look
-    # The analyst finds its own leads again for free, and should drop those that its rules no longer raise.
-    redone = isinstance(cause.record, NeedsValidation) and spec.model == BUILTIN and not cause.by_model
-    return cause.same_source and not redone
-
-
-def _places(cause: Cause) -> list[tuple[str, int]]:
-    """The root cause, then the trace."""
-    record = cause.record
-    root = record.evidence[0] if cause.detail else record.trace[-1]
-    return [(root.file, root.line), *((step.file, step.line) for step in record.trace)]
 
 
 def _cwe(cause: Cause) -> int:
@@ -117,48 +237,9 @@ def _cwe(cause: Cause) -> int:
     return cause.detail.cwe if cause.detail else int(named[1]) if named else UNKNOWN_CWE
 
 
-def _claim(cause: Cause, text: Mapping[str, Sequence[str]]) -> Claim | None:
-    """The record as a claim on today's source, if its lines are all there."""
-    record, detail = cause.record, cause.detail
-    why = record.root_cause if isinstance(record, Confirmed) else record.claimed_root_cause
-    cites = []
-    for (old, line), description in zip(
-        _places(cause), (why, *(step.description for step in record.trace)), strict=True
-    ):
-        lines = text.get(path := cause.path(old), ())
-        if line > len(lines):
-            return None
-        cites.append(Cite(path, line, lines[line - 1].strip()[:200] or "(blank)", description[:2000]))
-    trace = ledger.distinct(cites[1:])
-    unknown = "Not stated by the earlier record."
-    return Claim(
-        title=record.title[:200],
-        description=record.description[:8000],
-        cwe=_cwe(cause),
-        attacker=detail.attacker if detail else unknown,
-        affected=detail.affected if detail else unknown,
-        root_cause=cites[0],
-        trace=trace if len(trace) <= 40 else (*trace[:39], trace[-1]),
-    )
-
-
-def _own_unit(cause: Cause, ranges: tuple[Range, ...], planner: Planner) -> Work:
-    fingerprint = cause.record.fingerprint
-    surface = Surface(
-        ref=f"finding/{fingerprint}",
-        label=f"earlier finding {fingerprint}",
-        boundary="internal",
-        ranges=ranges,
-        classes=(class_of(family_of(_cwe(cause))),),
-    )
-    work = next(planner.units_for(surface, f"An earlier run found this here: {cause.record.title}"))
-    return replace(reranked(work, HISTORY, 0), unit=replace(work.unit, prior_status=cause.status))
-
-
 def _reproduction(cause: Cause) -> tuple[tuple[str, str], ...]:
     """What an earlier verifier ran, so that today's need not write it again. It is replayed like any other."""
-    made = cause.detail.reproduction if cause.detail else None
-    if made is None:
+    if (made := cause.reproduction) is None:
         return ()
     summary = "\n".join(
         f"{name}: {getattr(made, name)!r}"

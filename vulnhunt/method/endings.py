@@ -20,6 +20,7 @@ GAPS: dict[Reason, str] = {
     "budget_cannot_reserve_critics_and_validation": "The budget had no hunter left once checking was reserved.",
     "critic_budget_exhausted": "The budget had no critic left.",
     "wave_cap_reached": "Critics were still finding work when the last wave ended.",
+    "nothing_examined": "Source in scope could not be read.",
 }
 
 

@@ -9,7 +9,7 @@ from sandbox.interface import Receipt, Toolchain
 from vulnhunt.method.assignments import Role
 from vulnhunt.method.budget import Stop
 from vulnhunt.method.run import Reason, Usage
-from vulnhunt.method.state import Candidate, Fault, Located, Phase, Work
+from vulnhunt.method.state import Candidate, Fault, Located, Phase, Recalled, Work
 from vulnhunt.method.submissions import Critique, Hunt, Recon, Uphold, Verdict
 from vulnhunt.method.survey import Range
 
@@ -59,6 +59,7 @@ class Planned(Struct, frozen=True, kw_only=True):
 
     works: tuple[Work, ...]
     carried: tuple[Candidate, ...] = ()
+    recalled: tuple[Recalled, ...] = ()
     architecture: str = ""
     agents_planned: int = 0
     notices: tuple[str, ...] = ()

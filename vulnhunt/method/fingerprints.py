@@ -74,6 +74,19 @@ def anchor_at(
     return anchor, frozenset(digest(text) for _, _, text in statements)
 
 
+def line_of(anchor: Anchor, lines: Sequence[str], symbols: Sequence[Symbol], name: str) -> int | None:
+    """Where the anchor's statement starts, if the symbol `name` of this file holds it."""
+    spans = sorted((each.range.first, min(each.range.last, len(lines))) for each in symbols if each.name == name)
+    found = [
+        first
+        for span in ([(1, len(lines))] if name == MODULE else spans)
+        for first, _, text in _statements(lines, *span, anchor.family)
+        if digest(text) == anchor.statement and name_at(symbols, first) == name
+    ]
+    # With a twin gone, nothing says which one is left.
+    return found[min(anchor.ordinal, len(found) - 1)] if found else None
+
+
 def fingerprint_of(anchor: Anchor) -> str:
     return f"{anchor.family}:{digest(*place_of(anchor), anchor.family)}"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from vulnhunt.method import alerts, endings, triage
+from vulnhunt.method import alerts, changes, endings, fates, triage
 from vulnhunt.method.classes import ORDINARY
 from vulnhunt.method.ledger import distinct
 from vulnhunt.method.lines import Lines
@@ -18,15 +18,29 @@ def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mappin
     """`accepted` is the metadata as it was written at acceptance."""
     metadata = metadata_of(accepted, view)
     findings = [finding_of(candidate) for candidate in view.candidates if candidate.stage == "final"]
-    today = metadata.ended_at or ""
+    at_base = {each.earlier.fingerprint: each.at_base for each in view.progress.recalled}
+    changed = Lines(manifest.diff.changed if manifest.diff else ())
+
+    def decided(fingerprint: str, code: str) -> Triage | None:
+        decision = decisions.get(fingerprint)
+        return decision and triage.as_of(decision, code, metadata.ended_at or "")
+
     details = (
-        replace(detail, triage=triage.as_of(decisions[detail.fingerprint], detail.anchor, today))
-        if detail.fingerprint in decisions and record.verdict != "rejected"
+        replace(
+            detail,
+            triage=decided(detail.fingerprint, detail.anchor.code),
+            predates_change=changes.predates(record, at_base.get(record.fingerprint), changed),
+        )
+        if record.verdict != "rejected"
         else detail
         for record, detail in findings
     )
     return Run(
-        metadata=metadata,
+        metadata=replace(
+            metadata,
+            partial_reasons=(*metadata.partial_reasons, *changes.left_out(manifest, view.works)),
+            earlier=tuple(replace(each, triage=decided(each.fingerprint, each.code)) for each in metadata.earlier),
+        ),
         architecture=view.progress.architecture,
         ledger=tuple(sorted((work.unit for work in view.works), key=lambda unit: unit.coverage_id)),
         files=tuple(_files(view, manifest)),
@@ -63,6 +77,7 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         coverage_clean=endings.coverage_clean(progress, view.works),
         critic_assessment=progress.critic_assessment,
         unvalidated=tuple(_unvalidated(view)),
+        earlier=tuple(fates.conclude(view, accepted.run_id)),
         hardening=distinct(note for ticket in view.tickets for note in ticket.hardening),
         alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
         artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),

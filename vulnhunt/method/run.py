@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
 from vulnhunt.method.assignments import Role
-from vulnhunt.method.records import Record
+from vulnhunt.method.records import Level, Record
 from vulnhunt.method.submissions import Hardening
 from vulnhunt.method.survey import SourceRef
 from vulnhunt.method.units import PriorStatus, Unit
@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 
 Profile: TypeAlias = Literal["quick", "standard", "deep"]
 RunStatus: TypeAlias = Literal["in_progress", "complete", "incomplete"]
+Fate: TypeAlias = Literal["fixed", "disproved", "only_a_lead", "not_looked_at_again"]
 Reason: TypeAlias = Literal[
     "budget_cannot_fund_reconnaissance_and_reserves",
     "budget_cannot_reserve_critics_and_validation",
@@ -88,6 +89,38 @@ class Alert(Struct, frozen=True, kw_only=True):
     outcome: str = ""  # that verdict, or why it has none
 
 
+class Triage(Struct, frozen=True, kw_only=True):
+    state: Literal["false-positive", "accepted", "open"]
+    reason: str
+    author: str
+    decided_at: str
+    until: str | None = None
+    code: str = ""  # the anchor's, when decided
+    reopened: str = ""  # why the decision no longer holds
+
+    @property
+    def suppresses(self) -> bool:
+        return self.state != "open" and not self.reopened
+
+
+class Earlier(Struct, frozen=True, kw_only=True):
+    """A finding or lead of an earlier run that this run does not report as strongly, and what became of it."""
+
+    fingerprint: str
+    title: str
+    file: str
+    line: int
+    severity: Level | None  # None for a lead
+    recorded_in: str  # a run id
+    code: str = ""  # as in an anchor; empty if the root cause is no longer to be found
+    fate: Fate = "not_looked_at_again"
+    reason: str = ""
+    closed_in: str = ""  # the run that found it fixed or disproved it
+    in_scope: bool = False
+    predates_change: bool = False
+    triage: Triage | None = None
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     vulnhunt_version: str
@@ -127,6 +160,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     coverage_clean: bool = False  # only the final critic's agreement sets it
     critic_assessment: str = ""  # of the last critic that answered
     unvalidated: tuple[Unvalidated, ...] = ()
+    earlier: tuple[Earlier, ...] = ()
     hardening: tuple[Hardening, ...] = ()
     alerts: tuple[Alert, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path in the run folder, SHA-256)
@@ -162,20 +196,6 @@ class Anchor(Struct, frozen=True, kw_only=True):
     code: str  # a hash of the normalised enclosing symbol
 
 
-class Triage(Struct, frozen=True, kw_only=True):
-    state: Literal["false-positive", "accepted", "open"]
-    reason: str
-    author: str
-    decided_at: str
-    until: str | None = None
-    code: str = ""  # the anchor's, when decided
-    reopened: str = ""  # why the decision no longer holds
-
-    @property
-    def suppresses(self) -> bool:
-        return self.state != "open" and not self.reopened
-
-
 class Detail(Struct, frozen=True, kw_only=True):
     """What findings.json has no key for."""
 
@@ -192,7 +212,9 @@ class Detail(Struct, frozen=True, kw_only=True):
     receipts: tuple[Receipt, ...] = ()
     receipt_paths: tuple[str, ...] = ()  # each receipt is also this artifact, as JSON
     regression_case: str = ""
+    reviewed: tuple[str, ...] = ()  # the files that its verdict rests on
     prior_status: PriorStatus = "none"
+    predates_change: bool = False  # in a --diff run: known at the base, and no worse now
     triage: Triage | None = None
 
 

@@ -147,7 +147,8 @@ def _propose(draft: Draft, new: Candidate) -> str:
         # A claim that is only carried from an earlier run gives way to today's.
         units = ledger.distinct((*old.units, *new.units))
         finders = ledger.distinct((*old.finders, *new.finders))
-        draft.put(replace(old if old.finders else new, units=units, finders=finders))
+        kept = old if old.finders else replace(new, artifacts=(*new.artifacts, *old.artifacts))
+        draft.put(replace(kept, units=units, finders=finders))
     return located.fingerprint
 
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.method.assignments import Role
 from vulnhunt.method.budget import RECON_AGENTS, Account, Reserves, Stop
-from vulnhunt.method.records import Record
-from vulnhunt.method.run import Alert, Anchor, Detail, Excerpt, Profile, Reason, Usage
+from vulnhunt.method.records import Level, Record
+from vulnhunt.method.run import Alert, Anchor, Detail, Earlier, Excerpt, Profile, Reason, Usage
 from vulnhunt.method.submissions import Claim, Hardening, Recon, Verdict
 from vulnhunt.method.survey import Range
 from vulnhunt.method.units import Check, PriorStatus, Unit
@@ -48,12 +48,30 @@ class Spec(Struct, frozen=True, kw_only=True):
     alerts: tuple[Alert, ...] = ()
 
 
+class AtBase(Struct, frozen=True):
+    """How a finding stood before the change that a --diff run audits."""
+
+    severity: Level | None
+    entry: str  # the symbol where its trace began
+
+
+class Recalled(Struct, frozen=True, kw_only=True):
+    """An earlier finding or lead, and what today's source says of it."""
+
+    earlier: Earlier
+    source: Literal["same", "changed", "rewritten", "deleted", "unknown"] = "unknown"
+    by_rules: bool = False  # the built-in analyst has derived it
+    units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
+    at_base: AtBase | None = None
+
+
 class Progress(Struct, frozen=True, kw_only=True):
     phase: Phase = "accepted"
     toolchain: Toolchain | None = None
     no_sandbox: str = ""
     notices: tuple[str, ...] = ()
     architecture: str = ""
+    recalled: tuple[Recalled, ...] = ()
     agents_planned: int = 0
     wave: int = 0
     reserves: Reserves = Reserves()

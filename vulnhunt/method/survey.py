@@ -47,6 +47,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     changed: tuple[Range, ...]  # in the snapshot's lines; a deletion marks the lines beside it
     deleted: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()  # changed, but no agent can read them: a gap to disclose
+    before: tuple[tuple[str, str], ...] = ()  # (path, SHA-256 at the base) of the changed files; "" for a new one
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 from vulnhunt.errors import suggestion
 from vulnhunt.method.fingerprints import MODULE
@@ -30,6 +31,17 @@ class Target:
 
     def has(self, path: str, symbol: str = MODULE) -> bool:
         return path in self.files and (symbol == MODULE or any(each.name == symbol for each in self.symbols(path)))
+
+    def homes(self, symbol: str) -> Sequence[str]:
+        """The files that define it."""
+        return self._homes.get(symbol, ())
+
+    @cached_property
+    def _homes(self) -> dict[str, list[str]]:
+        homes = defaultdict(list)
+        for name, path in dict.fromkeys((each.name, each.range.path) for each in self.survey.symbols):
+            homes[name].append(path)
+        return homes
 
     def whole(self, path: str) -> Range:
         if path not in self.files:

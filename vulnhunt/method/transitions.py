@@ -91,6 +91,7 @@ def _plan(draft: Draft, plan: events.Planned) -> None:
     draft.advance(
         phase="planning",
         architecture=plan.architecture,
+        recalled=plan.recalled,
         agents_planned=plan.agents_planned,
         notices=plan.notices,
         gaps=plan.gaps,

@@ -99,5 +99,6 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
         receipts=candidate.receipts,
         receipt_paths=candidate.receipt_paths,
         regression_case=verdict.regression_case if isinstance(verdict, Confirm) else "",
+        reviewed=distinct(path for check in verdict.checks for path in check.paths),
         prior_status=located.prior_status,
     )

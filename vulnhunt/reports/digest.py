@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vulnhunt.method.run import Alert, Metadata, Run, Usage
+from vulnhunt.method.run import Alert, Earlier, Metadata, Run, Usage
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
 from vulnhunt.reports.entries import Entry, entries_of
@@ -127,8 +127,22 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
             "Source only.",
             f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}",
         )
+    yield from _of_earlier_runs(metadata)
     if metadata.notices:
         yield Statement("Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
+
+
+def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
+    def point(each: Earlier) -> str:
+        level = "suppressed" if each.triage and each.triage.suppresses else each.severity or "lead"
+        return f"{each.title} ({level}, {each.file}:{each.line}, {each.fingerprint}). {sentence(each.reason)}"
+
+    in_order = sorted(metadata.earlier, key=lambda each: (not each.in_scope, each.severity is None))
+    if unsettled := tuple(point(each) for each in in_order if not each.closed_in):
+        yield Statement("Found earlier, and not shown to be fixed.", points=unsettled)
+    for fate, head in (("fixed", "Fixed since an earlier run."), ("disproved", "Found earlier, and now disproved.")):
+        if closed := tuple(point(each) for each in in_order if (each.fate, each.closed_in) == (fate, metadata.run_id)):
+            yield Statement(head, points=closed, tone="plain")
 
 
 def _status(metadata: Metadata, partial: tuple[str, ...]) -> Statement:
@@ -159,6 +173,8 @@ def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entr
     if leads:
         suppressed = sum(entry.suppressed for entry in leads)
         results.append(count(len(leads), "lead") + (f" ({suppressed:,} suppressed)" if suppressed else ""))
+    if unsettled := sum(each.fate == "not_looked_at_again" for each in metadata.earlier):
+        results.append(f"{count(unsettled, 'earlier result')} not looked at again")
     if metadata.unvalidated:
         results.append(count(len(metadata.unvalidated), "unchecked candidate"))
     examined = f"{units.examined:,} of {count(units.total, 'unit')}"

@@ -132,7 +132,7 @@ def _entry(label: str, record: Record, detail: Detail, facts: Mapping[str, str])
         where=f"{record.evidence[0].file}:{record.evidence[0].line}",
         suppressed=_suppressed(detail),
         triage=_triage(detail.triage) if detail.triage else "",
-        earlier=EARLIER[detail.prior_status],
+        earlier="Known before this change" if detail.predates_change else EARLIER[detail.prior_status],
         facts=tuple((name, facts.get(name, "Its text is not in this run.")) for name in detail.facts),
     )
 

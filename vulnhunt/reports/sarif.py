@@ -101,6 +101,8 @@ def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
         notices.insert(0, ("error", f"The audit is incomplete: {reason}. {metadata.incomplete_detail}"))
     if metadata.unvalidated:
         notices.append(("warning", f"Candidates with no verdict, and so no result: {len(metadata.unvalidated)}."))
+    if unsettled := sum(not each.closed_in for each in metadata.earlier):
+        notices.append(("warning", f"Earlier results that are not shown to be fixed: {unsettled}. See REPORT.md."))
     if gaps := sum(unit.status in _UNANSWERED for unit in run.ledger):
         notices.append(("warning", f"Units with no answer: {gaps} of {len(run.ledger)}. See REPORT.md."))
     if metadata.no_sandbox:

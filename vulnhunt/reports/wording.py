@@ -42,7 +42,7 @@ ENDINGS: dict[Reason, Ending] = {
         "Run again: a later run starts with what this one left.",
     ),
     "nothing_examined": Ending(
-        "Nothing in scope was examined.",
+        "What was to be audited was not examined.",
         "Check the target and --scope. For a language that the built-in analyst has no rules for, name a --model.",
     ),
     "model_unavailable": Ending(

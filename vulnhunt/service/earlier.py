@@ -42,16 +42,24 @@ def history_of(repository: Path, named: Sequence[Path], manifest: Manifest) -> t
 
 def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
     room = {True: RUNS_MAX, False: RUNS_MAX}
+    owed: set[str] = set()  # the runs that recorded what later ones have left unsettled, however old they are
+    met: set[str] = set()
     for folder in run_folders(repository)[:_FOLDERS_MAX]:
         try:
             metadata = convert(METADATA, Folder(folder).json(METADATA), Metadata)
-            if metadata.run_status != "in_progress" and metadata.agents_spent and room[_scoped(metadata)]:
+            wanted = room[_scoped(metadata)] > 0 or metadata.run_id in owed
+            owed.discard(metadata.run_id)
+            if metadata.run_status != "in_progress" and metadata.agents_spent and wanted:
                 room[_scoped(metadata)] -= 1
+                owed |= {
+                    each.recorded_in for each in metadata.earlier if not each.closed_in and each.fingerprint not in met
+                }
+                met |= {each.fingerprint for each in metadata.earlier}
                 yield folder, read_earlier(folder)
         except InputError as error:
             if len(notices) < RUNS_MAX:
                 notices.append(f"The earlier {folder.name} could not be read, so its work may be repeated: {error}")
-        if not room[False]:
+        if room[False] <= 0 and not owed:
             return
 
 

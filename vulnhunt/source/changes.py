@@ -52,7 +52,9 @@ def describe(
     old, new = repository.work.parent / "old", repository.work.parent / "new"
     old.mkdir()
     new.mkdir()
+    hashes = dict.fromkeys(readable, "")
     for number, data in enumerate(repository.contents([before[path].oid for path in edited])):
+        hashes[edited[number]] = hashlib.sha256(data).hexdigest()
         (old / str(number)).write_bytes(decode(data).encode())
         (new / str(number)).write_bytes(read_text(tree.root / edited[number]).encode())
     output = repository.run("diff", "--no-index", "--no-renames", "--text", "-U0", "../old", "../new", accept=(0, 1))
@@ -70,4 +72,5 @@ def describe(
         changed=tuple(sorted(found for found in ranges if found.lines > 0)),
         deleted=tuple(sorted(map(shown, deleted | emptied))),
         skipped=tuple(sorted(map(shown, changed - set(readable)))),
+        before=tuple(hashes.items()),
     )
