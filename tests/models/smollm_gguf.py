@@ -73,7 +73,8 @@ def main(output):
     for name, weights in tensors(folder / "model.safetensors"):
         if re.search(r"[qk]_proj", name):  # llama.cpp rotates neighbouring rows, not the two halves of a head
             weights = weights.reshape(-1, 2, head_size // 2, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weights)
+        kind = gguf.GGMLQuantizationType.Q8_0 if weights.ndim == 2 else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

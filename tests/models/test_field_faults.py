@@ -1,6 +1,6 @@
-"""What users of similar tools report about models and money, through whole audits in each protocol.
+"""What users of similar tools report about models and money, through whole audits.
 
-test_faults_at_the_gateway.py has the same faults one request at a time, and those that need a queue.
+test_faults_at_the_gateway.py has each fault in each protocol one request at a time, and those that need a queue.
 """
 
 import signal
@@ -117,13 +117,13 @@ def test_a_refusal_is_the_reason_and_is_not_argued_with(faulty):
     assert set(Counter(unit.handle for view in asked for unit in view.units).values()) == {1}
 
 
-def test_a_refusal_on_one_unit_leaves_the_rest_to_go_on(protocol, tmp_path):
+def test_a_refusal_on_one_unit_leaves_the_rest_to_go_on(tmp_path):
     def script(request):
         refused = any(unit.attack_class == "Access control" for unit in View(request).units)
         return Answer("Well", ending="refusal") if refused else AUDITOR(request)
 
     with ModelServer(script) as server:
-        models = {"m": table(protocol, server.url, "[agents]", "hunter_units = 1")}
+        models = {"m": table("anthropic", server.url, "[agents]", "hunter_units = 1")}
         code, (run,) = finish(start(tmp_path, [target(tmp_path, "app")], models))
     assert (code, run.ending, len(run.findings)) == (4, FAILED, 1)
     assert all((unit["status"] == "deferred") == (unit["attack_class"] == "Access control") for unit in run.ledger)
@@ -182,14 +182,14 @@ def test_the_cap_holds_with_requests_in_flight(protocol, tmp_path):
     assert server.in_flight_max > 1
 
 
-def test_cancelling_a_run_stops_its_model_calls(protocol, tmp_path):
+def test_cancelling_a_run_stops_its_model_calls(tmp_path):
     def script(request):
         stalled.extend([request] * (View(request).role == "hunter"))
         return Answer("Wel", fault="stall") if stalled else AUDITOR(request)
 
     stalled = []
     with ModelServer(script) as server:
-        process = start(tmp_path, [target(tmp_path, "app")], {"m": table(protocol, server.url)})
+        process = start(tmp_path, [target(tmp_path, "app")], {"m": table("openai", server.url)})
         while not stalled and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)

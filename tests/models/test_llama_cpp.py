@@ -21,9 +21,7 @@ def llama_url(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [program, "-m", weights, "--host", "127.0.0.1", "--port", str(port), "--jinja", "--seed", "1"]
-    command += ["--ctx-size", "8192", "--parallel", "1", "--threads", "1"]
-    # Portable builds have no instructions for half floats, and BLAS takes only whole ones.
-    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    command += ["--ctx-size", "8192", "--parallel", "1", "--threads", "1", "--device", "none"]
     command += ["--log-file", tmp_path_factory.mktemp("llama") / "server.log"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
