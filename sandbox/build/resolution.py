@@ -6,6 +6,7 @@ is the newest of the project's own time: that of its latest pin. A package gives
 going back to a release that accepts them; a substitute cannot, so its needs go first. Every departure is noted.
 """
 
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,7 @@ class Resolver:
     def _dependencies(self, name: str, choice: Choice, extras: set[str]) -> Iterator[Want]:
         for line in choice.declared:
             with suppress(ValueError):
-                if self._applies(requirement := parse(line), extras):
+                if self._applies(requirement := _declared(line), extras):
                     yield Want(requirement, name, _SUBSTITUTE if choice.substitute else _PACKAGE)
 
     def _applies(self, requirement: Requirement, extras: set[str]) -> bool:
@@ -132,6 +133,11 @@ class Resolver:
         except Unavailable as reason:
             return Choice(wants, notes=[f"{name}: left out, as {reason}"])
         notes = list(self._departures(name, wants, release, releases))
+        for line in declared:
+            try:
+                _declared(line)
+            except ValueError as error:
+                notes.append(f"{name}: one of its needs is left out, as {error}")
         return Choice(wants, release.version, wheel, declared, notes, substitute)
 
     def _giving_way(self, name: str, want: Want, release: Release) -> Release:
@@ -174,6 +180,16 @@ class Resolver:
                 else:
                     why = "other requirements come first"
                 yield f"{name}: gave {chosen.version}, not {wanted} as {want.origin} asks: {why}"
+
+
+def _declared(line: str) -> Requirement:
+    """Old wheels hold versions, such as ">=7.*", that today's rules refuse. The package is needed all the same."""
+    with suppress(ValueError):
+        return parse(line)
+    wanted, semicolon, marker = line.partition(";")
+    with suppress(ValueError):
+        return parse(wanted.replace(".*", "") + semicolon + marker)
+    return parse(re.split(r"[(<>=!~]", wanted)[0] + semicolon + marker)
 
 
 def _name(want: Want) -> str:

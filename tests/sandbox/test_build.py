@@ -83,6 +83,15 @@ def test_wishes_that_disagree_are_settled_by_rank(built, registries):
     assert notes.keys() == {"base", "forced"}
 
 
+def test_what_an_old_wheel_needs_is_never_dropped_in_silence(built, registries):
+    registries.wheel("old", "1.0", ["starred (>=7.*)", "odd (>dev)", "linked @ https://x.invalid/linked.whl"])
+    registries.wheel("starred", "7.1")
+    registries.wheel("odd", "1.0")
+    packages, notes = built({"requirements.txt": "old"})
+    assert packages.keys() == {"old", "starred", "odd"}
+    assert "linked" in notes["old"]
+
+
 def test_wheels_are_chosen_for_the_sandboxs_interpreter(built, registries):
     ask = "import sys; print('cp%d%d' % sys.version_info[:2])"
     tag = subprocess.check_output([host.python(), "-c", ask], text=True).strip()
