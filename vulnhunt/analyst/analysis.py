@@ -25,6 +25,7 @@ FILE_TIMEOUT_S = 20.0
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
 _SECRETS_APART_LINES_MAX = 10
+_TEMPLATES_APART_MAX = 4
 
 _running: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("analyses under way")
 
@@ -81,8 +82,11 @@ async def _compute(source: Source) -> Analysis:
 
 
 async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], source: Source) -> list[Lead]:
-    """Without the leads of rules whose control, such as a rate limiter, appears somewhere in the target."""
-    control_of = {rule.id: rule.unless_anywhere for name in rulebook.FAMILIES for rule in rulebook.family(name).rules}
+    """Applies the conditions on the whole target, such as that no rate limiter appears anywhere in it."""
+    rules = {rule.id: rule for name in rulebook.FAMILIES for rule in rulebook.family(name).rules}
+    control_of = {name: rule.unless_anywhere for name, rule in rules.items()}
+    if not any(entry.kind == "http" for entry in source.survey.entry_points):
+        leads = [lead for lead in leads if not rules[lead.rule].served]
     wanted = sorted({control_of[lead.rule] for lead in leads} - {""})
     paths = [path for path, file in files.items() if wanted and file.purpose != "template"]
     answers = await map_isolated(controls_in, paths, source.root, wanted, timeout_s=FILE_TIMEOUT_S)
@@ -143,9 +147,15 @@ def _preference(lead: Lead) -> tuple[int, ...]:
 
 
 def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:
+    """A variable that many templates trust is one question to ask, so it is one lead."""
     rule = rulebook.family("templates").output[1]
+    by_variable: dict[str, list[Place]] = {}
     for output in (output for each in examined.values() for output in each.outputs if not output.trusted):
-        yield rulebook.weaknesses()[rule.weakness].lead(rule.id, output.place)
+        by_variable.setdefault(output.variable, []).append(output.place)
+    for places in by_variable.values():
+        is_habit = len({place.file for place in places}) > _TEMPLATES_APART_MAX
+        for group in [places] if is_habit else [[place] for place in places]:
+            yield rulebook.weaknesses()[rule.weakness].lead(rule.id, group[0], tuple(group))
 
 
 def _secrets(source: Source) -> Iterator[Lead]:
@@ -162,4 +172,4 @@ def _secrets(source: Source) -> Iterator[Lead]:
         said = f"A credential ({group[0].kind.replace('_', ' ')}) is written here."
         places = tuple(dict.fromkeys(Place(each.path, each.line, said) for each in group if not each.continued))
         if places:
-            yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, places[0], places[:20])
+            yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, places[0], places)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from ast_grep_py import SgNode, SgRoot
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook, templates
 from vulnhunt.analyst.flow import tree
@@ -22,7 +23,6 @@ from vulnhunt.source.text import read_text
 
 _LOWERINGS = {"python": Python, "javascript": JavaScript}
 _RECURSION_MAX = 3000
-_PLACES_MAX = 20
 _GUARDED_SHARE_MIN = 0.6
 
 
@@ -36,22 +36,25 @@ class Examined(Struct, frozen=True, kw_only=True):
 def examine(job: tuple[TargetFile, Sequence[EntryPoint]], root: Path) -> Examined:
     file, entries = job
     text, name = read_text(root / file.path), rulebook.family_of(file.language)
-    if name is None:
-        return Examined()
-    family = rulebook.family(name)
-    if name not in _LOWERINGS:
-        return Examined(outputs=tuple(templates.unescaped_outputs(file.path, text)))
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_MAX))
-    parsed = SgRoot(text, file.language).root()
-    folded = text.lower()
+    if name in _LOWERINGS:
+        return _examine_code(file.path, name, file.language, text, entries)
+    # A template's own tags may leave its scripts unparsable, so that is no fault of the file's.
+    script = templates.scripts(text)
+    inside = _examine_code(file.path, "javascript", "javascript", script, ()) if script else Examined()
+    return replace(inside, outputs=tuple(templates.unescaped_outputs(file.path, text)), fault="")
+
+
+def _examine_code(path: str, name: str, language: str, text: str, entries: Sequence[EntryPoint]) -> Examined:
+    family, parsed, folded = rulebook.family(name), SgRoot(text, language).root(), text.lower()
     checks = [rule for rule in family.check if any(word in folded for word in rule.words)]
     error = parsed.find(kind="ERROR")
     return Examined(
         leads=(
-            *(lead for rule in checks for lead in _check(rule, file.path, text, parsed)),
+            *(lead for rule in checks for lead in _check(rule, path, text, parsed)),
             *_routes(family, text, [each for each in entries if each.kind == "http"]),
         ),
-        lowered=_lower(file.path, name, text, parsed),
+        lowered=_lower(path, name, text, parsed),
         fault=f"line {error.range().start.line + 1} does not parse, so code near it may be missed" if error else "",
     )
 
@@ -84,7 +87,7 @@ def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Le
         lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
     weakness, places = rulebook.weaknesses()[rule.weakness], [Place(path, line, rule.says) for line in lines]
     for place in places[:1] if weakness.once else places:
-        yield weakness.lead(rule.id, place, tuple(places[:_PLACES_MAX]) if weakness.once else ())
+        yield weakness.lead(rule.id, place, tuple(places) if weakness.once else ())
 
 
 def _spelt_out(rule: Any) -> Any:

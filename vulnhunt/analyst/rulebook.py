@@ -16,6 +16,7 @@ from vulnhunt.method.records import Level
 
 Meaning = TypeVar("Meaning")
 FAMILIES = ("python", "javascript", "templates")
+TRACE_STEPS_MAX = 20
 SECRETS_RULE = "secret-in-source"
 
 
@@ -46,7 +47,7 @@ class Weakness(_Closed, frozen=True, kw_only=True):
             rule=rule,
             attack_class=self.class_id,
             root_cause=root_cause,
-            trace=trace or (root_cause,),
+            trace=(*trace[:-1][: TRACE_STEPS_MAX - 1], *trace[-1:]) or (root_cause,),
             blocker=self.blocker,
             **{name: getattr(self, name) for name in texts} | details,
         )
@@ -61,6 +62,7 @@ class Rule(_Closed, frozen=True, kw_only=True):
     weakness: str
     unsafe: str  # a case that it must report
     safe: str  # a look-alike that it must not
+    served: bool = False  # only in a target with a route: elsewhere nobody else is known to be harmed
     unless_anywhere: str = ""  # a control that, seen in any file, silences the rule
 
 

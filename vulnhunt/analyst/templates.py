@@ -17,6 +17,8 @@ _REGIONS = re.compile(
 _EXPRESSION = re.compile(r"\{\{-?\s*(?P<shown>[^{}]{1,300}?)\s*-?\}\}")
 _FORM_FIELD = re.compile(r"\w*form(\.\w+)?")  # a form library escapes what it renders
 _TAG = re.compile(r"</\w|\{%-?\s*extends")
+_SCRIPT = re.compile(r"<script(?![^<>]{0,300}(?:json|template|html)['\"])[^<>]{0,300}>", re.IGNORECASE)
+_TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]{0,300}%>")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -52,6 +54,16 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
         ):
             place = Place(path, line, f"The template writes `{variable[0]}` without escaping it.")
             yield Output(place, variable[0], bool(rulebook.pattern(rules.trusted_output).search(shown)))
+
+
+def scripts(text: str) -> str:
+    """A page's own scripts, each on the lines that it had, with the template's tags taken out."""
+    pieces, end, folded = [], 0, text.lower() if text.isascii() else text
+    while (opening := _SCRIPT.search(text, end)) and (closing := folded.find("</script", opening.end())) >= 0:
+        pieces += ["\n" * text.count("\n", end, opening.end()), text[opening.end() : closing], ";"]
+        end = closing
+    script = _TEMPLATE_TAG.sub(lambda tag: "" if tag[0].startswith("{%") else "_", "".join(pieces))
+    return script if script.strip("\n; ") else ""
 
 
 class Outputs:

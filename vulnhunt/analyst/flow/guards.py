@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TypeAlias
 
 from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.library import Library
-from vulnhunt.analyst.flow.strings import WITHOUT
-from vulnhunt.analyst.flow.values import ANY, Value
+from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
+from vulnhunt.analyst.flow.values import ANY, HOLE, Value
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
 Facts: TypeAlias = dict[object, frozenset[str]]
@@ -18,6 +19,10 @@ Remembered: TypeAlias = dict[str, tuple[Facts, Facts]]
 _ALL = frozenset({ANY})
 _DESTINATIONS = frozenset({"ssrf", "redirect"})
 _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
+_RESOLVED = re.compile(r"realpath|abspath|normpath|resolve|normalize")
+_FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
+_ANYTHING = re.compile(r"(?<!\\)\.[*+]")
+_ANCHORED = re.compile(r"\$|\\Z")
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
 
@@ -76,6 +81,8 @@ class Guards:
         callee = call.callee
         name = callee.name if isinstance(callee, tree.Name | tree.Member) else ""
         listed = frozenset(self._library.guards(mark + name))
+        if listed and isinstance(callee, tree.Member) and call.arguments:
+            listed = _as_strong_as(name, mark, listed, self._value_of(callee.owner), self._value_of(call.arguments[0]))
         if not listed:
             return {}
         subjects = [*call.arguments, *(value for _, value in call.keywords)]
@@ -118,3 +125,17 @@ class Guards:
 
     def _about_input(self, subject: tree.Node, listed: frozenset[str]) -> Facts:
         return {taint.identity: listed for taint in self._value_of(subject).all_taints()}
+
+
+def _as_strong_as(name: str, mark: str, listed: frozenset[str], receiver: Value, first: Value) -> frozenset[str]:
+    """A check against a prefix or a pattern that is written out proves only as much as that text allows."""
+    if name.lower() == "startswith" and HOLE not in first.text:
+        resolved = any(isinstance(each, str) and _RESOLVED.search(each) for each in receiver.referents)
+        return safe_after(first.text) | ({"path"} if resolved else set())
+    if name in ("match", "fullmatch", "test", "search"):
+        written = (receiver.made_with if first.tainted else first.made_with or first.text).strip(HOLE)
+        if mark == "!":
+            return listed if _FORBIDDEN_CHARACTERS.fullmatch(written) else frozenset()
+        if written and (_ANYTHING.search(written) or not (name == "fullmatch" or _ANCHORED.search(written))):
+            return frozenset()
+    return listed

@@ -13,6 +13,7 @@ from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.values import HOLE, Package, Referent, Value
 
 _DECODER = msgspec.msgpack.Decoder(tree.Module)
+_CODE = re.compile(r"\.(py|[cm]?[jt]sx?)$")  # what an import can name
 _FOLDER_MODULES = ("__init__", "index")
 
 
@@ -43,7 +44,7 @@ class Program:
     def __init__(self, lowered: Mapping[str, bytes]) -> None:
         self._lowered = lowered
         self._scopes: dict[tuple[str, int], Scope] = {}
-        self._files = {(_stem(path), path.endswith(".py")): path for path in lowered}
+        self._files = {(_stem(path), path.endswith(".py")): path for path in lowered if _CODE.search(path)}
         self._children: dict[str, set[str]] = {}
         self._by_name: dict[str, set[str]] = {}
         self._imports: dict[tuple[str, str], Referent] = {}

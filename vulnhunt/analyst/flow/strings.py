@@ -31,16 +31,18 @@ def concatenate(pieces: Sequence[Value], path: str, line: int) -> Value:
     place = Place(path, line, "The input is joined to literal text.")
     for piece in pieces:
         if piece.tainted:
-            safe = frozenset(
-                name
-                for name, weakness in rulebook.weaknesses().items()
-                if weakness.safe_after and rulebook.pattern(weakness.safe_after).match(text)
-            )
+            safe = safe_after(text)
             groups.append(tuple(_joined(taint, own, safe, place) for taint in piece.all_taints()))
         text = shortened(text + piece.text)
     if all(isinstance(piece.constant, str) for piece in pieces) and HOLE not in text:
         return literal(text)
     return Value(merged(*groups), text=text)
+
+
+def safe_after(text: str) -> frozenset[str]:
+    """The weaknesses that input cannot cause once it follows this text."""
+    listed = rulebook.weaknesses().items()
+    return frozenset(name for name, each in listed if each.safe_after and rulebook.pattern(each.safe_after).match(text))
 
 
 def _joined(taint: Taint, literal_text: str, safe: frozenset[str], place: Place) -> Taint:
