@@ -142,7 +142,8 @@ async def test_recon_is_handed_files_entry_points_manifests_and_domains(source):
     view, _, _ = await opened(source, Reconnoitre(topic="execution"))
     assert "store.py (10 lines)" in view.section("Files")
     assert "GET /notes" in view.opening
-    assert view.shown == {"requirements.txt": {1: "flask==3.0"}}
+    assert view.shown["requirements.txt"] == {1: "flask==3.0"}
+    assert view.shown.keys() == {"requirements.txt", "app.py", "store.py"}
     library = load_library()
     assert all(domain.applies in view.request.system for domain in library.companions.values())
     assert all(each.name in view.request.system for each in library.classes.values())

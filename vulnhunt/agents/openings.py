@@ -71,13 +71,13 @@ class Opening:
                 return await self._cited(render("review", it=assignment, receipts=receipts), assignment.claim)
 
     async def question(self, question: str) -> str:
-        return await self._overview(render("question", question=question), "", with_code=True)
+        return await self._overview(render("question", question=question), "")
 
     async def _recon(self, it: Reconnoitre) -> str:
         head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
-        return await self._overview(head, plain_path(it.path), with_code=it.topic != "execution")
+        return await self._overview(head, plain_path(it.path))
 
-    async def _overview(self, head: str, under: str, with_code: bool) -> str:
+    async def _overview(self, head: str, under: str) -> str:
         places = (under,) if under else self._scope
         files = self._source.files.values()
         list_bytes = self._share(_LIST_BYTES, 0.15)
@@ -92,7 +92,7 @@ class Opening:
         code = [each for each in files if each.purpose == "code" and _within(each.path, places)]
         source_bytes = self._share(_RECON_SOURCE_BYTES, 0.35)
         choices = [manifests, manifests[:4]]
-        if with_code and sum(each.size for each in code) < source_bytes:
+        if sum(each.size for each in code) < source_bytes:
             choices.insert(0, [*manifests, *(Range(each.path, 1, each.lines) for each in code)])
         handed = await self._reader.hand(choices, source_bytes)
         return _joined(head, lists, render("source", text=handed, remaining=""))
