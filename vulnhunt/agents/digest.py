@@ -10,7 +10,7 @@ from vulnhunt.method.assignments import UnitBrief
 from vulnhunt.method.formats.terms import visible
 
 _SPANS_MAX = 6
-_NOTE_CHARS_MAX = 300
+_NOTE_CHARS_MAX = 600
 
 
 def by_surface(units: Iterable[UnitBrief]) -> list[list[UnitBrief]]:
@@ -64,8 +64,13 @@ def _where(unit: UnitBrief) -> str:
     return ", ".join(map(span, ranges[:_SPANS_MAX])) + more
 
 
+def _said(notes: Iterable[str]) -> str:
+    text = one_line("; ".join(notes))
+    return text if len(text) <= _NOTE_CHARS_MAX else f"{text[:_NOTE_CHARS_MAX].rpartition(' ')[0]} [cut]"
+
+
 def _unit(unit: UnitBrief, notes: bool) -> str:
-    text = one_line("; ".join(unit.notes))[:_NOTE_CHARS_MAX] if notes or unit.status != "covered" else ""
+    text = _said(unit.notes) if notes or unit.status != "covered" else ""
     return f"- {unit.handle} {class_name(unit)}: {unit.status}{f'. {text}' if text else ''}"
 
 
@@ -76,7 +81,7 @@ def _in_full(group: Sequence[UnitBrief], notes: bool) -> list[str]:
         alike[unit.status, unit.notes if notes or unit.status == "blocked" else ()].append(unit)
     for (status, said), same in alike.items():
         names = ", ".join(f"{unit.handle} {class_name(unit)}" for unit in same)
-        lines.append(f"- {names}: {status}. {one_line('; '.join(said))[:_NOTE_CHARS_MAX]}".rstrip(". "))
+        lines.append(f"- {names}: {status}. {_said(said)}".rstrip(". "))
     return lines
 
 
