@@ -42,7 +42,7 @@ _CONFIG_NAMES = {
 }
 _INTERPRETERS = {"python": "python", "node": "javascript", "ruby": "ruby", "perl": "perl", "php": "php", "sh": "bash"}
 _LOCK = re.compile(r"[.-]lock(\.json|\.yaml|\.hcl)?$|^npm-shrinkwrap\.json$")
-_DATA_FOLDER = re.compile(r"(^|/)(locales?|i18n|translations|fixtures)/")
+_DATA_FOLDER = re.compile(r"(^|/)(locales?|i18n|l10n|langs?|languages|translations|fixtures)/")
 _VENDORED = re.compile(r"(^|/)(node_modules|bower_components|site-packages|_vendor|third[_-]?party)/|[.-]min\.[cm]?js$")
 # `vendor` is also what a shop calls its sellers, so it counts only where a package tool or a site would put it.
 _VENDOR = re.compile(r"(^|/)(static|public|assets|js)/(.*/)?vendors?/|^vendor/([\w-]+\.\w+|bundle|composer)/")

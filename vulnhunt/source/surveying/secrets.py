@@ -36,6 +36,9 @@ _LITERAL = (
     r"""[bBrRuU@]?(?P<quote>["'`])(?P<value>(?:(?!(?P=quote))[^\\]|\\.){3,500}+)(?P=quote)"""
     r"(?!\s?[+%]|\.(?:format|join))"
 )
+_SIGNING = re.compile(
+    rf"(?i:jwt)\.(?:encode|decode|sign|verify)\((?:\{{[^{{}}]{{0,300}}\}}|[^,{{}}]{{1,100}}), ?(?:key=)?{_LITERAL}"
+)
 _TYPE = r"(?:: ?[\w\[\]|]{1,30}| string)?"
 # What stands before the name, and what after it. A default is the credential wherever its variable is not set.
 _FORMS = [
@@ -66,7 +69,7 @@ _NAME_KINDS = (
     ),
     (
         "secret_key",
-        re.compile(r"(secret|secret_?(access_)?key(_base)?|(signing|encryption|jwt|hmac|crypto|aes|master)_?key)$"),
+        re.compile(r"(secret|secret_?([a-z]+_)?key(_base)?|(signing|encryption|jwt|hmac|crypto|aes|master)_?key)$"),
     ),
     (
         "api_key",
@@ -102,7 +105,7 @@ def find_secrets(file: TargetFile, root: Path) -> tuple[Secret, ...]:
     found = list(_private_keys(file.path, lines)) if "PRIVATE KEY" in text else []
     key_lines = {secret.line for secret in found}
     marks = [mark for kind, _ in tokens for mark in _SHAPES[kind][0]]
-    for number in _lines_holding(text, (*_NAME_MARKS, "://", *marks)):
+    for number in _lines_holding(text, (*_NAME_MARKS, "://", "jwt.", *marks)):
         line = lines[number - 1]
         if number in key_lines and len(line) < 200:
             continue
@@ -116,6 +119,11 @@ def find_secrets(file: TargetFile, root: Path) -> tuple[Secret, ...]:
             spans += [
                 (match.span("value"), "url_password", "") for match in _URL.finditer(line) if _is_url_password(match)
             ]
+        spans += [
+            (match.span("value"), "secret_key", "")
+            for match in _SIGNING.finditer(line)
+            if not _is_stand_in(match["value"])
+        ]
         for name_end in _NAME_END.finditer(line.encode("ascii", "replace").lower()):  # as long as the line itself
             spans += _assigned(line, name_end.end(), file)
         end = 0
