@@ -77,19 +77,21 @@ async def _compute(source: Source) -> Analysis:
         files[path] for path, each in examined.items() if each.lowered and (each.lowered.reads_input or path in entries)
     ]
     flows = await _flows(starts, examined, entries, skipped)
-    found = await _uncontrolled([*flows, *(lead for each in examined.values() for lead in each.leads)], files, source)
+    checked = [lead for each in examined.values() for lead in each.leads]
+    serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
+    found = await _uncontrolled(flows + checked, files, source.root, serves)
     return await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
 
 
-async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], source: Source) -> list[Lead]:
+async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], root: Path, serves: bool) -> list[Lead]:
     """Applies the conditions on the whole target, such as that no rate limiter appears anywhere in it."""
     rules = {rule.id: rule for name in rulebook.FAMILIES for rule in rulebook.family(name).rules}
     control_of = {name: rule.unless_anywhere for name, rule in rules.items()}
-    if not any(entry.kind == "http" for entry in source.survey.entry_points):
+    if not serves:
         leads = [lead for lead in leads if not rules[lead.rule].served]
     wanted = sorted({control_of[lead.rule] for lead in leads} - {""})
     paths = [path for path, file in files.items() if wanted and file.purpose != "template"]
-    answers = await map_isolated(controls_in, paths, source.root, wanted, timeout_s=FILE_TIMEOUT_S)
+    answers = await map_isolated(controls_in, paths, root, wanted, timeout_s=FILE_TIMEOUT_S)
     present = {control for answer in answers if isinstance(answer, list) for control in answer}
     return [lead for lead in leads if control_of[lead.rule] not in present]
 
@@ -109,9 +111,10 @@ async def _flows(
     try:
         paths = [file.path for file in starts]
         leads, partial = await isolated(follow, paths, lowered, entries, outputs, timeout_s=timeout_s)
-    except WorkerFailed as failure:
+    except Exception as failure:  # a fault of the engine's own must not cost the other files either
         if len(starts) == 1:
-            skipped[starts[0].path] = f"following its flows {failure}"
+            what = failure if isinstance(failure, WorkerFailed) else f"raised {type(failure).__name__}"
+            skipped[starts[0].path] = f"following its flows {what}"
             return []
         halves = starts[: len(starts) // 2], starts[len(starts) // 2 :]
         return [lead for half in halves for lead in await _flows(half, examined, entries, skipped)]

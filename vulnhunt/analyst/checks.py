@@ -71,7 +71,10 @@ def _lower(path: str, name: str, text: str, parsed: SgNode) -> Lowered:
     module = tree.Module(path, name, definitions, tuple(lowering.stars), bool(pattern(family.serves).search(text)))
     methods = tuple((each.name, index) for index, each in enumerate(definitions) if each.receiver and each.name)
     return Lowered(
-        msgspec.msgpack.encode(module), methods, module.serves or any(each.reads_input for each in definitions)
+        msgspec.msgpack.encode(module),
+        methods,
+        module.serves or any(each.reads_input for each in definitions),
+        module.serves,
     )
 
 

@@ -62,7 +62,7 @@ class Rule(_Closed, frozen=True, kw_only=True):
     weakness: str
     unsafe: str  # a case that it must report
     safe: str  # a look-alike that it must not
-    served: bool = False  # only in a target with a route: elsewhere nobody else is known to be harmed
+    served: bool = False  # only in a target that serves requests: elsewhere nobody else is known to be harmed
     unless_anywhere: str = ""  # a control that, seen in any file, silences the rule
 
 

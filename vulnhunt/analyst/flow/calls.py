@@ -42,6 +42,7 @@ class Summary(Struct, frozen=True):
     result: Value
     receiver: Value
     effects: Effects
+    cut_at: tuple[int, int] | None  # the depths that it was run at, if a limit on them kept it from following a call
 
 
 class Calls:
@@ -50,7 +51,7 @@ class Calls:
         self._summaries: dict[tuple[Defined, Arguments], Summary] = {}
         self._shapes: Counter[int] = Counter()
         self._active: list[int] = []
-        self._depth = self._idle_depth = 0
+        self._depth = self._idle_depth = self._cuts = 0
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
@@ -198,7 +199,9 @@ class Calls:
         """The result of a call, and its receiver afterwards."""
         definition = definition_of(target)
         idle = not (target.scope.running or _carries_input(arguments))
-        if id(definition) in self._active or self._depth >= DEPTH_MAX or (idle and self._idle_depth >= IDLE_DEPTH_MAX):
+        too_deep = self._depth >= DEPTH_MAX or (idle and self._idle_depth >= IDLE_DEPTH_MAX)
+        if too_deep or id(definition) in self._active:
+            self._cuts += too_deep
             return UNKNOWN, arguments.receiver
         if target.scope.running:  # it sees variables that are still changing, so no summary would hold
             summary = self._run(target, arguments, frame.effects, idle)
@@ -213,10 +216,11 @@ class Calls:
         shape = arguments.changing(lambda value: value.changing(placeholder))
         if (target, shape) not in self._summaries and self._shapes[id(definition)] >= SHAPES_MAX:
             shape = shape.changing(_widened)
-        if (target, shape) not in self._summaries:
-            self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
+        summary = self._summaries.get((target, shape))
+        if summary is None or (summary.cut_at and (self._idle_depth, self._depth) < summary.cut_at):
+            summary = self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
             self._shapes[id(definition)] += 1
-        summary = self._summaries[target, shape]
+        self._cuts += bool(summary.cut_at)
         step = Place(site.path, site.line, f"The input is passed to `{definition.name or 'a function'}`.")
         fill = _Filler(id(definition), list(actual), step)
         self._engine.spend(len(summary.effects.hits))
@@ -230,7 +234,7 @@ class Calls:
         scope = Scope(target.scope.module, target.index, target.scope)
         scope.variables = _bound(scope.definition, arguments)
         frame = self._engine.frame(scope, effects)
-        before = self._idle_depth
+        before, cuts = self._idle_depth, self._cuts
         self._active.append(id(scope.definition))
         self._depth, self._idle_depth, scope.running = self._depth + 1, before + 1 if idle else 0, True
         try:
@@ -241,7 +245,8 @@ class Calls:
         for name in frame.outer_writes & target.scope.variables.keys() if target.scope.running else ():
             target.scope.variables[name] = join(target.scope.variables[name], scope.variables.get(name, UNKNOWN))
         receiver = scope.variables.get(scope.definition.receiver, arguments.receiver)
-        return Summary(join_all(value for value, _ in frame.returns).loose(), receiver, effects)
+        cut_at = (before, self._depth) if self._cuts > cuts else None
+        return Summary(join_all(value for value, _ in frame.returns).loose(), receiver, effects, cut_at)
 
 
 class _Filler(Struct):

@@ -25,6 +25,7 @@ class Lowered(Struct, frozen=True):
     module: bytes
     methods: tuple[tuple[str, int], ...]  # (name, index) of each method
     reads_input: bool
+    serves: bool
 
 
 def follow(
