@@ -52,11 +52,11 @@ def lacking(package: str, toolchain: Toolchain) -> Blocked:
     return Blocked(
         f"It could not be run, because the toolchain {toolchain.name} lacks the Python package {package}. "
         + (
-            f"`vulnhunt sandbox build TARGET` reported: {' '.join(left_out[:3])}"
+            f"`vulnhunt sandbox build TARGET` reported: {'; '.join(left_out[:3])}."
             if left_out
             else "`vulnhunt sandbox build TARGET` supplies the packages that the target declares."
         ),
-        f"Make sure that the target declares {package}, run `vulnhunt sandbox build TARGET`, and audit again.",
+        "Run `vulnhunt sandbox build TARGET`, with `--with NAME` for what it does not declare, and audit again.",
     )
 
 
@@ -68,8 +68,13 @@ def blocked_by(report: Report, sink: Sink, marker: Marker, launch: Launch, toolc
         text = report.start_error.text
         # A package whose name is in the error, and which is not the version that the target asks for.
         suspects = [each for each in toolchain.left_out if re.split("[-_]", each.partition(":")[0])[-1] in text]
-        note = f" The toolchain differs from the target's requirements: {' '.join(suspects[:3])}" if suspects else ""
-        return Blocked(f"{launch.file} did not start in the sandbox: {text}{'.' if note else ''}{note}")
+        if suspects:
+            return Blocked(
+                f"{launch.file} did not start in the sandbox: {text}. "
+                f"The toolchain differs from the target's requirements: {'; '.join(suspects[:3])}.",
+                "Run `vulnhunt sandbox build TARGET --unpack-sources`, which may get those versions, and audit again.",
+            )
+        return Blocked(f"{launch.file} did not start in the sandbox: {text}")
     place = f"{sink.file}:{sink.line}"
     who = ", as a visitor or with a dummy account" if report.signed_in else ""
     seen = f"With a benign input: {report.outcome}{f', after {error.text}' if error else ''}."

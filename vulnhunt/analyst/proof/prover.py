@@ -17,7 +17,7 @@ from vulnhunt.analyst.proof.shapes import Code, shapes
 from vulnhunt.method.assignments import Briefing
 from vulnhunt.method.submissions import Checked, Confirm
 from vulnhunt.method.survey import EntryPoint
-from vulnhunt.source.interface import Source
+from vulnhunt.source.interface import Source, SourceError
 
 __all__ = ["Blocked", "is_own", "prove"]
 
@@ -53,7 +53,11 @@ async def prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
     copied = size <= _COPY_BYTES_MAX and len(source.files) <= _COPY_FILES_MAX
 
     failures: list[tuple[Launch, Report]] = []
-    for launch in await launches(entry, source):
+    try:
+        ways = await launches(entry, source)
+    except SourceError as error:
+        return Blocked(f"The search for the file that starts the application failed: {error}")
+    for launch in ways:
         if any(each.file == launch.file and not report.start_error for each, report in failures):
             continue  # it ran as a program; imported, it might lack a guard that the program adds
         case = await _case(lead, entry, lead.sink, launch, source)
@@ -130,17 +134,17 @@ def _unequipped(framework: str, toolchain: Toolchain, source: Source) -> Blocked
 
 
 async def _code(lead: Lead, entry: EntryPoint, source: Source) -> Code:
-    steps: list[str] = []
-    around: list[str] = []
-    for place in reversed(lead.trace):
-        lines = await source.lines(place.file)
-        steps += lines[place.line - 1 : place.line]
+    async def function_at(place: Place) -> tuple[str, ...]:
         holders = [each.range for each in source.symbols(place.file) if each.range.holds(place.file, place.line)]
-        around += lines[holders[-1].first - 1 : holders[-1].last] if holders else ()
+        return (await source.lines(place.file))[holders[-1].first - 1 : holders[-1].last] if holders else ()
+
+    steps = [(await source.lines(place.file))[place.line - 1] for place in reversed(lead.trace)]
+    around = [line for place in reversed(lead.trace) for line in await function_at(place)]
     lines = await source.lines(entry.range.path)
     last = max((each.line for each in lead.trace if entry.range.holds(each.file, each.line)), default=entry.range.last)
     handler = [*reversed(lines[entry.range.first - 1 : last]), *lines[last : entry.range.last]]
-    return Code(*("\n".join(line[:500] for line in part[:2000]) for part in (steps, handler, around)))
+    parts = (steps, handler, around, await function_at(lead.root_cause))
+    return Code(*("\n".join(line[:500] for line in part[:2000]) for part in parts))
 
 
 def _place(sink: Sink) -> dict[str, Any]:

@@ -25,7 +25,9 @@ _CSRF_TOKEN = "0" * 32  # Django asks only that a client repeat its own cookie
 _PARAMETER = re.compile(
     r"\(\?P<(\w+)>(?:[^()]|\([^()]*\))*\)|<(?:[^<>:]+:)?(\w+)>|\{(\w+)(?::(?:[^{}]|\{[^{}]*\})*)?\}|\([^()]*\)"
 )
-_WORD = re.compile(r"""["']([A-Za-z_][\w-]{0,39})["']""")
+_WORD = re.compile(r"""["']([A-Za-z_][\w-]{0,39})=?["']""")
+_KEY = re.compile(r"""(?:\.get\w*\(|\w\[)["']([A-Za-z_][\w-]{0,39})["']""")
+_REPEAT = re.compile(r"again|confirm|repeat", re.IGNORECASE)  # a field that must equal another
 _ATTRIBUTE = re.compile(r"\w\.([a-z]\w{0,39})\b(?![.(\[])")
 _ROUTE = re.compile(r"""["'](/[\w./-]{0,100})["']""")
 _COMPARED = re.compile(r"""[=!]=\s*["']([\w .-]{1,40})["']""")
@@ -36,7 +38,8 @@ class Code(Struct, frozen=True):
 
     steps: str  # the lines of the trace
     handler: str  # the entry point, from the last traced line in it upwards, and then the rest
-    around: str  # the other functions that the trace passes through
+    around: str  # the functions that the trace passes through
+    cause: str  # the function of the root cause
 
 
 def shapes(lead: Lead, entry: EntryPoint, code: Code, *, needs_victim: bool) -> list[Shape]:
@@ -74,22 +77,25 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
     ]
     others = [each for each in lead.other_inputs if each.name and each.channel in _KEYS]
     compared = [word for word in _unique(_COMPARED.findall(code.handler + code.around)) if not word.isupper()][:4]
-    # The other inputs: none, then dummies, then words that the code looks for, then a name that often exists.
-    for filler in (None, "1", *compared, "admin", "guessed"):
-        for route, carrier in itertools.product(routes, carriers):
-            beside = [Input(carrier.channel, name) for name in guesses] if filler == "guessed" else []
-            for method in _methods(entry, carrier):
-                shape = _request(method, route, carrier, [*others, *beside] if filler else [], filler or "")
-                if method == "GET" or needs_victim:
-                    yield shape
-                elif entry.framework == "django":
-                    shape.setdefault("cookies", {})["csrftoken"] = _CSRF_TOKEN
-                    shape.setdefault("headers", {})["X-CSRFToken"] = _CSRF_TOKEN
-                    yield shape
-                else:
-                    yield shape
-                    if filler == "1" and carrier.channel in ("form", "file"):
-                        yield {**shape, "form_page": shape["path"]}
+    nearby = _unique(_KEY.findall(code.cause))[:8]
+    # What goes beside the value: known inputs, names that may be inputs, and what they all hold.
+    company: list[tuple[list[Input], list[str], str]] = [
+        ([], [], ""),
+        ([], nearby, "1"),
+        *((others, [], filler) for filler in ("1", *compared, "admin")),
+        (others, guesses, "1"),
+    ]
+    for (known, names, filler), route, carrier in itertools.product(company, routes, carriers):
+        beside = [*known, *(Input(carrier.channel, name) for name in names)]
+        for method in _methods(entry, carrier):
+            shape = _request(method, route, carrier, beside, filler)
+            needs_token = method != "GET" and not needs_victim
+            if needs_token and entry.framework == "django":
+                shape.setdefault("cookies", {})["csrftoken"] = _CSRF_TOKEN
+                shape.setdefault("headers", {})["X-CSRFToken"] = _CSRF_TOKEN
+            yield shape
+            if needs_token and entry.framework != "django" and filler == "1" and carrier.channel in ("form", "file"):
+                yield {**shape, "form_page": shape["path"]}
 
 
 def _carriers(given: Input, guesses: list[str]) -> list[Input]:
@@ -122,8 +128,8 @@ def _request(method: str, route: str, carrier: Input, others: list[Input], fille
     kind = "json" if carrier.channel == "json" else None if carrier == Input("body") or method == "GET" else "form"
     for each in others:
         if each.channel in ("query", kind):  # a made-up cookie or header would more often be refused than missed
-            dummy = "dummy@example.com" if "mail" in each.name.lower() else filler.replace("guessed", "1")
-            shape.setdefault(_KEYS[each.channel], {})[each.name] = dummy
+            dummy = "dummy@example.com" if "mail" in each.name.lower() else filler
+            shape.setdefault(_KEYS[each.channel], {})[each.name] = VALUE if _REPEAT.search(each.name) else dummy
     if carrier.channel in _KEYS:
         name = carrier.name
         if carrier.channel == "header":

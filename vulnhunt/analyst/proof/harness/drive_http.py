@@ -18,6 +18,8 @@ ACCOUNT = {"name": "dummy", "email": "dummy@example.com", "password": "Only-4-th
 
 
 class Driver:
+    timeout_s = 40  # a first request may load much of the application, on a busy machine
+
     def __init__(self, case, observer):
         self.case, self.observer = case, observer
         self.cookies = {}
@@ -29,6 +31,7 @@ class Driver:
         others = listeners()
 
         def client():
+            sys.settrace(None)
             while not listeners() - others:
                 time.sleep(0.02)
             host, port = min(listeners() - others)
@@ -57,7 +60,7 @@ class Driver:
         if cookies := {**self.cookies, **request.get("cookies", {})}:
             headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())
         query = "?" + urlencode(request["query"], quote_via=quote) if request.get("query") else ""
-        with contextlib.closing(http.client.HTTPConnection(*self.address, timeout=6)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(*self.address, timeout=self.timeout_s)) as connection:
             connection.request(request["method"], request["path"] + query, body and body.encode(), headers)
             response = connection.getresponse()
             response.text = response.read(1 << 22).decode(errors="replace")

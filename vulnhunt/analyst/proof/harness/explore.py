@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from reproduce import HERE, start
 
-SEARCH_S = 12  # for a visitor, and again for an account
+SEARCH_S = 15  # for a visitor, and again for an account
 HOSTILE_MAX = 400
 
 
@@ -24,9 +24,13 @@ def linked(driver, shapes):
     try:
         page = driver.send({"method": "GET", "path": "/"})[1].text
     except Exception:
-        return []
+        return shapes
     paths = list(dict.fromkeys(re.findall(r"""(?:href|action)=["']?(/[\w/-]+)["'?\s>]""", page)))[:30]
-    return [{**shape, "path": path} for shape in shapes if shape["path"] == "/" for path in paths]
+    return [
+        {**shape, "path": path}
+        for shape in shapes
+        for path in (shape["path"], *(paths if shape["path"] == "/" else ()))
+    ]
 
 
 def completed(shape, response):
@@ -43,6 +47,8 @@ def completed(shape, response):
 
 
 def search(driver, observer, plan, shapes):
+    observer.attempt(driver, filled(shapes[0], plan["benign"][0]))  # what it loads is not charged to the search
+    driver.timeout_s = 8  # a wrong guess may hang
     deadline = time.monotonic() + SEARCH_S
     steps = {tuple(step) for step in observer.case["steps"]}
     ways = []
@@ -85,7 +91,7 @@ def search(driver, observer, plan, shapes):
 
 
 def job(driver, observer):
-    shapes = PLAN["shapes"] + (linked(driver, PLAN["shapes"]) if PLAN["follow_links"] else [])
+    shapes = linked(driver, PLAN["shapes"]) if PLAN["follow_links"] else PLAN["shapes"]
     report = search(driver, observer, PLAN, shapes)
     if "effect" not in report and not report.get("reached") and PLAN["may_sign_in"]:
         try:

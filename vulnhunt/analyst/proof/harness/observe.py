@@ -9,9 +9,12 @@ import threading
 
 MARKER = "vulnhunt"
 SUSPENDS = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
+MISTAKES = (NameError, ImportError, AttributeError, TypeError, SyntaxError)
 
 
 class Observer:
+    anywhere = False  # whether an effect counts whichever line caused it
+
     def __init__(self, case):
         self.case = case
         self.root = os.getcwd()
@@ -39,7 +42,7 @@ class Observer:
         effect = self.effect(self.response)
         # Several root causes can share a sink.
         on_course = self.entered and (not self.case["root_cause"] or tuple(self.case["root_cause"]) in self.lines)
-        return effect if on_course else None
+        return effect if on_course or self.anywhere else None
 
     def at_sink(self):
         """Whether what is happening now is the sink's doing."""
@@ -101,6 +104,39 @@ class Observer:
         while error is not None and not isinstance(error, ModuleNotFoundError):
             error = error.__cause__
         return {"text": text, "missing": error and error.name}
+
+
+class Unpinned(Observer):
+    """For source that has changed since: no line is relied on, and the functions of the trace are known by name."""
+
+    anywhere = True
+    sent = ()
+
+    def attempt(self, driver, request):
+        self.sent = [text for text in texts_in(request, 4) if MARKER in text]
+        self.broke = False
+        effect = super().attempt(driver, request)
+        if self.broke:
+            self.outcome += "; the target is broken: " + self.error["text"]
+        return effect
+
+    def at_sink(self):
+        return True
+
+    def is_traced(self, frame):
+        return frame and frame.f_code.co_name in self.case["functions"] and self.relative(frame.f_code.co_filename)
+
+    def on_call(self, frame, event, argument):
+        return self.on_step if self.is_traced(frame) or self.is_traced(frame.f_back) else None
+
+    def on_step(self, frame, event, argument):
+        # A request for a route or a parameter that has been renamed enters the handler too, and shows nothing.
+        values = [*frame.f_locals.values(), argument]
+        texts = [text for value in values for text in texts_in(value, 0) if MARKER in text]
+        self.entered |= not self.sent or any(text in sent for text in texts for sent in self.sent)
+        if event == "exception" and self.is_traced(frame) and issubclass(argument[0], MISTAKES):
+            self.broke, self.error = True, self.describe(argument[1])
+        return self.on_step
 
 
 def holds(lines, file, line):

@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 
-from observe import Observer
+from observe import Observer, Unpinned
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
@@ -25,7 +25,7 @@ def start(job):
         print(text, file=report, flush=True)
         os._exit(0)
 
-    observer = Observer(case)
+    observer = Unpinned(case) if "functions" in case else Observer(case)
     observer.effect = importlib.import_module(case["watcher"]).watch(case, observer)
     driver = importlib.import_module(case["driver"]).Driver(case, observer)
     os.chdir(case["folder"] or ".")

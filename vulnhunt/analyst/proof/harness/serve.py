@@ -38,9 +38,12 @@ def serve(case, namespace):
     framework = case["framework"]
     if framework == "django":
         from django.core.management import call_command
+        from django.core.servers import basehttp
+        from django.urls import get_resolver
 
+        get_resolver().url_patterns  # noqa: B018 - imports the views, which would be slow once tracing has begun
         call_command("migrate", run_syncdb=True, interactive=False)
-        call_command("runserver", f"{LOOPBACK}:0", use_reloader=False)
+        basehttp.run(LOOPBACK, 0, basehttp.get_internal_wsgi_application(), threading=True)
     elif framework == "flask":
         from werkzeug.serving import run_simple
 
@@ -95,7 +98,7 @@ def django_session(account):
 
     model = get_user_model()
     user = model(**{model.USERNAME_FIELD: account["email" if model.USERNAME_FIELD == "email" else "name"]})
-    user.set_password(account["password"])
+    user.set_unusable_password()
     user.save()
     client = Client()
     client.force_login(user)

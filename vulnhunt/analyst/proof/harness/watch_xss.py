@@ -28,7 +28,9 @@ def watch(case, observer):
         if not response or response.status // 100 == 3 or not runs_scripts(response):
             return None
         places = Page(response.text).before
-        if case["sink"]["file"].endswith(".py"):
+        if observer.anywhere:
+            from_sink = True
+        elif case["sink"]["file"].endswith(".py"):
             from_sink = any("onerror=vulnhunt" in text for text in observer.handed)
         else:
             with open(os.path.join(observer.root, case["sink"]["file"]), errors="replace") as file:
