@@ -7,6 +7,7 @@ users get in turn.
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
@@ -47,6 +48,7 @@ _ROOM_PAUSE_S = 2.0
 _STUCK_PAUSE_S = 60.0
 
 log = logging.getLogger(__name__)
+current_run = ContextVar("current_run", default="")  # for the log, in lines of code that knows nothing of runs
 
 
 class Begin(Message, frozen=True):
@@ -144,6 +146,7 @@ class Fleet:
             raise Refused(str(error)) from error
 
     async def _run(self, life: _Life, run_id: str) -> None:
+        current_run.set(run_id)
         stop = None
         with life.running[run_id]:
             try:

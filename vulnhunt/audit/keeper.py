@@ -187,6 +187,7 @@ class Keeper:
             target=metadata.target,
             user=admission.user,
             output_dir=str(folder),
+            idempotency_key=admission.idempotency_key,
             started_at=metadata.started_at,
             model=metadata.model,
             verifier_model=metadata.verifier_model,

@@ -75,6 +75,7 @@ class Status(Struct, frozen=True, kw_only=True):
     target: str
     user: str
     output_dir: str
+    idempotency_key: str | None = None
     started_at: str
     ended_at: str | None = None
     run_status: RunStatus = "in_progress"
@@ -167,7 +168,10 @@ class Find(Request[tuple[Status, ...]], frozen=True, kw_only=True):
 
 
 class Follow(Request[tuple[News, ...]], frozen=True):
-    """The news after this sequence number. Waits for some, and is empty only once the run has ended."""
+    """The news after this sequence number. Waits for some, and is empty only once the run has ended.
+
+    For a run of another process, it fails with `Elsewhere` rather than wait.
+    """
 
     run_id: str
     after: int

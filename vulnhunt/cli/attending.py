@@ -1,18 +1,21 @@
 """Seeing audits through from a terminal: handing them in, relaying their news, and cancelling them on Ctrl-C."""
 
+import secrets
 import signal
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 
 import anyio
+from msgspec.structs import replace
 
 from sandbox.interface import SandboxError
 from vulnhunt.audit.messages import Status
 from vulnhunt.cli.console import err, print_error
 from vulnhunt.cli.progress import Progress
 from vulnhunt.errors import InputError
-from vulnhunt.service.desk import Desk
+from vulnhunt.service.desk import Desk, unfinished
 from vulnhunt.service.orders import Order
+from vulnhunt.service.processes import stop_signals
 from vulnhunt.service.protocol import PAGE_MAX, ServiceError, Unreachable
 from vulnhunt.source.urls import without_credentials
 
@@ -34,16 +37,28 @@ class Attendance:
         return [status for _, status in sorted(self._runs.items())]
 
     async def submit(self, orders: Sequence[Order], keep_going: bool) -> None:
+        orders = [replace(order, idempotency_key=secrets.token_hex(16)) for order in orders]
         with self._submitting:
             if keep_going:
                 await self._submit_each(orders)
             else:
                 self._runs = dict(enumerate(await self._desk.submit(*orders)))
+        if self._submitting.cancelled_caught:
+            await self._find_accepted(orders)
         self._submitted.set()
         self.refused = len(orders) - len(self._runs)
         for status in self.statuses:
             if status.waiting:
                 self._progress.say(status, f"Waiting: {status.waiting}")
+
+    async def _find_accepted(self, orders: Sequence[Order]) -> None:
+        """A daemon that had begun to store the orders goes on without us, and those runs must be cancelled too."""
+        places, known = {order.idempotency_key: index for index, order in enumerate(orders)}, -1
+        while known < (known := len(self._runs)):
+            await anyio.sleep(0.5)
+            for status in await unfinished(self._desk):
+                if status.idempotency_key in places:
+                    self._runs[places[status.idempotency_key]] = status
 
     async def _submit_each(self, orders: Sequence[Order]) -> None:
         errors: list[Exception] = []
@@ -114,13 +129,8 @@ class Attendance:
                 pass
             raise ServiceError("Interrupted again. `vulnhunt status` shows whether the cancellation was stored.")
 
-        with anyio.open_signal_receiver(*_stop_signals()) as signals:
+        with anyio.open_signal_receiver(*stop_signals()) as signals:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(listen, signals)
                 yield
                 tasks.cancel_scope.cancel()
-
-
-def _stop_signals() -> list[signal.Signals]:
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]

@@ -43,4 +43,6 @@ def _target(line: str, base: Path) -> str:
             break
     else:
         target = _COMMENT.sub("", line).strip()
-    return target if not target or is_git_url(target) else os.path.join(base, os.path.expanduser(target))
+    if not target or is_git_url(target):
+        return target
+    return os.path.join(base, os.path.expanduser(os.fsdecode(target.encode())))  # UTF-8 names, in any locale

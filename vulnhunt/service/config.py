@@ -3,7 +3,9 @@
 import codecs
 import math
 import os
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -94,13 +96,26 @@ def load() -> Config:
     if (file := path()) is None:
         return Config()
     try:
-        document = tomllib.loads(read_text(file, "the configuration", BYTES_MAX))
+        document = _parse(read_text(file, "the configuration", BYTES_MAX))
         if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
             raise ValueError(f"its format_version {version} needs a newer vulnhunt")
         _check_keys(document, inspect.type_info(Config), "")
         return msgspec.convert(document, Config, dec_hook=lambda _, name: file.parent / Path(name).expanduser())
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"In the configuration {file}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, object]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # The line is not quoted, since someone may have put a key in it.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1].partition("#")[0] if place else ""
+        if odd := next((each for each in line if each == "`" or not each.isascii()), None):
+            name = unicodedata.name(odd, f"U+{ord(odd):04X}").lower()
+            raise ValueError(f"{error}. That line holds a {name}, as text pasted from a document may.") from None
+        raise
 
 
 def read_text(file: Path, what: str, bytes_max: int) -> str:
@@ -130,6 +145,10 @@ def _check_keys(value: object, expected: inspect.Type, where: str) -> None:
     match value, expected:
         case float(), _ if not math.isfinite(value):
             raise ValueError(f"{where.rstrip('.')} must be a finite number")
+        case str(), inspect.IntType() | inspect.FloatType() if not where.startswith(("access.", "targets.")):
+            raise ValueError(f"{where.rstrip('.')} must be a number, with no quotes or unit")
+        case str(), inspect.VarTupleType():
+            raise ValueError(f'{where.rstrip(".")} must be a list, as in ["..."]')
         case _, inspect.UnionType(types=types):
             for each in types:
                 _check_keys(value, each, where)

@@ -19,6 +19,7 @@ from vulnhunt.service.api import Api
 from vulnhunt.service.config import Config
 from vulnhunt.service.counter import Counter
 from vulnhunt.service.listener import bound, listening
+from vulnhunt.service.processes import stop_signals
 from vulnhunt.service.runtime import Runtime, open_runtime
 from vulnhunt.service.systemd import Notifier, activated_socket
 
@@ -34,7 +35,7 @@ async def serve(config: Config) -> None:
     for spec in {config.default_model, config.verifier_model or config.default_model, *config.models}:
         resolve(spec, config.models, None)
     _tune()
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with anyio.open_signal_receiver(*stop_signals()) as signals:
         async with open_runtime(config, daemon=True) as runtime, anyio.create_task_group() as tasks:
             await runtime.measure_disk()
             api = Api(runtime, rules)
@@ -42,7 +43,7 @@ async def serve(config: Config) -> None:
                 address, resumed = listener.getsockname(), len(runtime.company.board.live)
                 async with listening(listener, api, api.serves, config.fleet.request_s):
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
-                    notifier.say("READY=1")
+                    notifier.say("READY=1", patience_s=30)
                     tasks.start_soon(_reassure, notifier, runtime)
                     await anext(signals)
                     await _drain(runtime, notifier, signals)
@@ -80,7 +81,7 @@ async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[si
     """Agents that have begun are paid for, so they get time to finish. A second signal takes it away."""
     drain_s, company = runtime.config.fleet.drain_s, runtime.company
     runtime.stopping = True
-    notifier.say("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round((drain_s + 60) * 1e6)}")
+    notifier.say("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round((drain_s + 60) * 1e6)}", patience_s=5)
     log.info("stopping: %d agents have %g s to finish", company.hunters.running + company.verifiers.running, drain_s)
     async with anyio.create_task_group() as tasks:
         tasks.cancel_scope.deadline = anyio.current_time() + drain_s

@@ -77,7 +77,8 @@ class _Server(web.Server):
         peer = peer_of(transport.get_extra_info("socket"))
         most = USER_CONNECTIONS_MAX if self._serves(peer) else STRANGER_CONNECTIONS_MAX
         if len(self.open) >= CONNECTIONS_MAX or self._by_user[peer.uid] >= most:
-            transport.abort()
+            # Not at once: aiohttp is about to start a task that expects the connection to be there.
+            asyncio.get_running_loop().call_soon(transport.abort)
         else:
             self._by_user[peer.uid] += 1
             self.open[handler] = _Connection(peer, transport)

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 import orjson
 
+from vulnhunt.audit.fleet import current_run
+
 _CONTEXT = ("run_id", "agent_id", "user")
 
 
@@ -15,6 +17,7 @@ class _Json(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **({"run_id": run_id} if (run_id := current_run.get()) else {}),
             **{name: str(getattr(record, name)) for name in _CONTEXT if hasattr(record, name)},
             **({"exception": self.formatException(record.exc_info)} if record.exc_info else {}),
         }

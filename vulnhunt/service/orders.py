@@ -5,7 +5,7 @@ import os
 import posixpath
 from typing import Annotated, TypeAlias
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
@@ -47,7 +47,8 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     @property
     def digest(self) -> str:
         """The same for a retry, even one with a fresh token in its URL."""
-        return hashlib.sha256(json.encode(replace(self, target=without_credentials(self.target)))).hexdigest()
+        given = to_builtins(replace(self, target=without_credentials(self.target)))
+        return hashlib.sha256(ascii(given).encode()).hexdigest()
 
 
 class Terms(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ The kernel drops a lock when its holder dies, however it dies. All of this block
 
 import fcntl
 import os
+import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,11 @@ def alive(home: Path, names: Iterable[str]) -> set[str]:
             finally:
                 os.close(folder)
     return found
+
+
+def stop_signals() -> list[signal.Signals]:
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def ask_to_cancel(home: Path, process: str, run_id: str) -> None:

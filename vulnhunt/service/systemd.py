@@ -36,7 +36,10 @@ class Notifier:
         microseconds, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", str(os.getpid()))
         self.watchdog_s = int(microseconds) / 1e6 if microseconds.isdecimal() and pid == str(os.getpid()) else 0.0
 
-    def say(self, *assignments: str) -> None:
+    def say(self, *assignments: str, patience_s: float = 0) -> None:
+        """A manager that is busy takes no more messages. Give `patience_s`, which blocks, to one that is said once."""
         if self._address:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.sendto("\n".join(assignments).encode(), socket.MSG_DONTWAIT, self._address)
+                sender.settimeout(patience_s)
+                sender.connect(self._address)
+                sender.send("\n".join(assignments).encode())
