@@ -18,17 +18,18 @@ from unittest import mock
 import anyio
 import trio
 import trio.testing
+from msgspec.structs import replace
 
 from actors import ActorError, Inbox, Refused, Supervisor
 from sandbox.broker import Broker
 from tests.simulation import rules
 from tests.simulation.cast import Cast
-from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power
+from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power, now
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit.company import World, spawn
 from vulnhunt.audit.fleet import Begin, Cancel
-from vulnhunt.audit.messages import Accept, Admission, Find, Unwritable
+from vulnhunt.audit.messages import Accept, Admission, Find, Full, Unwritable
 from vulnhunt.audit.store import Store
 from vulnhunt.method import transitions
 from vulnhunt.method.run import Metadata
@@ -130,6 +131,11 @@ class Simulation:
         self._faults_left = 8  # fewer than a supervisor tolerates, so no run has an excuse for `internal_error`
         self._kills = sorted(dice.uniform(0, 40) for _ in range(rate(0, 1, 3)))
         self._store = Store(":memory:")
+        self.daily_microusd = None
+        if not stories and dice.random() < 0.2:
+            self.daily_microusd = dice.randrange(5000, 12_000)
+            for each in self.stories:
+                each.spec = replace(each.spec, max_cost_microusd=dice.randrange(2500, self.daily_microusd))
 
     def _strikes(self, rate):
         struck = self._faults_left and self._dice.random() < rate
@@ -138,7 +144,9 @@ class Simulation:
 
     def _disk_fault(self):
         if self._strikes(self._disk_rate):
-            raise self._dice.choice([Unwritable("the disk is full"), OSError("an I/O error")])
+            raise self._dice.choice(
+                [Full("the disk is full"), Unwritable("the disk is read-only"), OSError("an I/O error")]
+            )
 
     def run(self):
         """The runs as their users would find them, once every rule has been checked."""
@@ -212,6 +220,9 @@ class Simulation:
             open_source=open_source,
             storing=power,
             offload=power,
+            now=now,
+            wait_for_room=True,
+            daily_microusd=self.daily_microusd,
             audits_at_once=self._dice.choice([1, 2, 64]),
             hunters_at_once=self._dice.choice([2, 256]),
             verifiers_at_once=self._dice.choice([1, 256]),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import asynccontextmanager
+from datetime import date, timedelta
 from pathlib import Path
 
 import anyio
@@ -14,6 +15,12 @@ from vulnhunt.audit.messages import Unwritable
 from vulnhunt.models.transport import Response, TransportError
 
 OUTPUT_TOKENS = 100
+DAY_S = 25
+
+
+def now():
+    """Days are short here, so that audits run across midnight."""
+    return f"{date(2026, 1, 1) + timedelta(anyio.current_time() // DAY_S)}T00:00:00Z"
 
 
 class ModelServer:
@@ -24,6 +31,7 @@ class ModelServer:
         self._fault_rate = fault_rate
         self.requests = Counter()
         self.billed_microusd = Counter()
+        self.billed_by_day = Counter()
 
     @asynccontextmanager
     async def post(self, url, headers, body):
@@ -39,14 +47,13 @@ class ModelServer:
             yield Response(fault, {"retry-after": "2"}, _chunks(b'{"error": {"message": "no"}}'))
             return
         usage = {"prompt_tokens": self._random.randint(1, len(body)), "completion_tokens": self._random.randint(1, 100)}
-        if b"ping" not in body:
-            self.billed_microusd[run_id] += sum(usage.values())
         events = [{"choices": [{"delta": {"content": "ok"}}]}]
         if fault not in ("cut", "stall"):
             events += [{"choices": [{"delta": {}, "finish_reason": fault or "stop"}]}, {"choices": [], "usage": usage}]
-        else:
-            # What a broken stream really cost cannot be known to the client, so it is left off the bill.
-            self.billed_microusd[run_id] -= sum(usage.values()) * (b"ping" not in body)
+            # Preflight has no ticket, and what a broken stream cost cannot be known, so both stay off the bill.
+            if b"ping" not in body:
+                self.billed_microusd[run_id] += sum(usage.values())
+                self.billed_by_day[now()] += sum(usage.values())
         stream = b"".join(b"data: " + orjson.dumps(each) + b"\n\n" for each in events)
         stream += b"data: [DONE]\n\n" * (len(events) > 1)
         yield Response(200, {"content-type": "text/event-stream"}, _chunks(stream, stall=fault == "stall"))
@@ -142,8 +149,12 @@ class Disk(Folders):
     def discard_snapshot(self, run_id):
         pass
 
-    def allot(self, repo_folder):
+    def allot(self, repo_folder, run):
+        self.publish(None, run)
         return self.home / repo_folder
+
+    def withdraw(self, folder):
+        pass
 
     def publish(self, folder, run):
         self.published[run.metadata.run_id] = run

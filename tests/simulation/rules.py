@@ -27,12 +27,21 @@ class Observer:
         self.broken = []
         self.trace = hashlib.sha256()
         self.ranges = {}
+        self.promised_microusd = []  # at each ticket, what all running audits may still spend
+        self._running = {}
         self._reserved = {}
 
     def saw(self, audit, event, change):
         spec = audit.spec
         self.trace.update(f"{spec.repo} {type(event).__name__} {[each.id for each in change.tickets]}".encode())
         self.ranges |= {(spec.repo, work.unit.coverage_id): work.ranges for work in change.works}
+        if spec.repo in self._running:
+            self._running[spec.repo] = audit  # a restarted keeper has read it again
+        if isinstance(event, events.Issued) and spec.max_cost_microusd:
+            self._running[spec.repo] = audit
+            self.promised_microusd.append(sum(map(_may_still_spend, self._running.values())))
+        elif isinstance(event, events.Ending):
+            self._running.pop(spec.repo, None)
         if spec.budget is None:
             return
         balance = spec.budget - len(audit.tickets)
@@ -45,6 +54,10 @@ class Observer:
                 self.broken.append(f"a hunter of {spec.repo} drew on a reserve")
             if sum(ticket.state == "open" for ticket in audit.tickets.values()) >= 8:
                 self.broken.append(f"{spec.repo} started a ninth hunter")
+
+
+def _may_still_spend(audit):
+    return audit.spec.max_cost_microusd - sum(ticket.usage.cost_microusd for ticket in audit.tickets.values())
 
 
 def check(story, status, run, world):
@@ -80,6 +93,9 @@ def budget(story, status, run, world):
         if spec.budget < (7 if spec.profile == "quick" else 9):
             assert metadata.agents_spent == world.server.requests[story.run_id] == 0
             assert metadata.incomplete_reason.startswith("budget_cannot_") or story.cancel_at is not None
+    if world.daily_microusd is not None:
+        assert max(world.server.billed_by_day.values(), default=0) <= world.daily_microusd
+        assert max(world.observer.promised_microusd, default=0) <= world.daily_microusd
     if spec.max_cost_microusd is not None:
         charged = sum(each.usage.cost_microusd for each in metadata.spending)
         assert world.server.billed_microusd[story.run_id] <= charged <= spec.max_cost_microusd
