@@ -92,6 +92,7 @@ def is_own(reproduction: Reproduction, lead: Lead) -> bool:
         return (
             (reproduction.command, reproduction.failure_text) == (_COMMAND, FAILURE_TEXT)
             and (case["sink"], case["watcher"]) == (_place(lead.sink), markers.markers()[lead.sink.kind].watcher)
+            and "functions" not in case  # an unpinned case counts an effect at any line
             and reproduction.files == _files(case)
         )
     except (LookupError, TypeError, ValueError):
