@@ -131,7 +131,7 @@ class Unpinned(Observer):
 
     def on_step(self, frame, event, argument):
         # A request for a route or a parameter that has been renamed enters the handler too, and shows nothing.
-        values = [*frame.f_locals.values(), argument]
+        values = [argument, *(frame.f_locals.values() if self.is_traced(frame) else ())]
         texts = [text for value in values for text in texts_in(value, 0) if MARKER in text]
         self.entered |= not self.sent or any(text in sent for text in texts for sent in self.sent)
         if event == "exception" and self.is_traced(frame) and issubclass(argument[0], MISTAKES):
