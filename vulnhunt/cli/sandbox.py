@@ -47,7 +47,7 @@ def check(toolchain: _Toolchain = None, json: Json = False) -> None:
     settings = config.load().sandbox
 
     async def ask() -> tuple[Control, ...]:
-        async with _broker(settings) as broker:
+        async with own_broker(settings) as broker:
             return await broker.ask(Check(toolchain=toolchain), timeout_s=_PATIENCE_S)
 
     name = toolchain or settings.toolchain
@@ -90,13 +90,13 @@ def run(
         settings = msgspec.structs.replace(settings, limits=limits)
 
     async def ask(folder: Path) -> Execution:
-        async with _broker(settings) as broker:
+        async with own_broker(settings) as broker:
             chosen = await broker.ask(Prepare(target=str(folder), toolchain=toolchain), timeout_s=_PATIENCE_S)
             lease = Lease(id="run", group="run", target=str(folder), toolchain=chosen.name)
             asked = Execute(lease=lease, argv=tuple(argv), env=variables)
             return await broker.ask(asked, timeout_s=settings.limits.wall_clock_s + _PATIENCE_S)
 
-    with _working_folder() as working:
+    with working_folder() as working:
         try:
             folder = mountable(target.resolve(), working / "target") if target.is_dir() else None
         except OSError as error:
@@ -129,7 +129,7 @@ def build(
     from vulnhunt.source.snapshot import is_git_url, take_snapshot
 
     settings = config.load().sandbox
-    with _working_folder() as working:
+    with working_folder() as working:
         # From a snapshot, because that is what an audit will look its toolchain up by.
         anyio.run(lambda: take_snapshot(target, working / "snapshot", ref=ref, exclude=(places.home(),)))
         try:
@@ -197,7 +197,7 @@ def _state() -> Path:
 
 
 @contextmanager
-def _working_folder() -> Iterator[Path]:
+def working_folder() -> Iterator[Path]:
     """One that the next user of the state folder deletes, should we be killed."""
     try:
         ownership = Ownership(_state(), f"command-{secrets.token_hex(6)}")
@@ -210,7 +210,7 @@ def _working_folder() -> Iterator[Path]:
 
 
 @asynccontextmanager
-async def _broker(settings: Settings) -> AsyncIterator[Address[BrokerMessage]]:
+async def own_broker(settings: Settings) -> AsyncIterator[Address[BrokerMessage]]:
     broker = Broker(_state(), settings, owner=secrets.token_hex(8))
     async with Supervisor() as supervisor:
         yield supervisor.spawn("broker", broker, capacity=4, policy=Policy(restarts_max=0))

@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from vulnhunt.errors import InputError, suggestion
 from vulnhunt.method.run import Anchor
 from vulnhunt.method.survey import Symbol
 from vulnhunt.method.weaknesses import SECRET
@@ -89,6 +90,18 @@ def line_of(anchor: Anchor, lines: Sequence[str], symbols: Sequence[Symbol], nam
 
 def fingerprint_of(anchor: Anchor) -> str:
     return f"{anchor.family}:{digest(*place_of(anchor), anchor.family)}"
+
+
+def named_by(given: str, known: Collection[str], where: str) -> str:
+    """The one fingerprint that is `given`, or starts with it, or whose hash does. `where` names what has them."""
+    if given in known:
+        return given
+    matches = sorted(each for each in known if given and (each.startswith(given) or f":{given}" in each))
+    if len(matches) > 1:
+        raise InputError(f"{given!r} could be any of {len(matches)} fingerprints: {', '.join(matches[:5])}. Give more.")
+    if not matches:
+        raise InputError(f"There is no fingerprint {given[:200]!r} in {where}.{suggestion(given, known)}")
+    return matches[0]
 
 
 def place_of(anchor: Anchor) -> tuple[str, str, str, int]:

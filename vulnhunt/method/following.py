@@ -32,6 +32,9 @@ class Contents:
         left = (path for path in then if path not in now)
         self.renames = {path: new[0] for path in left if len(new := by_hash.get(then[path], [])) == 1}
 
+    def is_gone(self, path: str) -> bool:
+        return path not in self._now
+
     def same(self, paths: Iterable[str]) -> bool:
         return all(path in self.renames or self._then.get(path, "?") == self._now.get(path) for path in paths)
 

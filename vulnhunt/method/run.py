@@ -90,6 +90,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
 
 class Triage(Struct, frozen=True, kw_only=True):
+    fingerprint: str = ""
     state: Literal["false-positive", "accepted", "open"]
     reason: str
     author: str

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -15,16 +14,13 @@ from vulnhunt.audit.fleet import CANCELLED, Cancel
 from vulnhunt.audit.messages import PATIENCE_S, Decide, Elsewhere, Find, Follow, News, Status
 from vulnhunt.audit.offloading import now
 from vulnhunt.audit.store import Store
-from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method.run import Detail, RunStatus, Triage
-from vulnhunt.reports.access import Folder
-from vulnhunt.reports.layout import DETAILS
-from vulnhunt.reports.reading import convert
+from vulnhunt.errors import InputError
+from vulnhunt.method.run import RunStatus, Triage
 from vulnhunt.service import processes
 from vulnhunt.service.access import Caller, Rules, folder_of, user_name
 from vulnhunt.service.admissions import Submission, explained, shortage
 from vulnhunt.service.archive import files_of, no_run, read_file
-from vulnhunt.service.earlier import run_folders
+from vulnhunt.service.earlier import root_cause_named
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError
 from vulnhunt.service.runtime import Runtime, own_user
@@ -34,7 +30,6 @@ from vulnhunt.source.urls import is_git_url, parse_git_url
 
 _POLL_S = 0.25
 _CANCEL_S = 30.0
-_RUNS_SEARCHED_MAX = 100
 
 
 class Counter:
@@ -95,7 +90,9 @@ class Counter:
                 )
             try:
                 news = await self._keeper.ask(Follow(run_id, after), timeout_s=PATIENCE_S if is_daemon else 1.0)
-            except (TimedOut, Elsewhere, Crashed):
+            except TimedOut:
+                continue
+            except (Elsewhere, Crashed):
                 await anyio.sleep(_POLL_S)
                 continue
             if not news:
@@ -161,7 +158,7 @@ class Counter:
             raise DiskFull(self._board.full)
         with explained():
             repo_folder, triage = await anyio.to_thread.run_sync(self._triage, decision)
-            await self._keeper.ask(Decide(repo_folder, decision.fingerprint, triage), timeout_s=PATIENCE_S)
+            await self._keeper.ask(Decide(repo_folder, triage.fingerprint, triage), timeout_s=PATIENCE_S)
         return triage
 
     def _triage(self, decision: Decision) -> tuple[str, Triage]:
@@ -169,14 +166,19 @@ class Counter:
             self._client[0].check_target(decision.target, self._client[1])
         repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
         repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
-        detail = _latest_detail(self._runtime.archive.home / "runs" / repo_folder, repo, decision.fingerprint)
+        runs = self._runtime.archive.home / "runs" / repo_folder
+        try:
+            fingerprint, code = root_cause_named(runs, repo, decision.fingerprint)
+        except InputError as error:
+            raise NotFound(str(error)) from None
         return repo_folder, Triage(
+            fingerprint=fingerprint,
             state=decision.state,
             reason=decision.reason,
             author=user_name(self.user),
             decided_at=now(),
             until=decision.until.isoformat() if decision.until else None,
-            code=detail.anchor.code,
+            code=code,
         )
 
     def _remote(self, target: str) -> str | None:
@@ -193,15 +195,3 @@ class Counter:
                 return repository.remote if repository else None
         except OSError:
             raise InputError(f"The target {target!r} does not exist, or is not a folder that you can read.") from None
-
-
-def _latest_detail(repository: Path, repo: str, fingerprint: str) -> Detail:
-    known: set[str] = set()
-    for folder in run_folders(repository)[:_RUNS_SEARCHED_MAX]:
-        with suppress(InputError):
-            details = convert(DETAILS, Folder(folder).json(DETAILS), dict[str, Detail])
-            if fingerprint in details:
-                return details[fingerprint]
-            known |= details.keys()
-    hint = suggestion(fingerprint, known) if known else " It has no run with findings here: audit it first."
-    raise NotFound(f"No run of {repo} has the fingerprint {fingerprint[:200]!r}.{hint}")

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from vulnhunt.errors import InputError
+from vulnhunt.method.fingerprints import named_by
 from vulnhunt.method.history import History, recall
-from vulnhunt.method.run import Metadata, Run
+from vulnhunt.method.run import Detail, Metadata, Run
 from vulnhunt.method.survey import Manifest
 from vulnhunt.reports.access import Folder
 from vulnhunt.reports.foreign import read_earlier
-from vulnhunt.reports.layout import METADATA
+from vulnhunt.reports.layout import DETAILS, METADATA
 from vulnhunt.reports.reading import convert
 
 # Of whole runs, and again of scoped ones, so that a day of pull requests does not push out last night's audit.
@@ -38,6 +40,24 @@ def history_of(repository: Path, named: Sequence[Path], manifest: Manifest) -> t
     # Another tool's run has no hashes, so what ours say of the same thing is better known.
     in_order = sorted(runs.items(), key=lambda each: (bool(each[1].files), each[1].metadata.started_at))
     return recall(in_order, manifest), notices
+
+
+def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, str]:
+    """The fingerprint that `given` stands for, and its code as the latest run to look had it."""
+    codes: dict[str, str] = {}
+    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+        with suppress(InputError):
+            opened = Folder(folder)
+            earlier = convert(METADATA, opened.json(METADATA), Metadata).earlier
+            details = convert(DETAILS, opened.json(DETAILS), dict[str, Detail])
+            own = {each.fingerprint: each.code for each in earlier if not each.closed_in}
+            codes = own | {key: detail.anchor.code for key, detail in details.items()} | codes
+        if given in codes:
+            break
+    if not codes:
+        raise InputError(f"No run of {repo} here has a finding. Audit it first, or name its identity with --repo-id.")
+    fingerprint = named_by(given, codes, f"the runs of {repo}")
+    return fingerprint, codes[fingerprint]
 
 
 def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:

@@ -1,0 +1,24 @@
+"""A command's RUN argument: a run folder, or the id of a run that this installation or its daemon has."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+
+from vulnhunt.method.run import Run
+from vulnhunt.service import places
+from vulnhunt.service.desk import open_reading, run_folder, snapshot_of
+
+
+async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]:
+    """With its snapshot, if that is still to be had."""
+    if "/" in run or os.path.isdir(run):
+        found = await anyio.to_thread.run_sync(read, Path(run))
+        name = found.metadata.run_id
+        beside = (folder / "snapshots" / name for folder in (places.home(), *Path(run).absolute().parents[2:3]))
+        return found, next((each for each in beside if "/" not in name and os.access(each, os.R_OK)), None)
+    async with open_reading() as desk:
+        status = await desk.status(run)
+        async with run_folder(desk, status) as folder:
+            return await anyio.to_thread.run_sync(read, folder), snapshot_of(status)

@@ -1,0 +1,95 @@
+"""Running a run's reproductions again, on its own snapshot or on another tree. No model takes part."""
+
+import math
+from collections.abc import Sequence
+
+import anyio
+from msgspec.structs import replace
+
+from actors import Address
+from sandbox.interface import BrokerMessage, Lease, Receipt, Replay, Reproduction, SandboxError, Toolchain, Trial
+from vulnhunt.analyst.proof.unpinning import mishap, unpinned
+from vulnhunt.audit.case import masker_of
+from vulnhunt.method import following, proof, replaying
+from vulnhunt.method.comparing import Compared
+from vulnhunt.method.records import Confirmed
+from vulnhunt.method.run import Detail, Run
+from vulnhunt.method.target import Target
+from vulnhunt.source.interface import Source
+
+_AT_ONCE = 4
+
+
+class Replayed(Compared, frozen=True, kw_only=True):
+    """Its place is the one that the run has."""
+
+    result: replaying.Answer
+    receipts: tuple[Receipt, ...] = ()
+
+
+class Replayer:
+    def __init__(self, run: Run, source: Source, broker: Address[BrokerMessage], toolchain: Toolchain) -> None:
+        self._source, self._broker, self._toolchain = source, broker, toolchain
+        self._snapshot = source.manifest.source_ref.snapshot
+        self._changed = self._snapshot != run.metadata.source_ref.snapshot
+        self._target = Target(source.manifest, source.survey)
+        hashes = following.hashes_of(run.files), following.hashes_of(source.manifest.files)
+        self._renames = following.Contents(*hashes).renames
+
+    async def replay(self, findings: Sequence[tuple[Confirmed, Detail]]) -> list[Replayed]:
+        masker, turns = await masker_of(self._source), anyio.Semaphore(_AT_ONCE)
+        results: dict[str, Replayed] = {}
+
+        async def one(record: Confirmed, detail: Detail) -> None:
+            receipts: list[Receipt] = []
+            async with turns:
+                try:
+                    result, reason = await self._answer(record, detail, receipts)
+                except SandboxError as error:
+                    result, reason = "could_not_run", f"The sandbox failed: {error}"
+            results[record.fingerprint] = Replayed(
+                fingerprint=record.fingerprint,
+                title=record.title,
+                severity=record.severity.overall_severity,
+                file=record.evidence[0].file,
+                line=record.evidence[0].line,
+                result=result,
+                reason=masker.text(reason),
+                suppressed=bool(detail.triage and detail.triage.suppresses),
+                receipts=tuple(replace(each, output=masker.text(each.output)) for each in receipts),
+            )
+
+        async with anyio.create_task_group() as tasks:
+            for finding in findings:
+                tasks.start_soon(one, *finding)
+        return [results[record.fingerprint] for record, _ in findings]
+
+    async def _answer(self, record: Confirmed, detail: Detail, receipts: list[Receipt]) -> tuple[replaying.Answer, str]:
+        if detail.reproduction is None or proof.shortfalls(detail.receipts):
+            return "could_not_run", "The run holds no proved reproduction of it. Check it with `vulnhunt validate`."
+        moves = self._renames | following.moves(record, detail, self._target, self._renames)
+        functions = [detail.anchor.symbol, *(step.scope for step in record.trace)]
+        own = unpinned(detail.reproduction, functions, moves) if self._changed else None
+        reproduction = own or detail.reproduction
+        traced = {moves.get(path, path) for path in following.cited_files(record)} & self._source.files.keys()
+        *trials, emptying = proof.trials(reproduction, traced)
+
+        receipts += await self._run(record, reproduction, *trials)
+        (benign, hostile), (benign_then, hostile_then, _) = receipts, detail.receipts
+        result, reason = replaying.judge(benign, hostile, hostile_then, benign_then)
+        if own and result != "reproduces" and (wrong := mishap(benign, hostile, benign_then)):
+            return "could_not_run", wrong
+        if result != "fixed":
+            return result, reason
+        if not self._changed:
+            return "could_not_run", "The failure did not appear, but the source is the same, so nothing was fixed."
+        receipts += await self._run(record, reproduction, replace(emptying, input=reproduction.benign_input))
+        if not replaying.shows_target_ran(benign, receipts[-1]):
+            return "could_not_run", "It goes the same way with the traced files emptied, so it no longer runs them."
+        return result, reason
+
+    async def _run(self, record: Confirmed, reproduction: Reproduction, *trials: Trial) -> tuple[Receipt, ...]:
+        name = f"replay-{id(record)}"
+        lease = Lease(id=name, group="replay", target=str(self._source.root), toolchain=self._toolchain.name)
+        asked = Replay(lease=lease, snapshot=self._snapshot, reproduction=reproduction, trials=trials)
+        return await self._broker.ask(asked, timeout_s=math.inf)
