@@ -45,8 +45,8 @@ def critique(case: Case, view: View) -> Invoke:
     units = (
         packing.brief(work, (*(check.result for check in work.unit.local_checks[:2]), *work.unit.unresolved[:2]))
         for work in view.works
-        # No critic can reopen what is out of scope, and for a small diff that is nearly all of the ledger.
-        if work.excuse != "carried" and work.unit.status != "out_of_scope"
+        # A model cannot reopen what is out of scope, which for a small diff is nearly all that it would be sent.
+        if work.excuse != "carried" and not (case.admission.model and work.unit.status == "out_of_scope")
     )
     claims = (candidate.located.claim for candidate in view.candidates)
     assignment = Criticise(

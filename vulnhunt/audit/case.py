@@ -7,6 +7,7 @@ from msgspec import Struct
 from vulnhunt.audit.messages import Admission
 from vulnhunt.method.assignments import Briefing
 from vulnhunt.method.classes import Library
+from vulnhunt.method.lines import paths_of
 from vulnhunt.method.masking import Masker
 from vulnhunt.method.planning import Planner
 from vulnhunt.method.target import Target
@@ -44,7 +45,7 @@ async def open_case(admission: Admission, source: Source, library: Library) -> C
     changed = changed and (*changed, *reaching(survey, changed))
     masker = await masker_of(source)
     planner = Planner(spec, Target(source.manifest, survey), library, changed)
-    in_diff = dict.fromkeys(each.path for each in planner.scope.ranges()) if diff else ()
-    scope = tuple(in_diff) if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
+    in_diff = (paths_of(planner.scope.ranges()) or (*diff.deleted, *diff.skipped)) if diff else ()
+    scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
     briefing = Briefing(facts=spec.facts, scope=scope)
     return Case(admission=admission, source=source, planner=planner, masker=masker, briefing=briefing)

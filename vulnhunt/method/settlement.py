@@ -168,7 +168,8 @@ def _criticised(draft: Draft, criticised: Criticised) -> None:
     wanted = 0
     for work in criticised.proposed:
         if handle := draft.handle_of(work.unit.coverage_id):
-            reasons.setdefault(handle, work.notes[0])
+            if work.notes:  # one that is out of scope has none, and stays as it is
+                reasons.setdefault(handle, work.notes[0])
         else:
             draft.add(_for_next_wave(draft, work))
             wanted += work.unit.status == "planned"
