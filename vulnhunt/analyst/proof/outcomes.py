@@ -30,6 +30,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """What explore.py prints. It shared a process with the target, so only the replay is believed."""
 
     start_error: Error | None = None
+    stopped: str = ""  # by which of the sandbox's limits
     entered: bool = False
     reached: bool = False
     outcome: str = ""  # of the benign input that came furthest

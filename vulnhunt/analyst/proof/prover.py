@@ -66,6 +66,11 @@ async def prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
             report = await _explore(case, plan, tools, copied=copied)
         except ToolError as error:
             return Blocked(f"The sandbox could not run the reproduction: {error}", "Run `vulnhunt sandbox check`.")
+        if report.stopped:
+            return Blocked(
+                f"The sandbox stopped the trial of {launch.file} before it had a result ({report.stopped}).",
+                "Audit again on a less busy machine, or raise that limit under [sandbox.limits].",
+            )
         if report.effect and report.whole and entry.kind != "http":
             return Blocked(
                 f"{entry.symbol} runs what it is given, which may be its purpose. "
@@ -194,7 +199,7 @@ async def _explore(case: dict[str, Any], plan: dict[str, Any], tools: Tools, *, 
         return msgspec.json.decode(execution.stdout, type=Report)
     except (msgspec.DecodeError, UnicodeDecodeError):
         if execution.ending != "exited":
-            return Report.unstarted(f"the sandbox stopped it ({execution.ending.replace('_', ' ')})")
+            return Report(stopped=execution.ending.replace("_", " "))
         last = execution.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         return Report.unstarted(f"it exited with status {execution.exit_status}. {last[:300]}")
 

@@ -31,10 +31,15 @@ def start(job):
     os.chdir(case["folder"] or ".")
     sys.path[:1] = [os.getcwd(), observer.root]
     sys.path.append(os.path.abspath(os.path.dirname(case["module"].replace(".", "/"))))
-    try:
-        driver.run(lambda: finish(job(driver, observer)))
-    except BaseException as error:
-        finish(json.dumps({"start_error": observer.describe(error)}))
+
+    def guarded(step, *values):
+        try:
+            step(*values)
+        except BaseException as error:
+            finish(json.dumps({"start_error": observer.describe(error)}))
+
+    # The job may run in a thread of its own, where an error would leave the server waiting for ever.
+    guarded(driver.run, lambda: guarded(lambda: finish(job(driver, observer))))
 
 
 def run_program(module):
