@@ -1,5 +1,6 @@
 """The unit files before systemd's own tools, and the daemon before its protocols."""
 
+import functools
 import re
 import shutil
 import signal
@@ -36,6 +37,22 @@ def test_the_units_verify_without_a_warning(tmp_path):
 def test_the_exposure_is_at_most_3(name):
     report = output("systemd-analyze", "security", "--offline=true", UNITS / name)
     assert float(re.search(rf"exposure level for {name}: ([\d.]+)", report)[1]) <= 3.0
+
+
+def test_the_hardening_leaves_what_the_sandbox_needs():
+    settings = re.findall(r"^(\w+)=(.*)", (UNITS / "vulnhunt.service").read_text(), re.M)
+    hiding = {"PrivateUsers", "PrivatePIDs", "DynamicUser", "RootDirectory", "BindPaths", "TemporaryFileSystem"}
+    assert not hiding & dict(settings).keys()
+
+    @functools.cache
+    def calls(group):
+        names = re.findall(r"^ +(@?[\w-]+)$", output("systemd-analyze", "syscall-filter", group), re.M)
+        return {call for name in names for call in (calls(name) if name.startswith("@") else [name])}
+
+    allowed = set()
+    for value in (value for key, value in settings if key == "SystemCallFilter"):
+        allowed = allowed - calls(value[1:]) if value.startswith("~") else allowed | calls(value)
+    assert {"fchownat", "memfd_create", "prlimit64", "flock", "getxattr"} <= allowed and "setuid" not in allowed
 
 
 def test_sysusers_makes_the_accounts_that_the_units_name(tmp_path):

@@ -29,6 +29,7 @@ from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
 
 _AT_ONCE = 4
+_ACCEPTS_AT_ONCE = 16
 _SHIELD_S = 10.0
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ class Submission:
             except BaseException:
                 runtime.preparing -= len(fresh)
                 with anyio.CancelScope(shield=True):
-                    await self._discard_rest()
+                    await self._tidy(self._claimed)
                 raise
             # From here on the runs are the fleet's, whatever becomes of the caller.
             runtime.tasks.start_soon(self._accept_all, done := anyio.Event())
@@ -157,35 +158,47 @@ class Submission:
         return admission
 
     async def _accept_all(self, done: anyio.Event) -> None:
-        try:
-            for index in sorted(self._admissions):
-                self._statuses[index] = await self._accept(self._admissions[index])
-                del self._admissions[index]
-                self._runtime.preparing -= 1
-        except Exception as error:
-            self._error = error
-            self._runtime.preparing -= len(self._admissions)
-        await self._discard_rest()
+        """Several at a time, or each would wait for a commit of the whole fleet. The mailbox keeps their order."""
+        places, run_ids = sorted(self._admissions), set(self._claimed)
+        for first in range(0, len(places), _ACCEPTS_AT_ONCE):
+            async with anyio.create_task_group() as tasks:
+                for index in places[first : first + _ACCEPTS_AT_ONCE]:
+                    tasks.start_soon(self._accept, index)
+        for status in (self._statuses[index] for index in places if index in self._statuses):
+            if status.run_id in run_ids:
+                await self._runtime.company.fleet.tell(Begin(status.run_id))
+        await self._tidy(run_ids)
         done.set()
 
-    async def _accept(self, admission: Admission) -> Status:
+    async def _accept(self, index: int) -> None:
+        admission = self._admissions.pop(index)
+        try:
+            if self._error is None:
+                self._statuses[index] = await self._store(admission)
+        except Exception as error:
+            self._error = error
+        self._runtime.preparing -= 1
+
+    async def _store(self, admission: Admission) -> Status:
         keeper, run_id = self._stage.keeper, admission.run_id
         try:
             status = await keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
         except Crashed:
-            # It may be stored, so its snapshot is for the sweep to judge.
-            self._claimed.remove(run_id)
+            self._claimed.remove(run_id)  # it may be stored, so its snapshot is for the sweep to judge
             status = await keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
         if status.run_id == run_id:
             self._claimed.discard(run_id)
-            await self._runtime.company.fleet.tell(Begin(run_id))
             log.info("run accepted: %s", status.repo, extra={"run_id": run_id, "user": self._user})
-            with suppress(OSError):
-                await anyio.to_thread.run_sync(self._runtime.presence.release, run_id)
         return status
 
-    async def _discard_rest(self) -> None:
-        for run_id in self._claimed:
-            with suppress(OSError):
-                await anyio.to_thread.run_sync(self._stage.folders.discard_snapshot, run_id)
-                await anyio.to_thread.run_sync(self._runtime.presence.release, run_id)
+    async def _tidy(self, run_ids: set[str]) -> None:
+        """Give up the claims on these, and the snapshots of those that were not stored."""
+
+        def tidy() -> None:
+            for run_id in run_ids:
+                with suppress(OSError):
+                    if run_id in self._claimed:
+                        self._stage.folders.discard_snapshot(run_id)
+                    self._runtime.presence.release(run_id)
+
+        await anyio.to_thread.run_sync(tidy)

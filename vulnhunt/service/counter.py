@@ -135,7 +135,7 @@ class Counter:
     async def health(self) -> Health:
         runtime, live = self._runtime, self._board.live
         held = sum(status.held for status in live.values())
-        running = len(self._board.conducting.intersection(live))
+        running = sum(each.run_id in self._board.conducting or each.phase == "reporting" for each in live.values())
         detail = shortage(runtime)
         return Health(
             version=__version__,
