@@ -1,4 +1,4 @@
-"""Where the runs of this process stand. The keeper and the fleet write here, and anyone reads without waiting."""
+"""Where the runs of this process stand. The keeper and the fleet write here, and any thread reads without waiting."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""The socket's routes. Each asks the caller's `Counter`, so none can forget whose request it is."""
+"""The socket's routes. Each asks the caller's `Counter`, so none can forget whose request it is.
+
+They run on the socket's own thread: see `relay`.
+"""
 
 import logging
 import re
@@ -21,6 +24,7 @@ from vulnhunt.service.counter import Counter
 from vulnhunt.service.metrics import CONTENT_TYPE, exposition
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Forbidden
+from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
 
@@ -52,7 +56,8 @@ class _After(Struct, forbid_unknown_fields=True):
 
 
 class Api:
-    def __init__(self, runtime: Runtime, rules: Rules) -> None:
+    def __init__(self, runtime: Runtime, rules: Rules, relay: Relay) -> None:
+        self._relay = relay
         self._runtime = runtime
         self._rules = rules
         self._request_s = runtime.config.fleet.request_s
@@ -111,46 +116,50 @@ class Api:
             if many or not 0 < len(key) <= 200 or not key.isascii() or orders[0].idempotency_key not in (None, key):
                 raise InputError("Idempotency-Key takes 1 to 200 ASCII characters, for one order with no other key.")
             orders = (replace(orders[0], idempotency_key=key),)
-        statuses = await desk.submit(*orders)
+        statuses = await self._relay(lambda: desk.submit(*orders))
         return _json(statuses if many else statuses[0], 201)
 
     async def _list(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
         page = _query(request, _Page)
-        runs = await desk.runs(run_status=page.run_status, before=page.before, limit=page.limit)
+        runs = await self._relay(lambda: desk.runs(run_status=page.run_status, before=page.before, limit=page.limit))
         response = _json(runs)
         if len(runs) == page.limit:
             response.headers["Link"] = f'<{request.rel_url.update_query(before=runs[-1].run_id)}>; rel="next"'
         return response
 
     async def _status(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        return _json(await desk.status(run_id))
+        return _json(desk.recent(run_id) or await self._relay(lambda: desk.status(run_id)))
 
     async def _cancel(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        status = await desk.cancel(run_id)
+        status = await self._relay(lambda: desk.cancel(run_id))
         log.info("cancellation asked for", extra={"run_id": run_id, "user": desk.user})
         return _json(status)
 
     async def _events(self, request: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
         after = _query(request, _After).after
-        await desk.status(run_id)
-        lines = (msgspec.json.encode(news) + b"\n" async for news in desk.follow(run_id, after))
+        await self._status(request, desk, run_id)
+        lines = (msgspec.json.encode(news) + b"\n" async for news in self._relay.each(desk.follow(run_id, after)))
         return await self._stream(request, "application/x-ndjson", b"", lines)
 
     async def _files(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        return _json(await desk.files(run_id))
+        return _json(await self._relay(lambda: desk.files(run_id)))
 
     async def _file(self, request: web.BaseRequest, desk: Counter, run_id: str, path: str) -> web.StreamResponse:
-        chunks = desk.read(run_id, path)
+        chunks = self._relay.each(desk.read(run_id, path))
         return await self._stream(request, "application/octet-stream", await anext(chunks, b""), chunks)
 
     async def _triage(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
-        return _json(await desk.decide(_decode(await self._body(request, desk), Decision, Decision)), 201)
+        decision = _decode(await self._body(request, desk), Decision, Decision)
+        return _json(await self._relay(lambda: desk.decide(decision)), 201)
 
     async def _health(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
         return _json(await desk.health())
 
     async def _metrics(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
-        body = exposition(self._runtime, await desk.health(), self._answered)
+        async def measure() -> bytes:
+            return exposition(self._runtime, await desk.health(), self._answered.copy())
+
+        body = await self._relay(measure)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
     async def _body(self, request: web.BaseRequest, desk: Counter) -> bytes:

@@ -52,9 +52,16 @@ class Counter:
         return tuple(replace(each, waiting=HELD) if each.held else each for each in statuses)
 
     async def status(self, run_id: str) -> Status:
-        status = self._board.get(run_id) or await self._runtime.archive.status(run_id)
+        return self.recent(run_id) or self._if_allowed(await self._runtime.archive.status(run_id))
+
+    def recent(self, run_id: str) -> Status | None:
+        """A run of this process, unless it ended long ago. Any thread may ask."""
+        status = self._board.get(run_id)
+        return status and self._if_allowed(status)
+
+    def _if_allowed(self, status: Status) -> Status:
         if self._only_of not in (None, status.user):
-            raise no_run(run_id)
+            raise no_run(status.run_id)
         return self._as_it_stands(status)
 
     async def runs(
@@ -133,7 +140,8 @@ class Counter:
             yield chunk
 
     async def health(self) -> Health:
-        runtime, live = self._runtime, self._board.live
+        """It waits for nothing, and any thread may ask."""
+        runtime, live = self._runtime, self._board.live.copy()
         held = sum(status.held for status in live.values())
         running = sum(each.run_id in self._board.conducting or each.phase == "reporting" for each in live.values())
         detail = shortage(runtime)

@@ -20,6 +20,7 @@ from vulnhunt.service.config import Config
 from vulnhunt.service.counter import Counter
 from vulnhunt.service.listener import bound, listening
 from vulnhunt.service.processes import stop_signals
+from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime, open_runtime
 from vulnhunt.service.systemd import Notifier, activated_socket
 
@@ -38,10 +39,10 @@ async def serve(config: Config) -> None:
     with anyio.open_signal_receiver(*stop_signals()) as signals:
         async with open_runtime(config, daemon=True) as runtime, anyio.create_task_group() as tasks:
             await runtime.measure_disk()
-            api = Api(runtime, rules)
+            api = Api(runtime, rules, Relay(tasks))
             with activated or _own_socket(config, rules) as listener:
                 address, resumed = listener.getsockname(), len(runtime.company.board.live)
-                async with listening(listener, api, api.serves, config.fleet.request_s):
+                with listening(listener, api, api.serves, config.fleet.request_s):
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
                     notifier.say("READY=1", patience_s=30)
                     tasks.start_soon(_reassure, notifier, runtime)
@@ -61,11 +62,11 @@ def _tune() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # model requests, clients and containers need far more than the usual 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-    # After each system call the loop waits this long for a thread that is rendering a report. The default is 5 ms.
-    sys.setswitchinterval(0.0005)
+    # After each system call, the socket's thread waits this long for the actors' thread. The default is 5 ms.
+    sys.setswitchinterval(0.0002)
     # A full collection stops the loop for as long as it takes to walk every object.
     gc.freeze()
-    gc.set_threshold(10_000, 10, 50)
+    gc.set_threshold(2000, 5, 200)
 
 
 async def _reassure(notifier: Notifier, runtime: Runtime) -> None:

@@ -9,13 +9,14 @@ import stat
 import struct
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 import anyio.lowlevel
 from aiohttp import web
+from anyio.from_thread import start_blocking_portal
 
 from vulnhunt.errors import InputError
 from vulnhunt.service import places
@@ -109,16 +110,27 @@ class _Server(web.Server):
             await done.wait()
 
 
-@asynccontextmanager
-async def listening(
+@contextmanager
+def listening(
     listener: socket.socket, handle: Handler, serves: Callable[[Reader], bool], request_s: float
-) -> AsyncIterator[Callable[[], int]]:
-    """Gives a way to count the connections."""
+) -> Iterator[None]:
+    """`handle` is called on a thread and loop of their own."""
+    # Closed as if all were well, since an error or cancellation of this loop means nothing on that one.
+    with closing(ExitStack()) as opened:
+        portal = opened.enter_context(start_blocking_portal(name="socket"))
+        opened.enter_context(portal.wrap_async_context_manager(_accepting(listener, handle, serves, request_s)))
+        yield
+
+
+@asynccontextmanager
+async def _accepting(
+    listener: socket.socket, handle: Handler, serves: Callable[[Reader], bool], request_s: float
+) -> AsyncIterator[None]:
     server = _Server(handle, serves, request_s)
     # Not the Unix variant, which from Python 3.13 removes the socket's file even when it is systemd's.
     accepting = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=socket.SOMAXCONN)
     try:
-        yield lambda: len(server.open)
+        yield
     finally:
         accepting.close()
         with anyio.move_on_after(_CLOSE_S, shield=True):
