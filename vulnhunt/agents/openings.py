@@ -22,7 +22,7 @@ from vulnhunt.method.formats.terms import visible
 from vulnhunt.method.lines import is_under
 from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.submissions import Claim
-from vulnhunt.method.survey import Range, TargetFile
+from vulnhunt.method.survey import Diff, Range, TargetFile
 
 _MANIFEST = re.compile(
     r"readme(\.\w+)?|pyproject\.toml|setup\.(py|cfg)|requirements[\w.-]*\.txt|pipfile|package\.json|go\.mod|cargo\.toml"
@@ -37,6 +37,8 @@ _SYMBOL_LINES_MAX = 200
 _LIST_BYTES = 12_000
 _POINTER_BYTES = 6_000
 _RECON_SOURCE_BYTES = 48_000
+_CHANGE_LIST_BYTES = 1_500
+_CHANGE_SOURCE_BYTES = 4_000
 _LEDGER_BYTES = 60_000
 _CITED_BYTES = 60_000
 _OUTPUT_CHARS = 4_000
@@ -75,7 +77,26 @@ class Opening:
 
     async def _recon(self, it: Reconnoitre) -> str:
         head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
-        return await self._overview(head, plain_path(it.path))
+        diff = self._source.manifest.diff
+        return await (self._change(head, diff) if diff and not it.path else self._overview(head, plain_path(it.path)))
+
+    async def _change(self, head: str, diff: Diff) -> str:
+        """Four agents that each began with the whole target would cost more than the hunt of a small change."""
+        list_bytes = self._share(_CHANGE_LIST_BYTES, 0.05)
+        changes = [*map(span, diff.changed), *(f"{visible(path)} (deleted)" for path in diff.deleted)]
+        lists = render(
+            "change",
+            changes=listings.capped(changes, list_bytes, _ROOM),
+            entry_points=listings.entry_points(self._source, self._scope, list_bytes),
+        )
+        handed = await self._reader.hand([self._manifests()[:4]], self._share(_CHANGE_SOURCE_BYTES, 0.35))
+        return _joined(head, lists, render("source", text=handed, remaining=""))
+
+    def _manifests(self) -> list[Range]:
+        files = self._source.files.values()
+        named = [each for each in files if _MANIFEST.fullmatch(each.path.rpartition("/")[2]) and _is_own(each)]
+        named.sort(key=lambda each: each.path.count("/"))
+        return [Range(each.path, 1, _MANIFEST_LINES) for each in named[:_MANIFESTS_MAX]]
 
     async def _overview(self, head: str, under: str) -> str:
         places = (under,) if under else self._scope
@@ -86,9 +107,7 @@ class Opening:
             files=listings.list_files(self._source, under, list_bytes),
             entry_points=listings.entry_points(self._source, places, list_bytes),
         )
-        named = [each for each in files if _MANIFEST.fullmatch(each.path.rpartition("/")[2]) and _is_own(each)]
-        named.sort(key=lambda each: each.path.count("/"))
-        manifests = [Range(each.path, 1, _MANIFEST_LINES) for each in named[:_MANIFESTS_MAX]]
+        manifests = self._manifests()
         code = [each for each in files if each.purpose == "code" and _within(each.path, places)]
         source_bytes = self._share(_RECON_SOURCE_BYTES, 0.35)
         choices = [manifests, manifests[:4]]
