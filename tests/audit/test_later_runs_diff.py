@@ -1,0 +1,120 @@
+"""--diff, and with --fail-on the pull-request gate."""
+
+import pytest
+
+from bench.scripted_model import Auditor, View, submit
+from tests.support.teams import APP, FIXED, SERVER, STORE, Team
+
+GATE = ("--diff", "HEAD~1", "--fail-on", "lead")
+UNCHECKED = STORE.replace("text = '{words}'", "rowid = {words}")
+CLEANED = UNCHECKED.replace("def search(words):\n", "def search(words):\n    words = int(words)\n")
+FLASK = {
+    "app.py": """\
+        from flask import Flask, render_template
+
+        import mailer
+        import settings
+
+        app = Flask(__name__)
+
+
+        @app.route("/page")
+        def page():
+            return render_template("page.html")
+
+
+        @app.route("/hosts")
+        def hosts():
+            return settings.HOSTS
+
+
+        @app.route("/mail")
+        def mail():
+            return mailer.deliver()
+        """,
+    "settings.py": 'HOSTS = [\n    "a",\n]\n',
+    "mailer.py": "def deliver():\n    return 'sent'\n",
+    "templates/page.html": '{% include "part.html" %}\n',
+    "templates/part.html": "<p>{{ name }}</p>\n",
+}
+
+
+def test_a_deleted_guard_fails_the_gate_on_every_push(tmp_path):
+    team = Team(tmp_path, APP | {"store.py": CLEANED})
+    assert team.audit().verdicts == []
+    team.commit({"store.py": UNCHECKED})
+    run = team.audit(*GATE)
+    assert (run.code, run.verdicts) == (1, ["needs_validation"])
+    assert run.unit("tools/clock.py").status == "out_of_scope"
+    team.audit()  # a whole audit of the branch does not make its defect an old one
+    team.commit({"store.py": f"{UNCHECKED}# More.\n"})
+    assert team.audit("--diff", team.first, "--fail-on", "lead").code == 1
+    team.commit({"store.py": FIXED})
+    assert team.audit("--diff", team.first, "--fail-on", "lead").code == 0
+
+
+def test_an_old_finding_fails_the_gate_only_if_its_trace_is_edited_or_nothing_shows_it_to_be_old(tmp_path):
+    team = Team(tmp_path)
+    team.audit()
+    team.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
+    unreached = team.audit(*GATE)
+    assert (unreached.code, unreached.verdicts, unreached.fates) == (0, [], ["not_looked_at_again"])
+
+    team.commit({"store.py": STORE.replace("LIMIT 10", "LIMIT 20")})
+    for _ in range(2):
+        touched = team.audit(*GATE)
+        assert (touched.code, touched.verdicts) == (0, ["needs_validation"])
+    assert touched.detail.predates_change and "Known before this change" in touched.report
+    assert team.audit(*GATE, "--repo-id", "no-earlier-run").code == 1
+
+    team.commit({"server.py": SERVER.replace('query.get("q", "")', 'query.get("q", "").lower()')})
+    assert team.audit(*GATE).code == 1
+
+
+def test_what_a_change_reaches_is_hunted_though_an_earlier_run_covered_its_file(tmp_path):
+    team = Team(tmp_path, FLASK)
+    team.audit(model=Auditor())
+    for files, remove, route in (
+        ({"templates/part.html": "<p>{{ name|safe }}</p>\n"}, (), "/page"),
+        ({"settings.py": 'HOSTS = [\n    "*",\n]\n'}, (), "/hosts"),
+        ({}, ["mailer.py"], "/mail"),
+    ):
+        team.commit(files, remove=remove)
+        run = team.audit(*GATE, model=Auditor())
+        hunted = {unit.canonical_refs.surface for unit in run.run.ledger if unit.agent_id}
+        assert {each for each in hunted if each.startswith("entry/")} == {f"entry/app.py#{route[1:]}"}
+
+
+def test_critics_that_ask_for_what_is_out_of_scope_leave_it_there(tmp_path):
+    def asking(request):
+        missing = [{"file": "store.py", "attack_class": "Injection", "reason": "Nobody has it."}]
+        return (
+            submit({"assessment": "A gap.", "missing": missing})
+            if View(request).role == "critic"
+            else Auditor()(request)
+        )
+
+    team = Team(tmp_path)
+    team.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
+    run = team.audit(*GATE, model=asking)
+    assert (run.code, run.metadata.agents_spent, run.unit("store.py").status) == (0, 7, "out_of_scope")
+
+
+@pytest.mark.parametrize(
+    ("files", "remove", "code", "words"),
+    [
+        ({}, ["tools/clock.py"], 0, "Deleted files were not examined, only the code that names them: tools/clock.py"),
+        ({"tests/test_it.py": "import os\n"}, (), 0, "Changed tests were not examined: tests/test_it.py"),
+        ({"third_party/lib.py": "x = 1\n"}, (), 0, "generated code was not examined: third_party/lib.py"),
+        ({"logo.png": b"\0" * 99}, (), 0, "Changed files could not be read: logo.png"),
+        ({"tools/big.py": b"#" * (4 << 20) + b"\n"}, (), 4, "Changed source could not be read: tools/big.py"),
+    ],
+    ids=["deleted", "test", "vendored", "binary", "huge"],
+)
+def test_what_a_diff_leaves_out_does_not_read_as_clean(tmp_path, files, remove, code, words):
+    team = Team(tmp_path)
+    team.commit(files, remove=remove)
+    run = team.audit(*GATE)
+    assert run.code == code and words in run.said
+    assert "says nothing about the security" in run.report and run.metadata.partial
+    assert words.rpartition(" ")[2] in (run.folder / "findings.sarif").read_text()
