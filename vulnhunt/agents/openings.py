@@ -21,7 +21,6 @@ from vulnhunt.method.classes import AttackClass, Library
 from vulnhunt.method.formats.terms import visible
 from vulnhunt.method.lines import is_under
 from vulnhunt.method.planning import AUDITED
-from vulnhunt.method.submissions import Claim
 from vulnhunt.method.survey import Diff, Range, TargetFile
 
 _MANIFEST = re.compile(
@@ -67,10 +66,10 @@ class Opening:
                 artifacts = [
                     (path, self._output(text, len(assignment.artifacts))) for path, text in assignment.artifacts
                 ]
-                return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment.claim)
+                return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment)
             case ReviewRecord():
                 receipts = [(each, self._output(each.output, 3)) for each in assignment.receipts]
-                return await self._cited(render("review", it=assignment, receipts=receipts), assignment.claim)
+                return await self._cited(render("review", it=assignment, receipts=receipts), assignment)
 
     async def question(self, question: str) -> str:
         return await self._overview(render("question", question=question), "")
@@ -166,7 +165,11 @@ class Opening:
             unowned=listings.capped(unowned, self._share(_POINTER_BYTES, 0.05), "Use list_files."),
         )
 
-    async def _cited(self, head: str, claim: Claim) -> str:
+    async def _cited(self, head: str, it: Validate | ReviewRecord) -> str:
+        claim = it.claim
+        if it.known:
+            head = _joined(head, render("known", known=self._pointers(it.known)))
+
         def around(lines: int) -> list[Range]:
             return [Range(cite.file, cite.line - lines, cite.line + lines) for cite in claim.cites]
 

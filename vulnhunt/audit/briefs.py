@@ -11,6 +11,7 @@ from vulnhunt.method.lines import Lines
 from vulnhunt.method.state import Candidate, View, Work
 
 _PEERS_MAX = 100
+_KNOWN_MAX = 50
 
 
 def hunts(case: Case, view: View, packs: Sequence[Sequence[Work]], leads: Iterable[Pointer]) -> Iterator[Invoke]:
@@ -43,25 +44,34 @@ def _by_file(pointers: Iterable[Pointer]) -> dict[str, list[Pointer]]:
 
 def critique(case: Case, view: View) -> Invoke:
     units = (
-        packing.brief(work, (*(check.result for check in work.unit.local_checks[:2]), *work.unit.unresolved[:2]))
+        packing.brief(work, (*work.unit.unresolved, *(check.result for check in work.unit.local_checks)))
         for work in view.works
         # A model cannot reopen what is out of scope, which for a small diff is nearly all that it would be sent.
         if work.excuse != "carried" and not (case.admission.model and work.unit.status == "out_of_scope")
     )
-    claims = (candidate.located.claim for candidate in view.candidates)
     assignment = Criticise(
         final=view.progress.phase == "final_critic",
         units=tuple(units),
-        candidates=tuple(Pointer(claim.root_cause.file, claim.root_cause.line, claim.title) for claim in claims),
+        candidates=tuple(map(_root_cause, view.candidates)),
     )
     return Invoke(case=case, role="critic", subject=(view.progress.phase,), assignment=assignment)
 
 
-def verification(case: Case, candidate: Candidate) -> Invoke:
+def verifications(case: Case, view: View, candidates: Iterable[Candidate]) -> Iterator[Invoke]:
     """A verifier gets the claim and the finder's checks; a reviewer gets the record. Neither gets a conversation."""
-    claim, subject = candidate.located.claim, (candidate.fingerprint,)
-    if candidate.verdict is None:
-        validate = Validate(claim=claim, checks=candidate.checks, artifacts=candidate.artifacts)
-        return Invoke(case=case, role="verifier", subject=subject, assignment=validate)
-    review = ReviewRecord(claim=claim, verdict=candidate.verdict, receipts=candidate.receipts)
-    return Invoke(case=case, role="reviewer", subject=subject, assignment=review, promised=candidate.set_aside)
+    causes = _by_file(map(_root_cause, view.candidates))
+    for candidate in candidates:
+        claim, subject, own = candidate.located.claim, (candidate.fingerprint,), _root_cause(candidate)
+        paths = dict.fromkeys(cite.file for cite in claim.cites)
+        known = tuple(each for path in paths for each in causes[path][:_KNOWN_MAX] if each != own)
+        if candidate.verdict is None:
+            validate = Validate(claim=claim, checks=candidate.checks, artifacts=candidate.artifacts, known=known)
+            yield Invoke(case=case, role="verifier", subject=subject, assignment=validate)
+        else:
+            review = ReviewRecord(claim=claim, verdict=candidate.verdict, receipts=candidate.receipts, known=known)
+            yield Invoke(case=case, role="reviewer", subject=subject, assignment=review, promised=candidate.set_aside)
+
+
+def _root_cause(candidate: Candidate) -> Pointer:
+    claim = candidate.located.claim
+    return Pointer(claim.root_cause.file, claim.root_cause.line, claim.title)

@@ -170,7 +170,7 @@ class Conductor:
             proposed[: budget.candidates_affordable(view.account)] or proposed,
         ):
             if turn:
-                refused = await self._dispatch((briefs.verification(case, each) for each in turn), AGENTS_AT_ONCE)
+                refused = await self._dispatch(briefs.verifications(case, view, turn), AGENTS_AT_ONCE)
                 return await self._leave_unfunded(refused)
         return None
 

@@ -123,7 +123,7 @@ class Fleet:
         for _ in range(_ASKS_MAX - 1):
             try:
                 return await self._stage.keeper.ask(request, timeout_s=PATIENCE_S)
-            except ActorError:
+            except (ActorError, Unwritable):
                 await anyio.sleep(_CONDUCTING.backoff_s)
         return await self._stage.keeper.ask(request, timeout_s=PATIENCE_S)
 

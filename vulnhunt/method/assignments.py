@@ -65,12 +65,14 @@ class Validate(Struct, frozen=True, kw_only=True):
     claim: Claim
     checks: tuple[Check, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path, text) of what the finder's checks retained
+    known: tuple[Pointer, ...] = ()  # other root causes in its files, without their verdicts
 
 
 class ReviewRecord(Struct, frozen=True, kw_only=True):
     claim: Claim
     verdict: Verdict
     receipts: tuple[Receipt, ...] = ()
+    known: tuple[Pointer, ...] = ()
 
 
 Assignment: TypeAlias = Reconnoitre | HuntUnits | Criticise | Validate | ReviewRecord
