@@ -52,7 +52,7 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
             and line not in inert
             and not re.search(r"\|\s*(e|escape\w*|force_?escape|tojson|urlencode)\b", shown)
         ):
-            place = Place(path, line, f"The template writes `{variable[0]}` without escaping it.")
+            place = Place(path, line, f"The template writes {variable[0]} without escaping it.")
             yield Output(place, variable[0], bool(rulebook.pattern(rules.trusted_output).search(shown)))
 
 

@@ -221,7 +221,7 @@ class Calls:
             summary = self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
             self._shapes[id(definition)] += 1
         self._cuts += bool(summary.cut_at)
-        step = Place(site.path, site.line, f"The input is passed to `{definition.name or 'a function'}`.")
+        step = Place(site.path, site.line, f"The input is passed to {definition.name or 'a function'}.")
         fill = _Filler(id(definition), list(actual), step)
         self._engine.spend(len(summary.effects.hits))
         for hit in summary.effects.hits.values():

@@ -118,7 +118,7 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     channel, safe = _channel(name, declared, parameter, entry)
     if not channel or (by_name and not entry and name in ("root", "parent", "info", "cls", "_")):
         return UNKNOWN
-    place = Place(site.path, site.line, f"Outside input arrives in the parameter `{name}`.")
+    place = Place(site.path, site.line, f"Outside input arrives in the parameter {name}.")
     whole = declared in ("json", "file") or name != parameter.name or frame.module.family == "javascript"
     value = tainted(channel, "" if whole else name, place).clearing(safe)
     return replace(value, referents=("request.files[]",)) if channel == "file" else value

@@ -13,7 +13,7 @@ from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
 from vulnhunt.analyst.flow.program import Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
-from vulnhunt.analyst.interface import Lead, Place, Sink, SinkKind
+from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.survey import EntryPoint
 
@@ -107,7 +107,7 @@ def _leads(
     fixed_path = taint.source == "request.path" and entry and re.fullmatch(r"/[\w/.-]*", entry.route)
     if fixed_path or not isinstance(taint.origin, Place):
         return
-    at_sink = Place(hit.site.path, hit.site.line, f"The input reaches `{call}`.")
+    at_sink = Place(hit.site.path, hit.site.line, f"The input reaches {call}.")
     if hit.sink == RENDERED:
         rule: rulebook.Rule = rulebook.family("templates").output[0]
         ends = [(each.place, (at_sink, each.place)) for each in templates.showing(*hit.detail, near=hit.site.path)]
@@ -115,7 +115,9 @@ def _leads(
         rule, sink = rules.sinks[hit.sink]
         assembled = taint.markup if rule.weakness == "xss" else taint.assembled
         cause = assembled if assembled and rulebook.weaknesses()[rule.weakness].assembled else at_sink
-        ends = [(cause, (at_sink,))] if _harmful(taint, sink) else []
+        how = "reaches" if cause is at_sink else "is joined to literal text that reaches"
+        said = f"{_described(taint.input)} {how} {call}, and no check or escape on the way makes it safe there."
+        ends = [(Place(cause.file, cause.line, said), (at_sink,))] if _harmful(taint, sink) else []
     weakness = rulebook.weaknesses()[rule.weakness]
     kind = weakness.kind or rule.weakness
     first = [taint.origin]
@@ -134,6 +136,10 @@ def _leads(
             input=taint.input,
             other_inputs=tuple(sorted(effects.inputs - {taint.input}))[:_OTHER_INPUTS_MAX],
         )
+
+
+def _described(source: Input) -> str:
+    return f"The {source.channel} input {source.name[:80]!r}" if source.name else f"Outside input ({source.channel})"
 
 
 def _harmful(taint: Taint, sink: rulebook.SinkRule) -> bool:

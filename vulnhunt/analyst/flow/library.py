@@ -103,7 +103,7 @@ class Library:
             name = "?" + name[-NAME_CHARS_MAX // 2 :]
         name = next(iter(self._aliases(name)), name)
         if channels := self._sources(name):
-            place = Place(site.path, site.line, f"Outside input is read from `{name.lstrip('?')}`.")
+            place = Place(site.path, site.line, f"Outside input is read from {name.lstrip('?')}.")
             return replace(tainted(channels[0], "", place, name), referents=(name,)).clearing(self.sanitises(name))
         return Value(referents=(name,))
 
