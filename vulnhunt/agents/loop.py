@@ -69,7 +69,7 @@ class ModelAgent:
         self._roomy = sizing.room_tokens(self._model) >= _ROOMY_TOKENS
         self._shared = library.domains[0].classes if self._roomy else ()
         self._unshared = {key: each for key, each in library.classes.items() if each not in self._shared}
-        self._prefixes: dict[type, tuple[Briefing, Prefix]] = {}
+        self._prefixes: dict[tuple[type, bool], tuple[Briefing, Prefix]] = {}
         self._capacity = sizing.capacity(self._model, limits, self._prefix(HuntUnits, Briefing()).tokens)
 
     @property
@@ -80,13 +80,15 @@ class ModelAgent:
         return {}
 
     async def work(self, assignment: Assignment, tools: Tools) -> None:
-        prefix = self._prefix(type(assignment), tools.briefing)
+        # The companion class names are half of a prompt. For a diff, only the agent that plans surfaces needs them.
+        is_lean = isinstance(assignment, Reconnoitre) and assignment.topic not in ("surfaces", "focus")
+        prefix = self._prefix(type(assignment), tools.briefing, lean=is_lean and bool(tools.source.manifest.diff))
         conversation = Conversation(self._model, self._gateway, self._limits, tools, prefix)
         opening = Opening(tools, conversation.reader, conversation.free_bytes)
         await conversation.run(await opening.of(assignment, self._library, self._unshared), tools.submit)
 
-    def _prefix(self, kind: type, briefing: Briefing) -> Prefix:
-        known = self._prefixes.get(kind)
+    def _prefix(self, kind: type, briefing: Briefing, *, lean: bool = False) -> Prefix:
+        known = self._prefixes.get((kind, lean))
         if known and known[0] == briefing:
             return known[1]
         role, result = _ROLES[kind]
@@ -94,10 +96,15 @@ class ModelAgent:
         runs = sandbox and role in ("hunter", "verifier")
         # The first block is the same in every run, the second within one.
         instructions = render(
-            role, sandbox=sandbox, library=self._library, classes=self._shared, roomy=self._roomy, limits=self._limits
+            role,
+            sandbox=sandbox,
+            library=self._library,
+            classes=self._shared,
+            roomy=self._roomy and not lean,
+            limits=self._limits,
         )
         facts = render("briefing", it=briefing, role=role, packages_max=_PACKAGES_MAX if self._roomy else 30)
         shown = result if sandbox else _SOURCE_ONLY.get(role, result)
         prefix = Prefix(tools=offered(shown, runs), system=(instructions, facts), result=result, runs=runs)
-        self._prefixes[kind] = (briefing, prefix)
+        self._prefixes[kind, lean] = (briefing, prefix)
         return prefix

@@ -50,6 +50,10 @@ def command(
             folder = snapshot = working / "snapshot"
             anyio.run(lambda: take_snapshot(against, folder, ref=ref, exclude=(places.home(),)))
         results = anyio.run(_replay, found, findings, snapshot, toolchain) if snapshot and findings else []
+    if found.metadata.run_status != "complete":
+        err.print(
+            f"The run is incomplete ({found.metadata.incomplete_reason}), so it may lack findings.", style="yellow"
+        )
     not_replayed = sum(record.verdict == "needs_validation" for record in found.findings) * (fingerprint is None)
     if json:
         print_json({"run_id": found.metadata.run_id, "results": results, "leads_not_replayed": not_replayed})
