@@ -175,7 +175,14 @@ class Opening:
 
         found = (enclosing(self._source, cite.file, cite.line) for cite in claim.cites)
         symbols = [each.range for each in found if each and each.range.lines <= _SYMBOL_LINES_MAX]
-        choices = [[*symbols, *around(15), *self._heads(around(0))], [*symbols, *around(2)], around(2), around(0)]
+        files = (self._source.files[cite.file] for cite in claim.cites)
+        short = [Range(each.path, 1, each.lines) for each in files if each.lines <= _SYMBOL_LINES_MAX]
+        choices = [
+            [*short, *symbols, *around(15), *self._heads(around(0))],
+            [*symbols, *around(2)],
+            around(2),
+            around(0),
+        ]
         return await self._with_source(head, choices, around(0), _CITED_BYTES)
 
     async def _with_source(self, head: str, choices: list[list[Range]], needed: list[Range], bytes_max: int) -> str:
