@@ -21,6 +21,7 @@ from vulnhunt.source.urls import without_credentials
 
 _STREAMS_MAX = 16  # news is stored, so a run that is followed late loses none
 _SUBMITS_MAX = 4
+_CANCELS_MAX = 32
 
 
 class Attendance:
@@ -30,6 +31,7 @@ class Attendance:
         self._runs: dict[int, Status] = {}  # by the place of the order
         self._submitting = anyio.CancelScope()
         self._submitted = anyio.Event()
+        self._explained = {"", "queued"}
         self.refused = 0
 
     @property
@@ -48,8 +50,13 @@ class Attendance:
         self._submitted.set()
         self.refused = len(orders) - len(self._runs)
         for status in self.statuses:
-            if status.waiting:
-                self._progress.say(status, f"Waiting: {status.waiting}")
+            self._explain(status)
+
+    def _explain(self, status: Status) -> None:
+        """Each reason once, also with no terminal, so that a log says why nothing happens."""
+        if status.waiting not in self._explained:
+            self._explained.add(status.waiting)
+            self._progress.say(status, f"Waiting: {status.waiting}")
 
     async def _find_accepted(self, orders: Sequence[Order]) -> None:
         """A daemon that had begun to store the orders goes on without us, and those runs must be cancelled too."""
@@ -96,8 +103,6 @@ class Attendance:
             display.cancel_scope.cancel()
 
     async def _refresh(self) -> None:
-        """Also with no terminal, so that a log says why nothing happens."""
-        told = {status.waiting for status in self._runs.values()} | {"", "queued"}
         while self._runs:
             await anyio.sleep((0.25 if err.is_terminal else 2) + len(self._runs) / 200)
             listed = await self._desk.runs(run_status="in_progress", limit=PAGE_MAX) if len(self._runs) > 1 else ()
@@ -107,17 +112,20 @@ class Attendance:
                     status = known.get(before.run_id) or await self._desk.status(before.run_id)
                     if self._runs[index].run_status == "in_progress":
                         self._runs[index] = status
-                    if status.waiting not in told:
-                        told.add(status.waiting)
-                        self._progress.say(status, f"Waiting: {status.waiting}")
+                    self._explain(status)
             self._progress.show(self.statuses)
 
     @asynccontextmanager
     async def cancelling_on_signal(self) -> AsyncIterator[None]:
+        async def cancel_each(waiting: Iterator[Status]) -> None:
+            for status in waiting:
+                await self._desk.cancel(status.run_id)
+
         async def cancel() -> None:
             await self._submitted.wait()
-            for status in reversed(self.statuses):  # or each one that stops would make room for the next to start
-                await self._desk.cancel(status.run_id)
+            waiting = reversed(self.statuses)  # or each one that stops would make room for the next to start
+            for _ in range(_CANCELS_MAX):
+                tasks.start_soon(cancel_each, waiting)
 
         async def listen(signals: AsyncIterator[signal.Signals]) -> None:
             await anext(signals)

@@ -17,7 +17,7 @@ from vulnhunt.errors import InputError
 from vulnhunt.method.run import RunStatus
 from vulnhunt.service import processes
 from vulnhunt.service.places import DATABASE
-from vulnhunt.service.protocol import HELD, KILLED, NO_DAEMON, NotFound
+from vulnhunt.service.protocol import HELD, KILLED, NO_DAEMON, NotFound, no_run
 
 R = TypeVar("R")
 
@@ -75,10 +75,6 @@ class Archive:
 
     async def health(self) -> None:
         return None
-
-
-def no_run(run_id: str) -> NotFound:
-    return NotFound(f"There is no run {run_id[:100]!r}. `vulnhunt status` lists them.")
 
 
 async def files_of(status: Status) -> tuple[str, ...]:

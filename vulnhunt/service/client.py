@@ -25,7 +25,7 @@ from vulnhunt.errors import InputError
 from vulnhunt.method.run import RunStatus, Triage
 from vulnhunt.service import places
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import ERRORS, Decision, Health, NotFound, ServiceError, Stopping, Unreachable
+from vulnhunt.service.protocol import ERRORS, Decision, Health, ServiceError, Stopping, Unreachable, no_run
 
 T = TypeVar("T")
 
@@ -160,7 +160,7 @@ class Client:
 
 def _run(run_id: str) -> str:
     if not (run_id.isascii() and run_id.replace("-", "").isalnum()) or len(run_id) > 100:
-        raise NotFound(f"There is no run {run_id[:100]!r}. `vulnhunt status` lists them.")
+        raise no_run(run_id)
     return f"/audits/{run_id}"
 
 

@@ -19,10 +19,10 @@ from vulnhunt.method.run import RunStatus, Triage
 from vulnhunt.service import processes
 from vulnhunt.service.access import Caller, Rules, folder_of, user_name
 from vulnhunt.service.admissions import Submission, explained, shortage
-from vulnhunt.service.archive import files_of, no_run, read_file
+from vulnhunt.service.archive import files_of, read_file
 from vulnhunt.service.earlier import root_cause_named
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError
+from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
 from vulnhunt.service.runtime import Runtime, own_user
 from vulnhunt.source.git import find_repository
 from vulnhunt.source.identity import identify

@@ -27,6 +27,13 @@ class NotFound(InputError):
     """Another user's run is not told apart from one that does not exist."""
 
 
+def no_run(run_id: str) -> NotFound:
+    return NotFound(
+        f"There is no run {run_id[:100]!r}. `vulnhunt status` lists the daemon's runs, "
+        "and `vulnhunt status --local` those of your own state folder."
+    )
+
+
 class Conflict(InputError):
     pass
 
