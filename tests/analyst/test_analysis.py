@@ -4,8 +4,10 @@ import pytest
 from tests.support.analysed import analysed, source_of
 from vulnhunt.analyst import analysis
 from vulnhunt.analyst.flow.leads import follow
-from vulnhunt.analyst.interface import Input
+from vulnhunt.analyst.interface import Analysis, Input
+from vulnhunt.analyst.roles.leads import Leads
 from vulnhunt.method import classes
+from vulnhunt.method.survey import Range
 from vulnhunt.source.worker import WorkerFailed
 
 pytestmark = pytest.mark.anyio
@@ -39,6 +41,8 @@ async def test_of_two_ways_to_one_root_cause_the_unguarded_one_is_kept(tmp_path)
     files = {"app.py": HEAD + views, "store.py": "import os\ndef run(line):\n    os.system(line)\n"}
     [lead] = (await analysed(tmp_path, files)).leads
     assert (lead.entry_point.route, lead.input.name) == ("/b", "b")
+    guarded_route = Range("app.py", 4, 7)
+    assert Leads(Analysis(leads=(lead,))).through([guarded_route]) == [lead]
 
 
 async def test_rules_are_claimed_only_for_what_they_cover(tmp_path):

@@ -129,16 +129,18 @@ def _assembled(
     found: Iterable[Lead],
     skipped: dict[str, str],
 ) -> Analysis:
-    by_file: dict[str, dict[tuple[int, str], Lead]] = {}
+    by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
     for lead in sorted([*found, *_unescaped(examined), *_secrets(source)], key=_preference):
         cause = lead.root_cause
         if cause.file in files:
-            by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), lead)
+            by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), []).append(lead)
     leads = []
     for path, own in sorted(by_file.items()):
         if len(own) > LEADS_PER_FILE_MAX:
             skipped[path] = f"it has {len(own)} leads, of which only {LEADS_PER_FILE_MAX} are kept"
-        leads += [replace(own[key], language=files[path].language) for key in sorted(list(own)[:LEADS_PER_FILE_MAX])]
+        for best, *others in (own[key] for key in sorted(list(own)[:LEADS_PER_FILE_MAX])):
+            starts = dict.fromkeys(other.trace[0] for other in others if other.entry_point)
+            leads.append(replace(best, language=files[path].language, also_from=tuple(starts)))
     return Analysis(leads=tuple(leads), skipped=tuple(sorted(skipped.items())), coverage=rulebook.coverage())
 
 

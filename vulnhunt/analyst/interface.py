@@ -56,6 +56,7 @@ class Lead(Struct, frozen=True, kw_only=True):
     sink: Sink | None = None  # flows have one, checks do not
     input: Input | None = None  # the one that reaches the sink
     other_inputs: tuple[Input, ...] = ()  # what else the handler reads
+    also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
     blocker: str | None = None  # why running code cannot settle it
 
 

@@ -15,10 +15,7 @@ from vulnhunt.source.interface import Source
 
 _CANDIDATES_MAX = 500
 _PATHS_MAX = 1000
-_LIMITS = (
-    "Defects that no rule describes were not looked for. Rules that follow input follow it from the network only, "
-    "and list a root cause under one of the entry points that reach it."
-)
+_LIMITS = "Defects that no rule describes were not looked for. Rules that follow input follow it from the network only."
 
 
 def no_rules(source: Source, unit: UnitBrief) -> str:

@@ -22,12 +22,12 @@ class Leads:
         self.skipped = dict(analysis.skipped)
         places = defaultdict(set)
         for index, lead in enumerate(self.all):
-            for place in (lead.root_cause, *lead.trace):
+            for place in (lead.root_cause, *lead.trace, *lead.also_from):
                 places[place.file].add((place.line, index))
         self._places = {path: sorted(found) for path, found in places.items()}
 
     def through(self, ranges: Iterable[Range]) -> list[Lead]:
-        """The leads with a root cause or a step in these lines."""
+        """The leads with a root cause, a step or another way in within these lines."""
         indexes: set[int] = set()
         for each in ranges:
             places = self._places.get(each.path, [])
