@@ -111,6 +111,13 @@ def test_a_quick_or_model_free_run_lets_nothing_rest(team, flags, model):
     assert later.unit("store.py").prior_status == "prior_covered_same_source"
 
 
+def test_the_analysts_leads_do_not_eat_the_budget_of_a_models_first_run(team):
+    assert team.audit().verdicts == ["needs_validation"]
+    run = team.audit("--budget", "9", model=SUSPECTS)
+    assert "store.py" in run.told("hunter", "Hints")
+    assert (run.verdicts, run.detail.prior_status) == (["needs_validation"], "prior_needs_validation")
+
+
 def test_gaps_are_current_work(team):
     def blocking(request):
         view = View(request)

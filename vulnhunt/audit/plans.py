@@ -50,7 +50,7 @@ async def draw_up(
         architecture=reconnaissance.architecture(tickets or ()),
         agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
         recalled=tuple(carrier.recalled),
-        notices=(*_unparsed(case), *_overrun(case, assignments)),
+        notices=(*_unparsed(case), *_overrun(case, assignments, len(carried))),
         gaps=tuple(gaps),
     )
 
@@ -66,9 +66,11 @@ def _unparsed(case: Case) -> list[str]:
     return [f"The survey could not parse all of {named}, so it may have missed entry points there."] if paths else []
 
 
-def _overrun(case: Case, assignments: Sequence[Sequence[Work]]) -> list[str]:
+def _overrun(case: Case, assignments: Sequence[Sequence[Work]], carried: int) -> list[str]:
     spec = case.admission.spec
-    if spec.budget is None or len(assignments) <= (affordable := budget.first_wave(spec.budget, spec.profile)[1]):
+    if spec.budget is None:
+        return []
+    if len(assignments) <= (affordable := budget.first_wave(spec.budget, spec.profile, carried)[1]):
         return []
     hunters: Counter[str] = Counter()
     for assignment in assignments:
@@ -77,10 +79,11 @@ def _overrun(case: Case, assignments: Sequence[Sequence[Work]]) -> list[str]:
     fitting = [
         path for path, count in sorted(hunters.items(), key=lambda each: (-each[1], each[0])) if count <= affordable
     ]
-    advice = [f"raise it with --budget {budget.least_budget(len(assignments), spec.profile)}"]
+    advice = [f"raise it with --budget {budget.least_budget(len(assignments), spec.profile, carried)}"]
     advice += [f"narrow the run, as with --scope {fitting[0]}"] if fitting else []
     advice += ["leave out --profile deep"] if spec.profile == "deep" else []
+    after = f", once {carried} earlier results are verified again" if carried else ""
     return [
-        f"The plan needs {len(assignments)} hunters, and the budget of {spec.budget} leaves room for {affordable}. "
-        f"The most exposed units go first. To fit, {', or '.join(advice)}."
+        f"The plan needs {len(assignments)} hunters, and the budget of {spec.budget} leaves room for {affordable}"
+        f"{after}. The most exposed units go first. To fit, {', or '.join(advice)}."
     ]

@@ -77,7 +77,7 @@ def _funding(plan: Preview) -> Iterator[str]:
         room = plan.budget - plan.reconnaissance - reserves.critics - reserves.validation
         yield (
             f"Budget {plan.budget}: {plan.reconnaissance} for reconnaissance, {reserves.critics} for critics, "
-            f"{reserves.validation} for validation, at most {room} for hunters."
+            f"{reserves.validation} for validation, at most {max(room, 0)} for hunters."
         )
     yield (
         f"Hunters: {plan.hunters_needed} needed, {plan.hunters_funded} funded. That buys {plan.share_funded:.0%} "

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.method.assignments import Role
 from vulnhunt.method.run import Profile, Reason
@@ -136,15 +137,19 @@ def may_hold(account: Account, role: Role, worst_microusd: int) -> Literal["now"
     return "later" if account.held_microusd else "never"
 
 
-def least_budget(hunters: int, profile: Profile) -> int:
+def least_budget(hunters: int, profile: Profile, carried: int = 0) -> int:
     """The smallest budget whose first wave can start this many hunters."""
-    budget = RECON_AGENTS + critics(profile) + hunters
-    while first_wave(budget, profile)[1] < hunters:
+    budget = RECON_AGENTS + critics(profile) + hunters + carried
+    while first_wave(budget, profile, carried)[1] < hunters:
         budget += 1
     return budget
 
 
-def first_wave(budget: int, profile: Profile) -> tuple[Reserves, int]:
-    """The reserves after a reconnaissance with no repeats, and the hunters that they leave room for."""
-    reserves = reserve(Account(profile=profile, budget=budget, spent=RECON_AGENTS))
-    return reserves, hunters_affordable(Account(profile=profile, budget=budget, spent=RECON_AGENTS, reserves=reserves))
+def first_wave(budget: int, profile: Profile, carried: int = 0) -> tuple[Reserves, int]:
+    """The reserves after a reconnaissance with no repeats, and the hunters that they leave room for.
+
+    `carried` counts the candidates that earlier runs bring.
+    """
+    account = Account(profile=profile, budget=budget, spent=RECON_AGENTS, waiting=carried)
+    reserves = reserve(account)
+    return reserves, hunters_affordable(replace(account, reserves=reserves))

@@ -160,6 +160,9 @@ class Carrier:
         if cause.by_rules and self._spec.model == BUILTIN:
             # The analyst finds its own again for nothing, and its verifier could not say that one is gone.
             return cause.same_source and isinstance(cause.record, Confirmed)
+        if cause.by_rules and not isinstance(cause.record, Confirmed):
+            # Its leads reach a model's hunters as hints. As candidates, a few dozen would leave no budget to hunt.
+            return False
         # A hunter's silence would settle nothing, so what still stands in changed source gets a verdict too.
         return cause.same_source or cause.detail is None or self._spec.verifier_model != BUILTIN
 

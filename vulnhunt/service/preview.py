@@ -74,7 +74,9 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     refusal = budget.gate(spec.budget, spec.profile)
     reserves, affordable = Reserves(), len(packs)
     if spec.budget is not None:
-        reserves, affordable = (Reserves(), 0) if refusal else budget.first_wave(spec.budget, spec.profile)
+        reserves, affordable = (
+            (Reserves(), 0) if refusal else budget.first_wave(spec.budget, spec.profile, len(plan.carried))
+        )
     funded, usage = _spend(case, packs[:affordable]) if not refusal else (0, Usage())
     lines_planned, unfunded = _lines(packs), _lines(packs[funded:])
     return Preview(
