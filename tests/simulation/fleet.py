@@ -259,6 +259,8 @@ def main():
         simulation = Simulation(seed)
         endings.update(run.metadata.incomplete_reason or "complete" for run in simulation.run())
         crashes += simulation.crashed
+        if seed % 500 == 499:
+            print(f"up to seed {seed}", flush=True)
     print(f"{endings.total()} audits kept every rule.\nEndings: {dict(endings)}\nCrashes injected: {dict(crashes)}")
 
 

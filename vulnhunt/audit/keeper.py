@@ -110,6 +110,9 @@ class Keeper:
         self._board.reset(reversed(await self._storing(self._store.find, unfinished)))
         async for first in inbox:
             for letter in (first, *inbox.drain(_BATCH_MAX)):
+                if isinstance(letter.message, SetAside | Publish):
+                    # These act on what is stored. A commit that breaks must crash the keeper, so it is not tried below.
+                    await self._commit()
                 try:
                     await self._handle(letter, inbox)
                 except Refused as refusal:
@@ -134,7 +137,6 @@ class Keeper:
             case Accept():
                 letter.answer(await self._accept(message.admission))
             case SetAside():
-                await self._commit()
                 letter.answer(await self._set_aside())
             case Find():
                 letter.answer(await self._find(message))
@@ -147,7 +149,6 @@ class Keeper:
             case Follow():
                 await self._follow(letter, message.run_id, message.after)
             case Publish():
-                await self._commit()
                 run = await self._load(message.run_id)
                 decisions = await self._storing(self._store.decisions, run.admission.repo_folder)
                 inbox.start(letter, self._publish, run, run.audit.view(), decisions)
