@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast
 
 import anyio
+import anyio.lowlevel
 import msgspec
 from anyio.abc import TaskGroup
 
@@ -112,7 +113,12 @@ class Address(Generic[M]):
         letter = Letter(cast(M, request))
         try:
             with anyio.move_on_after(timeout_s):
-                await self._post(letter)
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                try:
+                    # The wait for the answer gives others their turn, so posting need not cost a round of the loop.
+                    self._send.send_nowait(letter)
+                except (anyio.WouldBlock, anyio.ClosedResourceError, anyio.BrokenResourceError):
+                    await self._post(letter)
                 await letter._settled.wait()
         finally:
             if not letter._settled.is_set():
