@@ -1,5 +1,6 @@
 """The agent that a model drives. Every role is the same conversation with another prefix, opening and result."""
 
+import functools
 from collections.abc import Sequence
 
 from actors import Address
@@ -70,6 +71,7 @@ class ModelAgent:
         self._shared = library.domains[0].classes if self._roomy else ()
         self._unshared = {key: each for key, each in library.classes.items() if each not in self._shared}
         self._prefixes: dict[tuple[type, bool], tuple[Briefing, Prefix]] = {}
+        self._instructions = functools.cache(self._render_instructions)
         self._capacity = sizing.capacity(self._model, limits, self._prefix(HuntUnits, Briefing()).tokens)
 
     @property
@@ -95,16 +97,15 @@ class ModelAgent:
         sandbox = briefing.toolchain is not None
         runs = sandbox and role in ("hunter", "verifier")
         # The first block is the same in every run, the second within one.
-        instructions = render(
-            role,
-            sandbox=sandbox,
-            library=self._library,
-            classes=self._shared,
-            roomy=self._roomy and not lean,
-            limits=self._limits,
-        )
+        instructions = self._instructions(role, sandbox, lean)
         facts = render("briefing", it=briefing, role=role, packages_max=_PACKAGES_MAX if self._roomy else 30)
         shown = result if sandbox else _SOURCE_ONLY.get(role, result)
         prefix = Prefix(tools=offered(shown, runs), system=(instructions, facts), result=result, runs=runs)
         self._prefixes[kind, lean] = (briefing, prefix)
         return prefix
+
+    def _render_instructions(self, role: Role, sandbox: bool, lean: bool) -> str:
+        roomy = self._roomy and not lean
+        return render(
+            role, sandbox=sandbox, library=self._library, classes=self._shared, roomy=roomy, limits=self._limits
+        )
