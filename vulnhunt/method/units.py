@@ -1,5 +1,6 @@
 """The units of coverage-ledger.json."""
 
+from functools import lru_cache
 from typing import Literal, TypeAlias
 from urllib.parse import quote
 
@@ -23,6 +24,11 @@ PriorStatus: TypeAlias = Literal[
 ]
 
 
+@lru_cache(maxsize=4096)  # a unit's id is checked at each of its updates, and most of its parts are shared
+def _encoded(ref: str) -> str:
+    return quote(ref, safe="")
+
+
 class Refs(Struct, frozen=True, omit_defaults=True):
     surface: str
     boundary: str
@@ -33,7 +39,7 @@ class Refs(Struct, frozen=True, omit_defaults=True):
     @property
     def coverage_id(self) -> str:
         parts = (self.surface, self.boundary, self.subsystem, self.attack_class, self.lifecycle)
-        return "::".join(quote(part, safe="") for part in parts if part is not None)
+        return "::".join(_encoded(part) for part in parts if part is not None)
 
 
 class Check(Struct, frozen=True, kw_only=True):
