@@ -113,7 +113,7 @@ async def attend(targets: Sequence[Path], spare: Path, folder: Path, pid: int, b
             figures.memory_mb = max(figures.memory_mb, sum(map(peak_mb, family(pid))))
             await anyio.sleep(0.5)
 
-    async with Client(folder / "socket") as client, Client(folder / "socket") as asker:
+    async with Client(folder / "socket", patience_s=5) as client, Client(client.socket, patience_s=5) as asker:
         # This gives an idle daemon a status to tell, and keeps the workers' start out of the cost of few audits.
         (first,) = await client.submit(order(spare, "builtin"))
         await client.wait(first.run_id)
