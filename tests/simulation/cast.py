@@ -20,7 +20,8 @@ FAULTS = {"refused": "refused", "unavailable": "model_unavailable"}
 class Cast:
     """The staff of a simulation, and the truth about what its agents did."""
 
-    def __init__(self, random, mischief):
+    def __init__(self, random, mischief, units_per_hunter):
+        self.units_per_hunter = units_per_hunter
         self.random = random
         self.mischief = mischief
         self.gateway = None
@@ -59,11 +60,10 @@ def claim_on(path, line, text):
 
 
 class _Agent:
-    capacity = Capacity(units=6, source_bytes=10_000)
-
     def __init__(self, cast, model):
         self._cast = cast
         self._model = model
+        self.capacity = Capacity(units=cast.units_per_hunter, source_bytes=10_000)
 
     async def declines(self, source, units):
         return {}

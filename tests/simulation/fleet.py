@@ -119,10 +119,10 @@ class Simulation:
         def rate(*choices):
             return 0 if calm else dice.choice([0, *choices])
 
-        self.stories = stories or [random_story(f"run-{index}", dice) for index in range(dice.choice([1, 2, 2, 3, 4]))]
+        self.stories = stories or [random_story(f"run-{index}", dice) for index in range(dice.choice([1, 1, 2, 2, 3]))]
         self.server = ModelServer(dice, rate(0.02, 0.15))
         self.engine = Engine(dice, rate(0.02, 0.1), present=calm or dice.random() < 0.85)
-        self.cast = Cast(dice, rate(0.1, 0.3))
+        self.cast = Cast(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
         self.disk = Disk({each.run_id: each.source for each in self.stories})
         self.observer = rules.Observer()
         self.spent_when_cancelled = {}
