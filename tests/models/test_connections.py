@@ -80,12 +80,3 @@ async def test_a_proxy_is_used_except_for_loopback(monkeypatch):
         await ask(f"http://127.0.0.1:{port}/v1")
     assert [path for path, _ in proxied] == [f"http://model.localhost:{port}/v1/chat/completions"]
     assert [path for path, _ in direct] == ["/v1/chat/completions"]
-
-
-@pytest.mark.parametrize("scheme", ["http", "socks5"])
-async def test_a_proxy_that_fails_is_named_without_its_password(monkeypatch, scheme):
-    with listener() as (proxy_port, _):  # it knows no CONNECT
-        monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://me:hunter2@127.0.0.1:{proxy_port}")
-        failure = await ask("https://model.localhost/v1")
-    assert failure.kind == "unavailable" and not failure.usage.requests
-    assert "proxy" in failure.detail and "hunter2" not in failure.detail

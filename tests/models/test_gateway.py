@@ -240,6 +240,5 @@ async def test_256_requests_are_carried_at_once():
 
 
 def test_a_gateway_that_is_never_asked_imports_no_http_client():
-    code = "import sys, vulnhunt.models.gateway as g; g.Gateway(wait_for_credit=True)"
-    code += "; sys.exit('aiohttp' in sys.modules or 'httpx' in sys.modules)"
+    code = "import sys, vulnhunt.models.gateway as g; g.Gateway(wait_for_credit=True); sys.exit('httpx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0

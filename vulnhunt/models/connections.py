@@ -1,106 +1,82 @@
-"""The transport over aiohttp, which takes a fraction of httpx's CPU for a request."""
+"""The transport over httpx. Only this module imports it."""
 
-import io
 import ipaddress
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
-from urllib.parse import urlsplit
+from typing import Any, cast
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
+import anyio
+import httpx
 
 from vulnhunt.models.transport import Response, TransportError
 
-_HEADER_BYTES_MAX = 64 << 10
-_UNSENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.NonHttpUrlClientError,
-    ValueError,
-)
+_TIMEOUTS = {"timeout": httpx.Timeout(None, connect=10.0).as_dict()}  # the gateway keeps the other deadlines
+_LIMITS = httpx.Limits(max_connections=1, keepalive_expiry=30.0)
+_UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.LocalProtocolError)
 
 
 class Connections:
-    """It keeps no cookies, reads no .netrc and follows no redirects."""
+    """One pool per request in flight, reused last in, first out.
+
+    httpx looks at every connection of a pool on each request, so its cost grows with the pool. Bare transports also
+    keep no cookies, read no .netrc and follow no redirects.
+    """
 
     def __init__(self) -> None:
-        self._routes: dict[str, tuple[str | None, ssl.SSLContext | bool]] = {}
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
-            timeout=aiohttp.ClientTimeout(total=None, connect=10),  # the gateway keeps the other deadlines
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("accept",),
-            # Raw bytes: no compression is asked for, and none is undone, so a size limit means what it says.
-            auto_decompress=False,
-            max_field_size=_HEADER_BYTES_MAX,
-        )
+        self._urls: dict[str, httpx.URL] = {}
+        self._idle: defaultdict[str, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
+        self._all: list[httpx.AsyncHTTPTransport] = []
 
     @asynccontextmanager
     async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> AsyncIterator[Response]:
         try:
-            proxy, tls = self._routes.get(url) or self._routes.setdefault(url, self._route(url))
-        except (OSError, ValueError) as error:
+            target = self._urls.get(url) or self._urls.setdefault(url, httpx.URL(url))
+            pool = self._idle[url].pop() if self._idle[url] else self._open(target)
+        except (httpx.InvalidURL, OSError, ValueError, ImportError) as error:
             raise TransportError(f"the address, proxy or CA settings are unusable: {error}", sent=False) from None
-        # aiohttp warns of a large body that is given as bytes.
-        data = body if len(body) <= aiohttp.payload.TOO_LARGE_BYTES_BODY else io.BytesIO(body)
         try:
-            response = await self._session.post(
-                url, headers=headers, data=data, proxy=proxy, ssl=tls, allow_redirects=False
-            )
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise TransportError(_why(error), sent=not isinstance(error, _UNSENT)) from None
-        try:
-            async with aclosing(_chunks(response)) as chunks:
-                yield Response(response.status, response.headers, chunks)
+            request = httpx.Request("POST", target, headers=headers, content=body, extensions=_TIMEOUTS)
+            response = await pool.handle_async_request(request)
+            try:
+                # Raw bytes: no compression is asked for, and none is undone, so a size limit means what it says.
+                async with aclosing(cast(Any, response.aiter_raw())) as chunks:
+                    yield Response(response.status_code, response.headers, chunks)
+            finally:
+                if not response.is_closed:
+                    with anyio.move_on_after(1, shield=True):
+                        await response.aclose()
+        except (httpx.HTTPError, OSError, anyio.BrokenResourceError, anyio.EndOfStream) as error:
+            raise TransportError(str(error) or type(error).__name__, sent=not isinstance(error, _UNSENT)) from None
         finally:
-            response.release()  # which closes the connection unless the reply was read to its end
+            self._idle[url].append(pool)
 
     async def aclose(self) -> None:
-        await self._session.close()
+        while self._all:
+            await self._all.pop().aclose()
+        self._idle.clear()
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        import httpx
+        return httpx.create_ssl_context()
 
-        return httpx.create_ssl_context()  # certifi's authorities, unless SSL_CERT_FILE or SSL_CERT_DIR names others
-
-    def _route(self, url: str) -> tuple[str | None, ssl.SSLContext | bool]:
-        proxy = _proxy_for(url)
-        if proxy and urlsplit(proxy).scheme not in ("http", "https"):
-            raise ValueError("a proxy's address must start with http:// or https://")
-        # Loading the CA bundle is slow, and plain HTTP never uses it.
-        return proxy, self._tls if urlsplit(url).scheme == "https" or proxy else True
+    def _open(self, target: httpx.URL) -> httpx.AsyncHTTPTransport:
+        proxy = _proxy_for(target)
+        # Loading the CA bundle is slow. A context without one is never used for plain HTTP, and would trust nobody.
+        tls = self._tls if target.scheme == "https" or proxy else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._all.append(httpx.AsyncHTTPTransport(verify=tls, limits=_LIMITS, proxy=proxy))
+        return self._all[-1]
 
 
-async def _chunks(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
+def _proxy_for(target: httpx.URL) -> str | None:
     try:
-        while chunk := await response.content.readany():
-            yield chunk
-    except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
-        raise TransportError(_why(error)) from None
-
-
-def _why(error: Exception) -> str:
-    """Never with an address that aiohttp quotes whole: a proxy's may hold a password."""
-    if isinstance(error, aiohttp.ClientResponseError):
-        by_proxy = isinstance(error, aiohttp.ClientHttpProxyError)
-        return f"the proxy answered {error.status} {error.message}" if by_proxy else f"not HTTP: {error.message}"
-    if isinstance(error, aiohttp.InvalidURL):
-        return "the address or the proxy's is not a URL"
-    return str(error) or type(error).__name__
-
-
-def _proxy_for(url: str) -> str | None:
-    target = urlsplit(url)
-    try:
-        local = ipaddress.ip_address(target.hostname or "").is_loopback
+        local = ipaddress.ip_address(target.host).is_loopback
     except ValueError:
-        local = target.hostname == "localhost"
-    if local or urllib.request.proxy_bypass(target.netloc):
+        local = target.host == "localhost"
+    if local or urllib.request.proxy_bypass(target.netloc.decode()):
         return None
     proxies = urllib.request.getproxies()
     proxy = proxies.get(target.scheme) or proxies.get("all")

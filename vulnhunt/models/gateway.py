@@ -79,7 +79,7 @@ class Gateway:
         if self._given is not None:
             return self._given
         if self._own is None:
-            from vulnhunt.models.connections import Connections  # an audit without a model never imports it
+            from vulnhunt.models.connections import Connections  # an audit without a model never imports httpx
 
             self._own = Connections()
         return self._own
