@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import socket
 
 import pytest
@@ -31,6 +32,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("docker") and not engine_answers():
         pytest.skip("no Docker engine answers")
+    for program in (name for marker in item.iter_markers("needs") for name in marker.args):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -100,7 +100,7 @@ def test_wheels_are_chosen_for_the_sandboxs_interpreter(built, registries):
     assert built({"app.py": ""}, "native") == ({"native": "1.0"}, {})
 
 
-@pytest.mark.parametrize("name", ["a", "npm:a"])
+@pytest.mark.parametrize("name", ["a", pytest.param("npm:a", marks=pytest.mark.needs("npm"))])
 def test_a_registry_in_trouble_is_an_error_and_not_an_empty_toolchain(built, registries, tmp_path, name):
     registries.status = 503
     with pytest.raises(SandboxError, match="nothing was built"):
@@ -108,6 +108,7 @@ def test_a_registry_in_trouble_is_an_error_and_not_an_empty_toolchain(built, reg
     assert [path.name for path in (tmp_path / "state").rglob("*")] == ["owners"]
 
 
+@pytest.mark.needs("npm")
 def test_one_language_is_built_when_the_others_source_is_down(tmp_path, registries):
     registries.wheel("a", "1.0")
     with serving() as down:
@@ -126,6 +127,7 @@ def test_a_build_of_nothing_or_of_an_address_is_refused(built, extra):
         built({"app.py": ""}, *extra)
 
 
+@pytest.mark.needs("npm")
 def test_node_follows_the_lock_with_scripts_off_and_no_address_from_the_target(built, registries, tmp_path):
     scripts = {"postinstall": f"touch {tmp_path}/ran"}
     for version in ("1.0.0", "1.1.0"):
@@ -143,6 +145,7 @@ def test_node_follows_the_lock_with_scripts_off_and_no_address_from_the_target(b
     assert not [path for path in registries.requested if "theirs" in path]
 
 
+@pytest.mark.needs("npm")
 def test_node_goes_on_past_what_it_cannot_get(built, registries):
     registries.module("moved-on", "2.0.0")
     registries.module("smuggler", "1.0.0", dependencies={"cargo": f"{registries.npm}moved-on/-/moved-on-2.0.0.tgz"})

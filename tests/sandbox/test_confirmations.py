@@ -105,6 +105,7 @@ def test_sql_injection_in_a_flask_application(tmp_path, configured, confirmed):
     assert built["name"] in details
 
 
+@pytest.mark.needs("node", "npm")
 def test_command_injection_in_a_node_module(tmp_path, configured, confirmed):
     configured.module("tidy-name", "1.0.0", "module.exports = (name) => name.trim();")
     package = json.dumps({"type": "module", "main": "index.js", "dependencies": {"tidy-name": "^1"}})
@@ -124,6 +125,7 @@ def test_command_injection_in_a_node_module(tmp_path, configured, confirmed):
     assert built["name"] in details
 
 
+@pytest.mark.needs("gcc")
 def test_an_overflow_in_a_c_parser_under_address_sanitizer(tmp_path, confirmed):
     details = confirmed(
         write_tree(tmp_path / "target", {"parser.c": C_PARSER}),

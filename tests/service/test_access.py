@@ -59,8 +59,8 @@ class Farm(Installation):
 
 @pytest.fixture(scope="module")
 def farm():
-    if os.geteuid():
-        pytest.skip("only root can run processes as other users")
+    if os.geteuid() or not shutil.which("curl"):
+        pytest.skip("clients of other users need root, and curl")
     gate = Gate("recon")
     with tempfile.TemporaryDirectory(dir="/tmp") as name, ModelServer(gate) as server:
         (folder := Path(name)).chmod(0o755)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from vulnhunt.service import config
 
 UNITS = Path(__file__).parents[2] / "systemd"
 
-pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+pytestmark = pytest.mark.needs("systemd-analyze")
 
 
 def output(*command):
