@@ -13,6 +13,7 @@ from vulnhunt.method.events import Illegal
 from vulnhunt.method.history import History
 from vulnhunt.method.locating import locate
 from vulnhunt.method.masking import Masker
+from vulnhunt.method.packing import pack
 from vulnhunt.method.planning import Planner
 from vulnhunt.method.records import Score, Severity, ValidationPlan
 from vulnhunt.method.run import Usage
@@ -147,6 +148,21 @@ def test_failed_work_goes_to_fresh_agents_and_a_refusal_to_none(fault, tries):
         walk.do(events.Settled(ticket=walk.issue("hunter", "u1"), result=events.Failed(fault, "why not")))
     unit = walk.audit.works["u1"].unit
     assert unit.status == "deferred" and "why not" in unit.unresolved[0]
+
+
+def test_surfaces_that_were_refused_together_are_each_tried_once_alone():
+    walk = Walk()
+
+    def refuse_all():
+        planned = [work for work in walk.audit.works.values() if work.unit.status == "planned"]
+        packs = pack(planned, SOURCE.files, 100, 100_000)
+        for each in packs:
+            ticket = walk.issue("hunter", *(work.handle for work in each))
+            walk.do(events.Settled(ticket=ticket, result=events.Failed("refused", "why not")))
+        return [len({work.unit.surface for work in each}) for each in packs]
+
+    assert [refuse_all() for _ in range(3)] == [[2], [1, 1], []]
+    assert {work.unit.unresolved for work in walk.audit.works.values()} == {("The model refused: why not",)}
 
 
 def test_two_hunters_with_one_root_cause_make_one_candidate():

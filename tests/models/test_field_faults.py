@@ -114,19 +114,19 @@ def test_a_refusal_is_the_reason_and_is_not_argued_with(faulty):
     assert (run.ending, run.statuses, run.findings) == (FAILED, {"deferred"}, [])
     assert all("declined" in " ".join(unit["unresolved"]) for unit in run.ledger if unit["status"] == "deferred")
     assert all(len(view.request.turns) == 1 for view in asked)
-    assert set(Counter(unit.handle for view in asked for unit in view.units).values()) == {1}
+    assert set(Counter(unit.handle for view in asked for unit in view.units).values()) == {2}  # together, then apart
 
 
 def test_a_refusal_on_one_unit_leaves_the_rest_to_go_on(tmp_path):
     def script(request):
-        refused = any(unit.attack_class == "Access control" for unit in View(request).units)
+        refused = any(unit.attack_class == "Wildcard" for unit in View(request).units)
         return Answer("Well", ending="refusal") if refused else AUDITOR(request)
 
     with ModelServer(script) as server:
-        models = {"m": table("anthropic", server.url, "[agents]", "hunter_units = 1")}
+        models = {"m": table("anthropic", server.url)}
         code, (run,) = finish(start(tmp_path, [target(tmp_path, "app")], models))
     assert (code, run.ending, len(run.findings)) == (4, FAILED, 1)
-    assert all((unit["status"] == "deferred") == (unit["attack_class"] == "Access control") for unit in run.ledger)
+    assert all((unit["status"] == "deferred") == unit["surface"].startswith("folder") for unit in run.ledger)
     assert "covered" in run.statuses
 
 

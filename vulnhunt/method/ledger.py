@@ -95,10 +95,14 @@ def plan_again(work: Work, wave: int) -> Work:
     return replace(_with(work, **_UNOWNED, status="planned", wave=wave), excuse=None)
 
 
-def fail(work: Work, failure: Failed) -> Work:
+def fail(work: Work, failure: Failed, *, among_others: bool = False) -> Work:
+    """`among_others`: its hunter had other surfaces too, so a refusal does not say which one was meant."""
     if failure.fault == "cost_ceiling":
         return defer(work, "cost_ceiling_reached")
-    work = replace(work, strikes=work.strikes + STRIKES[failure.fault], last_fault=describe(failure))
+    strikes = STRIKES[failure.fault]
+    if failure.fault == "refused" and among_others:
+        work, strikes = replace(work, apart=True), STRIKES["failed"]
+    work = replace(work, strikes=work.strikes + strikes, last_fault=describe(failure))
     if work.strikes >= STRIKES_MAX:
         return defer(work, "agent_failures", work.last_fault)
     return plan_again(work, work.unit.wave)

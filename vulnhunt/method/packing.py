@@ -27,7 +27,7 @@ def pack(
         halvings = work.strikes // STRIKES["failed"]
         more = added(work)
         full = halvings != failures or len(packs[-1]) >= max(1, units_max >> halvings)
-        if full or (more and size + more > source_bytes_max >> halvings):
+        if full or _kept_apart(packs[-1][-1], work) or (more and size + more > source_bytes_max >> halvings):
             packs.append([])
             shown, size, failures = Lines(), 0, halvings
             more = added(work)
@@ -36,6 +36,11 @@ def pack(
         for each in work.ranges:
             shown.add(each)
     return sorted(map(tuple, packs), key=lambda each: min(map(_priority, each)))
+
+
+def _kept_apart(one: Work, other: Work) -> bool:
+    same = one.unit.canonical_refs.surface == other.unit.canonical_refs.surface
+    return one.apart != other.apart or (one.apart and not same)
 
 
 def _side_by_side(works: Sequence[Work]) -> Iterable[Work]:

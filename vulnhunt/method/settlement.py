@@ -66,8 +66,10 @@ def settle(draft: Draft, ticket: Ticket, settled: Settled) -> None:
 def _fail(draft: Draft, ticket: Ticket, failure: Failed) -> None:
     draft.news.append(f"{ticket.id}: {ledger.describe(failure)}")
     if ticket.role == "hunter":
-        for handle in ticket.subject:
-            draft.put(ledger.fail(draft.work(handle), failure))
+        works = [draft.work(handle) for handle in ticket.subject]
+        surfaces = {work.unit.canonical_refs.surface for work in works}
+        for work in works:
+            draft.put(ledger.fail(work, failure, among_others=len(surfaces) > 1))
     elif ticket.role in ("verifier", "reviewer"):
         candidate = draft.audit.candidates[ticket.subject[0]]
         candidate = replace(

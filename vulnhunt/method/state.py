@@ -93,6 +93,7 @@ class Work(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     strikes: int = 0
     last_fault: str = ""
+    apart: bool = False  # it was refused among other surfaces, so its next hunter gets only its own
     # Why it is deferred. Only a `Reason` makes the run incomplete.
     excuse: Reason | Literal["no_rules", "unchanged", "quick", "carried"] | None = None
 
