@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
 from vulnhunt.method import classes, submissions
+from vulnhunt.method.endings import ending_of
 from vulnhunt.method.formats.ledger import ledger_errors
 from vulnhunt.method.lines import Lines
 from vulnhunt.method.packing import pack
 from vulnhunt.method.planning import UNITS_MAX, Planner
-from vulnhunt.method.state import Spec
+from vulnhunt.method.state import Progress, Spec
 from vulnhunt.method.submissions import DomainChoice, Invariant, Recon
 from vulnhunt.method.survey import Range
 from vulnhunt.method.target import Unresolved
@@ -97,6 +98,13 @@ def test_a_domain_that_reconnaissance_selects_gets_units_with_its_blocks():
     assert "WEB-PROTOCOL-AND-AUTH.md#Core discipline" in units[0].selected_companion_blocks
 
 
+def test_a_domain_that_two_agents_select_has_the_files_of_both():
+    files = dict.fromkeys(("a.py", "b.py"), VIEWS)
+    said = [Recon(summary="s", domains=(DomainChoice(domain="client-side", files=(n,), reason=n),)) for n in files]
+    works = [work for work in ledger(files, recons=said) if work.unit.selected_companion_blocks]
+    assert {(work.unit.starting_paths, work.notes) for work in works} == {(("a.py", "b.py"), ("a.py", "b.py"))}
+
+
 @pytest.mark.parametrize(
     ("wrong", "nearest"),
     [
@@ -117,6 +125,28 @@ def test_a_large_target_is_grouped_until_the_plan_fits_and_loses_no_line(profile
     works = ledger(files, profile=profile)
     assert len(works) <= UNITS_MAX
     assert sum(each.lines for each in source_of(works)) == 1200 * 7
+
+
+def test_many_small_folders_are_merged_however_little_source_they_hold():
+    works = ledger({f"top{index}/a/b/c/m.py": "x\n" for index in range(300)})
+    assert len(works) <= UNITS_MAX and len(source_of(works)) == 300
+
+
+def test_a_domain_counts_towards_the_limit():
+    files = {f"f{index}/settings.toml": "x\n" for index in range(250)}
+    target = MemorySource(files, purposes=dict.fromkeys(files, "config")).target
+    works = Planner(Spec(target="t", repo="r", domain="CLIENT-SIDE.md"), target, LIBRARY).first_ledger()
+    assert len(works) <= UNITS_MAX
+
+
+@pytest.mark.parametrize("scope", [(), ("in",)])
+def test_what_no_grouping_can_fit_is_deferred_and_the_run_incomplete(monkeypatch, scope):
+    monkeypatch.setattr("vulnhunt.method.surfaces._CHUNK_FILES_MAX", 1)
+    files = {f"{folder}/m{index}.py": VIEWS for folder in ("in", "out") for index in range(60)}
+    works = planner(files, profile="deep", scope=scope).first_ledger()
+    assert len(works) <= UNITS_MAX
+    assert sum(each.lines for each in Lines(each for work in works for each in work.ranges).ranges()) == 120 * 7
+    assert ending_of(Spec(target="t", repo="r"), Progress(), works, ()).detail.startswith("Units not examined")
 
 
 def test_a_long_file_is_cut_into_units_that_a_hunter_can_read():

@@ -1,5 +1,6 @@
 """From surfaces to units: the first ledger, and the units that agents propose later."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -11,9 +12,9 @@ from vulnhunt.method.fingerprints import digest
 from vulnhunt.method.formats.terms import as_ref, as_text
 from vulnhunt.method.lines import Lines, is_under, paths_of
 from vulnhunt.method.state import Spec, Work
-from vulnhunt.method.submissions import Recon
-from vulnhunt.method.surfaces import BOUNDARIES, Divider, Surface, of_entry
-from vulnhunt.method.survey import Range
+from vulnhunt.method.submissions import DomainChoice, Recon
+from vulnhunt.method.surfaces import BOUNDARIES, Divider, Surface, as_one_unit, of_entry
+from vulnhunt.method.survey import EntryPoint, Range
 from vulnhunt.method.target import Target, Unresolved
 from vulnhunt.method.units import Refs, Status, Unit
 
@@ -28,6 +29,7 @@ _NOT_AUDITED = {
     "test": "Test code is audited only when --scope names it.",
     "vendored": "Vendored or generated code is audited only when --scope names it.",
 }
+_NO_ROOM = f"A plan holds {UNITS_MAX:,} units, and had no room for it. Audit the target in parts, with --scope."
 _LIKELIEST = (*classes.OF_ENTRY_POINTS, *classes.OF_CODE)
 
 # The places in a unit's rank.
@@ -75,24 +77,13 @@ class Planner:
         inside = Lines(
             (*self.scope.within(audited), *(each.range for each in entries if self.scope.touches(each.range)))
         )
-        room = UNITS_MAX - _UNITS_OF_RECON_MAX - 2 * _UNITS_LEFT_OUT_MAX * self._narrowed - _UNITS_LEFT_OUT_MAX
-        room //= len(self._lifecycles) * (1 + len(self._domain.classes) // 4 if self._domain else 1)
+        works = list(self._not_to_audit(inside.lacks(audited), entries))
+        room = UNITS_MAX - _UNITS_OF_RECON_MAX - max(len(works), _UNITS_LEFT_OUT_MAX * (1 + 2 * self._narrowed))
         part = f"scope {digest(*inside.ranges())[:6]}" if self._narrowed else ""
-        works = [
-            work
-            for surface in self._divider.divide(inside.within(audited), entries, room, part)
-            for work in self._in_scope(surface)
-        ]
-        for surface in self._divider.divide(
-            inside.lacks(audited), entries, 2 * _UNITS_LEFT_OUT_MAX, "outside the scope"
-        ):
-            works += self._left_out(surface, "out_of_scope", self._why_outside)
-        for purpose, why in _NOT_AUDITED.items():
-            ranges = [self.target.whole(path) for path, file in files.items() if file.purpose == purpose]
-            for surface in self._divider.divide(ranges, (), _UNITS_LEFT_OUT_MAX // 2):
-                works += self._left_out(replace(surface, classes=(classes.WILDCARD,)), "not_applicable", why)
+        works += self._fitted(self._divider.divide(inside.within(audited), entries, room, part, self._units_of), room)
 
-        proposed = [work for recon in recons for work in self.proposed_by(recon)]
+        proposed = [work for recon in recons for work in self._about_the_source(recon)]
+        proposed += self._of_domains([choice for recon in recons for choice in recon.domains])
         merged = {work.unit.coverage_id: work for work in works}
         for work in proposed:
             old = merged.get(work.unit.coverage_id)
@@ -103,8 +94,37 @@ class Planner:
             for _, work in sorted(merged.items())
         ]
 
+    def _not_to_audit(self, outside: Sequence[Range], entries: Sequence[EntryPoint]) -> Iterator[Work]:
+        surfaces = self._divider.divide(outside, entries, 2 * _UNITS_LEFT_OUT_MAX, "outside the scope")
+        if sum(len(each.classes) for each in surfaces) > 2 * _UNITS_LEFT_OUT_MAX:
+            surfaces = as_one_unit(surfaces)
+        for surface in surfaces:
+            yield from self._left_out(surface, "out_of_scope", self._why_outside)
+        for purpose, why in _NOT_AUDITED.items():
+            ranges = [self.target.whole(path) for path, file in self.target.files.items() if file.purpose == purpose]
+            for surface in as_one_unit(self._divider.divide(ranges, (), _UNITS_LEFT_OUT_MAX // 2)):
+                yield from self._left_out(surface, "not_applicable", why)
+
+    def _fitted(self, surfaces: Sequence[Surface], room: int) -> Iterator[Work]:
+        """Where even the coarsest division is too much, each cluster that finds no room is one deferred unit."""
+        clusters: dict[str, list[Surface]] = defaultdict(list)
+        for surface in surfaces:
+            clusters[surface.cluster].append(surface)
+        spare = room - len(clusters)
+        for cluster in sorted(clusters.values(), key=_exposure):
+            if (more := sum(map(self._units_of, cluster)) - 1) <= spare:
+                spare -= more
+                yield from (work for surface in cluster for work in self._of_classes(self._with_domain(surface)))
+            else:
+                (work,) = self._left_out(*as_one_unit(cluster), status="deferred", why=_NO_ROOM)
+                yield replace(work, excuse="nothing_examined")
+
     def proposed_by(self, recon: Recon) -> Iterator[Work]:
         """Raises `Unresolved` for a reference to nothing."""
+        yield from self._about_the_source(recon)
+        yield from self._of_domains(recon.domains)
+
+    def _about_the_source(self, recon: Recon) -> Iterator[Work]:
         for path in recon.valuable:
             self.target.whole(path)
         for focus in recon.focus:
@@ -114,11 +134,17 @@ class Planner:
         for invariant in recon.invariants:
             surface = self._named(invariant.file, invariant.symbol, classes.BUSINESS_LOGIC)
             yield from self.units_for(surface, f"This must hold: {invariant.statement}")
-        for choice in recon.domains:
+
+    def _of_domains(self, choices: Iterable[DomainChoice]) -> Iterator[Work]:
+        """A domain that several agents choose is one surface, with the files of them all."""
+        chosen: dict[Domain, list[DomainChoice]] = defaultdict(list)
+        for choice in choices:
             if (domain := self.library.find_domain(choice.domain)) is None:
                 hint = suggestion(choice.domain, self.library.companions)
                 raise Unresolved(f"There is no domain {choice.domain!r}.{hint}")
-            ranges = [self.target.whole(path) for path in sorted(set(choice.files))]
+            chosen[domain].append(choice)
+        for domain, alike in chosen.items():
+            ranges = [self.target.whole(path) for path in sorted({path for each in alike for path in each.files})]
             surface = Surface(
                 ref=f"domain/{domain.file}",
                 label=f"boundaries of {domain.file}",
@@ -126,7 +152,8 @@ class Planner:
                 ranges=self.scope.within(ranges) or tuple(ranges),
                 classes=tuple(each.id for each in domain.classes),
             )
-            yield from () if self._domain else self.units_for(surface, choice.reason)
+            for reason in () if self._domain else dict.fromkeys(each.reason for each in alike):
+                yield from self.units_for(surface, reason)
 
     def proposed(self, surfaces: Iterable[submissions.Surface]) -> Iterator[Work]:
         for each in surfaces:
@@ -166,10 +193,17 @@ class Planner:
             classes=(attack_class,),
         )
 
-    def _in_scope(self, surface: Surface) -> Iterator[Work]:
+    def _with_domain(self, surface: Surface) -> Surface:
         if self._domain and classes.OBVIOUS in surface.classes:  # the surfaces that hold their files whole
-            surface = replace(surface, classes=(*surface.classes, *(each.id for each in self._domain.classes)))
-        return self._of_classes(surface)
+            return replace(surface, classes=(*surface.classes, *(each.id for each in self._domain.classes)))
+        return surface
+
+    def _units_of(self, surface: Surface) -> int:
+        """How many the first ledger makes of a surface in scope."""
+        if not self._domain:
+            return len(surface.classes) * len(self._lifecycles)
+        added = len(self._with_domain(surface).classes) - len(surface.classes)
+        return len(surface.classes) + added * len(self._lifecycles)
 
     def _of_classes(self, surface: Surface) -> Iterator[Work]:
         for attack_class in surface.classes:
@@ -216,6 +250,10 @@ class Planner:
         likelihood = _LIKELIEST.index(attack_class) if attack_class in _LIKELIEST else len(classes.OF_ENTRY_POINTS)
         rank = (1, list(BOUNDARIES).index(surface.boundary), 1, 1, likelihood)
         return Work(unit=unit, ranges=surface.ranges, rank=rank, cluster=surface.cluster)
+
+
+def _exposure(cluster: Iterable[Surface]) -> int:
+    return min(list(BOUNDARIES).index(each.boundary) for each in cluster)
 
 
 def _blocks(domain: Domain) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.method import classes
 from vulnhunt.method.lines import Lines
@@ -59,6 +60,11 @@ def of_entry(entry: EntryPoint) -> Surface:
     )
 
 
+def as_one_unit(surfaces: Iterable[Surface]) -> list[Surface]:
+    """One surface with one class for each cluster. The last of a cluster is the one that holds all its source."""
+    return [replace(each, classes=(classes.WILDCARD,)) for each in {each.cluster: each for each in surfaces}.values()]
+
+
 class Divider:
     def __init__(self, files: Mapping[str, TargetFile], symbols: Callable[[str], Sequence[Symbol]]) -> None:
         self._files = files
@@ -69,19 +75,22 @@ class Divider:
         return file.size * lines.lines // file.lines
 
     def divide(
-        self, ranges: Sequence[Range], entries: Sequence[EntryPoint], units_max: int, part: str = ""
+        self,
+        ranges: Sequence[Range],
+        entries: Sequence[EntryPoint],
+        units_max: int,
+        part: str = "",
+        units_of: Callable[[Surface], int] = lambda surface: len(surface.classes),
     ) -> list[Surface]:
-        """The finest division whose surfaces have at most `units_max` classes in all.
+        """The finest division whose surfaces make at most `units_max` units in all, or else the coarsest.
 
         `part` tells groups that hold only some of their source from those of another division.
         """
         total = sum(map(self.size, ranges))
         for grain in _grains(max((each.path.count("/") for each in ranges), default=0)):
             surfaces = list(self._surfaces(ranges, entries, grain, part))
-            if (
-                sum(len(each.classes) for each in surfaces) <= units_max
-                or grain.chunk_bytes > 2 * total + CHUNK_BYTES * 2
-            ):
+            coarsest = not grain.depth and grain.chunk_bytes > 2 * total
+            if coarsest or sum(map(units_of, surfaces)) <= units_max:
                 break
         return surfaces
 
