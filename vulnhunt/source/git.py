@@ -11,6 +11,7 @@ import shutil
 import signal
 import stat
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -249,7 +250,7 @@ def _finish(
     if not shutil.which("git", path=environment["PATH"]):
         raise InputError("The target is a git repository, but git is not installed. Install git 2.32 or later.")
     deadline = time.monotonic() + DEADLINE_S
-    with open(os.memfd_create("feed"), "w+b") as given:
+    with tempfile.TemporaryFile() as given:
         given.write(feed)
         given.seek(0)
         with subprocess.Popen(
