@@ -13,6 +13,8 @@ M = TypeVar("M")
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
 
+_LETTERS_PER_ROUND = 32
+
 
 class Message(msgspec.Struct, frozen=True):
     """Something to `tell`. Hold tuples, not lists: freezing is not deep."""
@@ -167,11 +169,18 @@ class Inbox(Generic[M]):
         self.children = children
         self._address = address
         self._held = held
+        self._taken = 0
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Letter[M]:
+        # With one letter for each round of the loop, an actor falls behind just when rounds are long.
+        self._taken += 1
+        if self._taken % _LETTERS_PER_ROUND:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if waiting := self.drain(1):
+                return waiting[0]
         try:
             return self._take(await self._address._receive.receive())
         except (anyio.EndOfStream, anyio.ClosedResourceError):
@@ -180,7 +189,7 @@ class Inbox(Generic[M]):
     def drain(self, letters_max: int) -> list[Letter[M]]:
         """The letters that are waiting now."""
         letters: list[Letter[M]] = []
-        with suppress(anyio.WouldBlock, anyio.EndOfStream):
+        with suppress(anyio.WouldBlock, anyio.EndOfStream, anyio.ClosedResourceError):
             while len(letters) < letters_max:
                 letters.append(self._take(self._address._receive.receive_nowait()))
         return letters
