@@ -270,6 +270,30 @@ def test_one_that_strengthens_a_record_at_phase_5_unchecked(audit):
     assert any(view.role == "reviewer" and '"verdict":"confirmed"' in view.opening for view in run.views)
 
 
+def test_a_secret_that_only_a_hunter_recognises_is_masked_in_what_came_before(audit, tmp_path, home):
+    secret = "violet-Harbour-2291"
+    (tmp_path / "target" / "app.py").write_text(APP.replace("def search", f'DOOR = "{secret}"\ndef search'))
+    auditor = Auditor(defects=[LEAD, Defect('DOOR = "', cwe=798, attack_class="Cryptography and secrets")])
+
+    def script(request):
+        view = View(request)
+        return submit({"summary": f"It opens with {secret}."}) if view.role == "recon" else auditor(request)
+
+    run = audit(script)
+    assert len(run.findings) == 2 and "It opens with [masked]." in run.metadata["architecture"]
+    kept = [*run.folder.glob("*.*"), *home.glob("transcripts/*/*.txt")]
+    assert [path.name for path in kept if secret in path.read_text()] == []
+
+
+def test_a_secret_in_a_route_is_masked_in_its_units(audit, tmp_path):
+    secret = "q7Zr2LmX9vB4nT6wK1pD8sYc"
+    hook = f'from flask import Flask\nTOKEN = "{secret}"\napp = Flask("a")\n@app.route("/{secret}")\ndef hook(): pass\n'
+    (tmp_path / "target" / "hook.py").write_text(hook)
+    run = audit(Auditor())
+    assert any("/[masked] (hook.py" in unit["surface"] for unit in run.ledger)
+    assert [path.name for path in run.folder.glob("*.*") if secret in path.read_text()] == []
+
+
 def test_a_transcript_holds_neither_the_models_key_nor_the_targets_secret(audit, tmp_path, home, monkeypatch):
     key, secret = "test-key-0123456789abcdef", "q7Zr2LmX9vB4nT6wK1pD8sYc"
     monkeypatch.setenv("VULNHUNT_MODEL_KEY", key)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.audit.messages import Admission
 from vulnhunt.method.assignments import Briefing
@@ -44,7 +45,9 @@ async def open_case(admission: Admission, source: Source, library: Library) -> C
     changed = None if diff is None else (*diff.changed, *await mentions(source, diff))
     changed = changed and (*changed, *reaching(survey, changed))
     masker = await masker_of(source)
-    planner = Planner(spec, Target(source.manifest, survey), library, changed)
+    # A route is part of its unit's label, and a webhook's is often its token.
+    entries = tuple(replace(each, route=masker.text(each.route)) for each in survey.entry_points)
+    planner = Planner(spec, Target(source.manifest, replace(survey, entry_points=entries)), library, changed)
     in_diff = (paths_of(planner.scope.ranges()) or (*diff.deleted, *diff.skipped)) if diff else ()
     scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
     briefing = Briefing(facts=spec.facts, scope=scope)

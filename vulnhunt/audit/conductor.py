@@ -28,6 +28,7 @@ from vulnhunt.method.endings import GAPS
 from vulnhunt.method.locating import secret_lines
 from vulnhunt.method.run import Reason
 from vulnhunt.method.state import STRIKES_MAX, View
+from vulnhunt.method.submissions import Claim
 from vulnhunt.method.weaknesses import SECRET
 from vulnhunt.models.interface import GatewayMessage, Preflight
 from vulnhunt.source.interface import Source
@@ -59,6 +60,7 @@ class Conductor:
         self._spec = admission.spec
         self._hunter = stage.staff.agent(admission.model)
         self._opened: Case | None = None
+        self._secrets_masked = 0
 
     async def conduct(self) -> None:
         """Returns when all that is left is to write the reports."""
@@ -68,6 +70,9 @@ class Conductor:
             match view.progress.phase:
                 case "reporting" | "ended":
                     return
+                case _ if len(secrets := self._secrets_of_models(view)) > self._secrets_masked:
+                    await self._post(events.Remasked((await self._case(view)).masker))
+                    self._secrets_masked = len(secrets)
                 case _ if view.account.model_lost:
                     detail = next(ticket.detail for ticket in view.tickets if ticket.state == "model_unavailable")
                     await self._end(Stop("model_unavailable", detail))
@@ -212,6 +217,10 @@ class Conductor:
     async def _post(self, event: events.Event) -> None:
         await self._stage.bank.ask(Post(self._admission.run_id, event), timeout_s=PATIENCE_S)
 
+    def _secrets_of_models(self, view: View) -> list[Claim]:
+        """Those of the built-in analyst come from the survey, and were masked from the start."""
+        return _secret_claims(view) if self._admission.model or self._admission.verifier_model else []
+
     async def _open(self) -> Case:
         if self._opened is None:
             source = await self._stage.open_source(self._admission.run_id)
@@ -227,6 +236,10 @@ class Conductor:
             toolchain=progress.toolchain,
             no_sandbox=progress.no_sandbox,
         )
-        claims = [each.located.claim for each in view.candidates if each.located.anchor.family == SECRET]
+        claims = _secret_claims(view)
         text = await text_of(case.source, (claim.root_cause.file for claim in claims))
         return replace(case, briefing=briefing, masker=case.masker.with_claimed(secret_lines(claims, text)))
+
+
+def _secret_claims(view: View) -> list[Claim]:
+    return [each.located.claim for each in view.candidates if each.located.anchor.family == SECRET]

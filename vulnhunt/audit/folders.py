@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from vulnhunt.audit.messages import Full, Unwritable
+from vulnhunt.method.masking import Masker
 from vulnhunt.method.run import Run
 from vulnhunt.method.survey import Manifest
 from vulnhunt.source.snapshot import read_manifest, remove_snapshot
@@ -35,6 +36,12 @@ class Folders:
 
     def transcripts(self, run_id: str) -> Path:
         return self.home / "transcripts" / run_id
+
+    def mask_transcripts(self, run_id: str, masker: Masker) -> None:
+        with _writing():
+            for path in self.transcripts(run_id).glob("*.txt"):
+                if (masked := masker.text(text := path.read_bytes().decode())) != text:
+                    self.write({path: masked.encode()}, durable=False)
 
     def manifest(self, run_id: str) -> Manifest:
         return read_manifest(self.snapshot(run_id))

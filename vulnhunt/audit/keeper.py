@@ -43,6 +43,7 @@ from vulnhunt.audit.quotas import Quotas
 from vulnhunt.audit.store import Batch, Store
 from vulnhunt.method import events, results, transitions
 from vulnhunt.method.budget import Stop
+from vulnhunt.method.masking import Masker
 from vulnhunt.method.run import Run, Triage
 from vulnhunt.method.state import Audit, View
 
@@ -70,6 +71,7 @@ class _Pending:
     batch: Batch = field(default_factory=Batch)
     artifacts: dict[Path, bytes] = field(default_factory=dict)
     transcripts: dict[Path, bytes] = field(default_factory=dict)
+    maskers: dict[str, Masker] = field(default_factory=dict)  # by run id, for transcripts that are written already
     answers: list[tuple[Letter[Any], object]] = field(default_factory=list)
     news: dict[str, list[News]] = field(default_factory=dict)
     loaded: list[str] = field(default_factory=list)
@@ -227,6 +229,8 @@ class Keeper:
                 if event.transcript:
                     path = self._folders.transcripts(run_id) / f"{event.ticket}.txt"
                     pending.transcripts[path] = event.transcript.encode(errors="replace")
+            elif isinstance(event, events.Remasked):
+                pending.maskers[run_id] = event.masker
         return Applied(run.audit.account(), change.tickets[0].id if isinstance(event, events.Issued) else "")
 
     async def _commit(self) -> None:
@@ -273,6 +277,8 @@ class Keeper:
         # Files first: a row may never name an artifact that is not there.
         self._folders.write(pending.artifacts)
         self._folders.write(pending.transcripts, durable=False)
+        for run_id, masker in pending.maskers.items():
+            self._folders.mask_transcripts(run_id, masker)
         self._store.commit(pending.batch)
 
     async def _follow(self, letter: Letter[Any], run_id: str, after: int) -> None:

@@ -118,7 +118,7 @@ class Toolbox:
             served=() if failed else self._served.ranges(),
             artifacts=() if failed else self._artifacts,
             transcript=self._masker.text("".join(self._transcript)),
-            sandbox_fault=self._bench.fault,
+            sandbox_fault=self._masker.text(self._bench.fault),
         )
 
     async def submit(self, submission: Submission) -> None:
@@ -197,7 +197,7 @@ class Toolbox:
         if shortfalls := proof.shortfalls(receipts):
             trials = (
                 f"--- {each.trial} trial ({each.ending}, status {each.exit_status})\n"
-                f"{each.output[-_TRIAL_OUTPUT_CHARS:]}"
+                f"{self._masker.text(each.output)[-_TRIAL_OUTPUT_CHARS:]}"
                 for each in receipts
             )
             raise ToolError("\n".join((f"The replay proved nothing: {'; '.join(shortfalls)}.", *trials)))

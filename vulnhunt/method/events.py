@@ -8,6 +8,7 @@ from actors import Refused
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.method.assignments import Role
 from vulnhunt.method.budget import Stop
+from vulnhunt.method.masking import Masker
 from vulnhunt.method.run import Reason, Usage
 from vulnhunt.method.state import Candidate, Fault, Located, Phase, Recalled, Work
 from vulnhunt.method.submissions import Critique, Hunt, Recon, Uphold, Verdict
@@ -116,6 +117,12 @@ class Reclaimed(Struct, frozen=True):
     """No agent is running: tickets that are still open were lost."""
 
 
+class Remasked(Struct, frozen=True):
+    """Agents have found secrets that the survey did not. The masker holds them, and is never stored."""
+
+    masker: Masker
+
+
 class Ending(Struct, frozen=True):
     """Nothing more is done. With no `stop`, the state decides whether the run is complete."""
 
@@ -140,6 +147,7 @@ Event: TypeAlias = (
     | Metered
     | Settled
     | Reclaimed
+    | Remasked
     | Ending
     | Published
 )

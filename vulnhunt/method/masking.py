@@ -77,7 +77,8 @@ class Masker:
     def _walk(self, value: Any) -> Any:
         if isinstance(value, str):
             # The mask can be longer than a short secret, and no field may outgrow its stated limit.
-            return self.text(value)[: max(len(value), 200)]
+            masked, limit = self.text(value), max(len(value), 200)
+            return masked if len(masked) <= limit else masked[:limit].rstrip()
         if isinstance(value, tuple):
             return tuple(map(self._walk, value))
         if isinstance(value, Struct):

@@ -8,6 +8,7 @@ from vulnhunt.method.budget import Stop
 from vulnhunt.method.draft import Draft
 from vulnhunt.method.endings import GAPS, ending_of
 from vulnhunt.method.events import Event, Failed, Illegal
+from vulnhunt.method.remasking import remask
 from vulnhunt.method.run import Reason
 from vulnhunt.method.settlement import abandon, settle
 from vulnhunt.method.state import STRIKES, TOPICS, Audit, Change, Phase, Ticket
@@ -59,6 +60,8 @@ def step(audit: Audit, event: Event) -> Change:
                 settle(draft, audit.tickets[event.ticket], event)
         case events.Reclaimed():
             _reclaim(draft, "it was cut off by a restart")
+        case events.Remasked():
+            remask(draft, event.masker)
         case events.Ending():
             _end(draft, event)
         case events.Published():

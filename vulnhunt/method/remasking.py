@@ -1,0 +1,61 @@
+"""A secret that an agent finds is masked in what was stored before anybody knew it for one."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from vulnhunt.method.draft import Draft
+from vulnhunt.method.ledger import distinct
+from vulnhunt.method.masking import Masker
+from vulnhunt.method.state import Candidate, Work
+from vulnhunt.method.units import Attempt, Unit
+
+Answered = TypeVar("Answered", Unit, Attempt)
+
+
+def remask(draft: Draft, masker: Masker) -> None:
+    """Prose only. Ids stay, and so do receipts and artifacts, whose hashes are on record."""
+    progress = draft.progress
+    draft.advance(
+        architecture=masker.text(progress.architecture),
+        critic_assessment=masker.text(progress.critic_assessment),
+        gaps=masker.struct(progress.gaps),
+    )
+    for work in draft.works():
+        if (masked := _work(work, masker)) != work:
+            draft.put(masked)
+    for candidate in draft.candidates():
+        if (masked_candidate := _candidate(candidate, masker)) != candidate:
+            draft.put(masked_candidate)
+    for ticket in draft.audit.tickets.values():
+        detail, recon, hardening = masker.struct((ticket.detail, ticket.recon, ticket.hardening))
+        if (masked_ticket := replace(ticket, detail=detail, recon=recon, hardening=hardening)) != ticket:
+            draft.put(masked_ticket)
+
+
+def _answer(answered: Answered, masker: Masker) -> Answered:
+    checks, unresolved = masker.struct((answered.local_checks, answered.unresolved))
+    return replace(answered, local_checks=checks, unresolved=distinct(unresolved))
+
+
+def _work(work: Work, masker: Masker) -> Work:
+    attempts = tuple(
+        replace(_answer(each, masker), reassignment_reason=masker.text(each.reassignment_reason))
+        for each in work.unit.attempts
+    )
+    unit = replace(_answer(work.unit, masker), attempts=attempts)
+    return replace(work, unit=unit, notes=masker.struct(work.notes), last_fault=masker.text(work.last_fault))
+
+
+def _candidate(candidate: Candidate, masker: Masker) -> Candidate:
+    located = candidate.located
+    excerpts = tuple(replace(each, lines=tuple(map(masker.text, each.lines))) for each in located.excerpts)
+    return replace(
+        candidate,
+        located=replace(located, claim=masker.struct(located.claim), excerpts=excerpts),
+        checks=masker.struct(candidate.checks),
+        artifacts=tuple((path, masker.text(text)) for path, text in candidate.artifacts),
+        verdict=masker.struct(candidate.verdict),
+        last_fault=masker.text(candidate.last_fault),
+        abandoned=masker.struct(candidate.abandoned),
+    )
