@@ -74,6 +74,16 @@ def test_a_target_that_the_analyst_cannot_examine_does_not_read_as_clean(home, t
     assert (done.returncode, audited(done, home).metadata.incomplete_reason) == (4, "nothing_examined")
 
 
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_a_reader_that_goes_away_changes_neither_the_run_nor_the_exit_code(home, tmp_path, flags):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [*COMMAND, "audit", target(tmp_path, {"app.py": "x = 1\n"}), "--no-sandbox", *flags]
+    with open(writing, "wb") as pipe:
+        assert subprocess.run(command, stdout=pipe, stderr=pipe).returncode == 0
+    assert [read_run(each).metadata.run_status for each in home.glob("runs/*/run-*")] == ["complete"]
+
+
 def test_a_file_that_cannot_be_parsed_is_disclosed(home, tmp_path):
     files = {"good.py": "x = 1\n", "deep/bad.py": "def broken(:\n    ]]] ???\n"}
     run = audited(vulnhunt("audit", target(tmp_path, files), "--json", "--no-sandbox"), home)

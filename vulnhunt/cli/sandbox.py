@@ -19,7 +19,7 @@ from sandbox.interface import BrokerMessage, Check, Control, Execute, Execution,
 from sandbox.mountable import mountable
 from sandbox.owners import Ownership
 from sandbox.settings import Settings
-from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
+from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json, write_bytes
 from vulnhunt.errors import InputError
 from vulnhunt.method.formats.terms import visible
 from vulnhunt.service import config, places
@@ -176,13 +176,12 @@ def _report(execution: Execution, settings: Settings, json: bool) -> None:
         print_error(f"the command {_LIMITS[execution.ending]} ({execution.ending})")
 
 
-def _pass_on(output: bytes, stream: TextIO) -> None:
+def _pass_on(output: bytes, stream: TextIO | None) -> None:
     """Byte for byte, except to a terminal, which target code must not steer."""
-    if stream.isatty():
+    if stream and stream.isatty():
         lines = output.decode(errors="replace").replace("\r\n", "\n").expandtabs().split("\n")
         output = "\n".join(map(visible, lines)).encode()
-    stream.buffer.write(output)
-    stream.flush()
+    write_bytes(stream, output)
 
 
 def _variable(text: str) -> tuple[str, str]:
