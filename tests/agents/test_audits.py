@@ -8,7 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from bench.model_server import Answer, Call, ModelServer
+from bench.model_server import Answer, Call, ModelServer, error_of
 from bench.scripted_model import Auditor, Defect, View, check, confirmation, submit
 from tests.agents.stage import calling
 from vulnhunt.cli import audit as audit_command
@@ -268,6 +268,21 @@ def test_one_that_strengthens_a_record_at_phase_5_unchecked(audit):
     run = audit(lying("reviewer", lie, LEAD), sandbox=True)
     run.assert_unvalidated()
     assert any(view.role == "reviewer" and '"verdict":"confirmed"' in view.opening for view in run.views)
+
+
+def test_source_that_was_skipped_makes_the_pass_partial_and_coverage_not_clean(audit, tmp_path):
+    for name in ("aux.py", "con/views.py", "node_modules/a.js", "a:b.txt"):
+        (path := tmp_path / "target" / name).parent.mkdir(exist_ok=True)
+        path.write_text("x = 1\n")
+    metadata = audit(Auditor()).metadata
+    assert (metadata["partial"], metadata["coverage_clean"]) == (True, False)
+    assert metadata["partial_reasons"] == ["some source could not be read: aux.py, con/"]
+
+
+def test_a_model_that_is_lost_in_reconnaissance_leaves_the_surveys_units_deferred(audit):
+    run = audit(lambda request: Answer("Yes.") if request.is_preflight else error_of("no_credit", "compatible"))
+    run.assert_nothing_examined()
+    assert run.metadata["incomplete_reason"] == "model_unavailable"
 
 
 def test_a_secret_that_only_a_hunter_recognises_is_masked_in_what_came_before(audit, tmp_path, home):

@@ -75,6 +75,8 @@ class Conductor:
                     self._secrets_masked = len(secrets)
                 case _ if view.account.model_lost:
                     detail = next(ticket.detail for ticket in view.tickets if ticket.state == "model_unavailable")
+                    if view.progress.phase == "reconnaissance":  # so that the ledger says what was not looked at
+                        await self._plan(view, "model_unavailable")
                     await self._end(Stop("model_unavailable", detail))
                 case "accepted":
                     await self._start()
@@ -121,8 +123,11 @@ class Conductor:
         ]
         refused = await self._dispatch(jobs, AGENTS_AT_ONCE)
         if len(refused) == len(jobs):
-            reason = refused[0][1] if refused else None
-            await self._post(await plans.draw_up(case, self._hunter, self._stage.offload, view.tickets, reason))
+            await self._plan(view, refused[0][1] if refused else None)
+
+    async def _plan(self, view: View, refusal: Reason | None) -> None:
+        case = await self._case(view)
+        await self._post(await plans.draw_up(case, self._hunter, self._stage.offload, view.tickets, refusal))
 
     async def _open_wave(self, view: View) -> None:
         """Phase 2 begins, or goes round again, with the reserves."""

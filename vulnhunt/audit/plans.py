@@ -13,6 +13,7 @@ from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.run import Reason
 from vulnhunt.method.state import Ticket, Work
 from vulnhunt.source.purposes import classify
+from vulnhunt.source.tree import NOT_SOURCE
 
 
 def packs(case: Case, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
@@ -52,6 +53,7 @@ async def draw_up(
         recalled=tuple(carrier.recalled),
         notices=(*_unparsed(case), *_overrun(case, assignments, len(carried))),
         gaps=tuple(gaps),
+        unreadable=_unreadable(case),
     )
 
 
@@ -59,10 +61,19 @@ def _is_source_in(scope: Sequence[str], path: str) -> bool:
     return classify(path, "")[1] in ("code", "template") and any(is_under(path, each) for each in scope or [""])
 
 
+def _unreadable(case: Case) -> str:
+    """Source in scope that has no unit, because no agent can read it. A --diff run answers for the change alone."""
+    spec = case.admission.spec
+    skipped = (file.path for file in case.source.manifest.files if file.skipped and file.skipped not in NOT_SOURCE)
+    # Nobody knows what a skipped folder holds, so it counts wherever a source file in it would.
+    lost = (path for path in skipped if _is_source_in(spec.scope, f"{path}any.py" if path.endswith("/") else path))
+    return "" if spec.diff else changes.named(lost)
+
+
 def _unparsed(case: Case) -> list[str]:
     files = case.planner.target.files
     paths = [path for path, _ in case.source.survey.unparsed if path in files and files[path].purpose in AUDITED]
-    named = ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if paths[5:] else "")
+    named = changes.named(paths)
     return [f"The survey could not parse all of {named}, so it may have missed entry points there."] if paths else []
 
 

@@ -12,7 +12,7 @@ from vulnhunt.method.survey import Diff, Manifest
 _NAMED_MAX = 5
 
 
-def _named(paths: Iterable[str]) -> str:
+def named(paths: Iterable[str]) -> str:
     names = sorted(set(paths))
     return ", ".join(names[:_NAMED_MAX]) + (f" and {len(names) - _NAMED_MAX:,} more" if names[_NAMED_MAX:] else "")
 
@@ -20,7 +20,7 @@ def _named(paths: Iterable[str]) -> str:
 def unreadable_source(diff: Diff | None, is_wanted: Callable[[str], bool]) -> Iterator[Stop]:
     """A changed picture is only disclosed. Changed source that nobody can read must not pass a gate."""
     if paths := [path for path in (diff.skipped if diff else ()) if is_wanted(path)]:
-        yield Stop("nothing_examined", f"Changed source could not be read: {_named(paths)}.")
+        yield Stop("nothing_examined", f"Changed source could not be read: {named(paths)}.")
 
 
 def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:
@@ -40,7 +40,7 @@ def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:
         "changed source outside the scope was not examined": [path for path in missed if purposes[path] in AUDITED],
         "changed files that are not source were not examined": [path for path in missed if purposes[path] == "other"],
     }
-    yield from (f"{words}: {_named(paths)}" for words, paths in groups.items() if paths)
+    yield from (f"{words}: {named(paths)}" for words, paths in groups.items() if paths)
     if not (diff.changed or diff.deleted or diff.skipped):
         yield "no line differs from the base of the diff, so there was nothing to examine"
 

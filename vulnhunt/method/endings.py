@@ -66,6 +66,8 @@ def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> It
         yield "the quick profile has one wave and one verifier"
     if spec.scope or spec.domain or spec.diff:
         yield "only part of the target was in scope"
+    if progress.unreadable:
+        yield f"some source could not be read: {progress.unreadable}"
     excuses = Counter(work.excuse for work in works)
     if excuses["unchanged"]:
         yield f"unchanged units that an earlier run covered ({excuses['unchanged']}) were not looked at again"
@@ -76,6 +78,6 @@ def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> It
 
 
 def coverage_clean(progress: Progress, works: Sequence[Work]) -> bool:
-    """The final critic agreed, and no unit in scope says that something is left."""
+    """The final critic agreed, no unit in scope says that something is left, and no source lacks a unit."""
     settled = not any(work.unit.unresolved for work in works if in_scope(work))
-    return progress.final_critic_agreed and progress.ending is None and settled
+    return progress.final_critic_agreed and progress.ending is None and settled and not progress.unreadable

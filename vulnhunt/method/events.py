@@ -65,6 +65,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     agents_planned: int = 0
     notices: tuple[str, ...] = ()
     gaps: tuple[Stop, ...] = ()
+    unreadable: str = ""
 
 
 class Declined(Struct, frozen=True):

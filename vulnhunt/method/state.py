@@ -78,6 +78,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     final_critic_agreed: bool = False
     critic_assessment: str = ""
     gaps: tuple[Stop, ...] = ()  # those that belong to no unit or candidate
+    unreadable: str = ""  # names source in scope that was skipped, and so has no unit
     ending: Stop | None = None
     ended_at: str | None = None
 

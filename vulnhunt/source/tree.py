@@ -21,6 +21,14 @@ DEPTH_MAX = 64
 PATH_BYTES_MAX = 2048
 LINK = "a symbolic link, which is never followed"
 SUBMODULE = "a submodule or nested repository; audit it as a target of its own"
+GITS_OWN = "git's own data"
+IGNORED = "ignored by git"
+OUR_OWN = "vulnhunt's own folder"
+PACKAGES = "installed packages"
+ENVIRONMENT = "a virtual environment"
+SPECIAL = "a FIFO, socket or device"
+# What is skipped for any other reason may be the target's own source.
+NOT_SOURCE = frozenset({LINK, SUBMODULE, GITS_OWN, IGNORED, OUR_OWN, PACKAGES, ENVIRONMENT, SPECIAL})
 
 
 def is_usable(path: str) -> bool:
@@ -37,7 +45,7 @@ def obstacle(path: str, size: int = 0) -> str | None:
     if not is_usable(path) or {b"", b".", b".."} & set(parts):
         return "its name is not UTF-8 or cannot stand in a report"
     if b".git" in parts:
-        return "git's own data"
+        return GITS_OWN
     if len(parts) > DEPTH_MAX or sum(map(len, parts)) > PATH_BYTES_MAX or max(map(len, parts)) > 255:
         return f"its path is over {DEPTH_MAX} folders deep or {PATH_BYTES_MAX} bytes long"
     if size > COPY_BYTES_MAX:

@@ -11,7 +11,18 @@ from anyio.from_thread import check_cancelled
 
 from vulnhunt.source.access import Folder
 from vulnhunt.source.git import Blob, Repository
-from vulnhunt.source.tree import COPY_BYTES_MAX, LINK, SUBMODULE, Tree, obstacle
+from vulnhunt.source.tree import (
+    COPY_BYTES_MAX,
+    ENVIRONMENT,
+    IGNORED,
+    LINK,
+    OUR_OWN,
+    PACKAGES,
+    SPECIAL,
+    SUBMODULE,
+    Tree,
+    obstacle,
+)
 
 GITLINK = 0o160000
 
@@ -57,7 +68,7 @@ class Walk:
             for path, status in entries.items():
                 check_cancelled()
                 is_folder = stat.S_ISDIR(status.st_mode)
-                if reason := "ignored by git" if path in ignored else self._reason(path, status):
+                if reason := IGNORED if path in ignored else self._reason(path, status):
                     self.tree.skip(path + "/" * is_folder, reason, 0 if is_folder else status.st_size)
                 elif is_folder:
                     level.append(path)
@@ -107,19 +118,19 @@ class Walk:
         if reason := obstacle(path, status.st_size if stat.S_ISREG(status.st_mode) else 0):
             return reason
         if not stat.S_ISDIR(status.st_mode):
-            return None if stat.S_ISREG(status.st_mode) else "a FIFO, socket or device"
+            return None if stat.S_ISREG(status.st_mode) else SPECIAL
         if (status.st_dev, status.st_ino) in self._excluded:
-            return "vulnhunt's own folder"
+            return OUR_OWN
         if path in self._tracked_folders:
             return None
         if self.tracked.get(path) == GITLINK or self.root.holds(f"{path}/.git"):
             return SUBMODULE
         if path.rpartition("/")[2] == "node_modules":
-            return "installed packages"
+            return PACKAGES
         if self.root.holds(f"{path}/conda-meta") or (
             self.root.holds(f"{path}/pyvenv.cfg") and any(self.root.holds(f"{path}/{lib}") for lib in ("lib", "Lib"))
         ):
-            return "a virtual environment"
+            return ENVIRONMENT
         return None
 
     def _copy_files(self, parent: str, paths: list[str]) -> None:
