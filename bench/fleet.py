@@ -1,5 +1,4 @@
 """A fleet of audits through the real daemon and the scripted model: `python -m bench.fleet`.
-# LEAD, 10:01: the aiohttp model transport is reverted (the owner fixed httpx). Measure and report with httpx only. Delete this line.
 
 It runs a tenth of the targets, then all of them, each time on a new daemon, and exits with 1 if a target is missed.
 For a quick look: `--audits 20 --delay 0.2 --concurrency 8`. The method is in docs/performance.md.
