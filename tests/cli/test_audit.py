@@ -67,10 +67,16 @@ def test_a_severity_needs_a_sandbox_before_anything_is_spent_and_lead_does_not(h
 
 
 @pytest.mark.parametrize(
-    "files", [{"main.go": "package main\n\nfunc main() {}\n", "app.yaml": "port: 80\n"}, {"README.md": "Hello\n"}]
+    ("files", "flags"),
+    [
+        ({"main.go": "package main\n\nfunc main() {}\n", "app.yaml": "port: 80\n"}, ()),
+        ({"README.md": "Hello\n"}, ()),
+        ({"bad.py": "def broken(:\n    ]]] ???\n", "app.yaml": "port: 80\n"}, ()),
+        ({"tests/app.py": "x = 1\n"}, ("--scope", "tests")),
+    ],
 )
-def test_a_target_that_the_analyst_cannot_examine_does_not_read_as_clean(home, tmp_path, files):
-    done = vulnhunt("audit", target(tmp_path, files), "--json", "--no-sandbox")
+def test_a_target_that_the_analyst_cannot_examine_does_not_read_as_clean(home, tmp_path, files, flags):
+    done = vulnhunt("audit", target(tmp_path, files), "--json", "--no-sandbox", *flags)
     assert (done.returncode, audited(done, home).metadata.incomplete_reason) == (4, "nothing_examined")
 
 

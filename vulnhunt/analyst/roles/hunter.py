@@ -7,7 +7,7 @@ from anyio.lowlevel import checkpoint
 from vulnhunt.agents.interface import Tools
 from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut, listing
-from vulnhunt.analyst.roles.leads import Leads, claim_of, languages
+from vulnhunt.analyst.roles.leads import Leads, claim_of, is_analysed, languages
 from vulnhunt.method.assignments import HuntUnits, UnitBrief
 from vulnhunt.method.formats.terms import is_prose
 from vulnhunt.method.submissions import Answer, Checked, Claim, Found, Hunt
@@ -19,6 +19,8 @@ _LIMITS = "Defects that no rule describes were not looked for. Rules that follow
 
 
 def no_rules(source: Source, unit: UnitBrief) -> str:
+    if not is_analysed(source, unit):
+        return "The built-in analyst does not analyse tests, vendored code or documents. A model can (--model)."
     language = listing(each or "plain text" for each in languages(source, unit)) or "these files"
     name = unit.attack_class.partition("#")[2]
     return f'The built-in analyst has no rules for "{name}" in {language}. A model can review it (--model).'

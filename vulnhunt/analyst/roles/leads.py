@@ -8,6 +8,7 @@ from vulnhunt.agents.interface import Tools
 from vulnhunt.analyst.interface import Analysis, Lead, Place
 from vulnhunt.analyst.proof.wording import LINE_MAX, cut
 from vulnhunt.method.assignments import UnitBrief
+from vulnhunt.method.planning import AUDITED
 from vulnhunt.method.submissions import Cite, Claim
 from vulnhunt.method.survey import Range
 from vulnhunt.source.interface import Source
@@ -40,8 +41,15 @@ class Leads:
 
     def rules_for(self, source: Source, unit: UnitBrief) -> tuple[str, ...]:
         """The rules of the unit's class that ran on every one of its files."""
+        if not is_analysed(source, unit):
+            return ()
         rules = [self.analysis.rules_for(unit.attack_class, language) for language in languages(source, unit)]
         return tuple(dict.fromkeys(rule for rule in rules[0] if all(rule in each for each in rules))) if rules else ()
+
+
+def is_analysed(source: Source, unit: UnitBrief) -> bool:
+    """A scope can give units to tests and vendored code, which no rule runs on."""
+    return all(source.files[each.path].purpose in AUDITED for each in unit.ranges if each.path in source.files)
 
 
 def languages(source: Source, unit: UnitBrief) -> list[str]:
