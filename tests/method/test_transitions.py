@@ -9,6 +9,7 @@ from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
 from vulnhunt.method import events, proof, transitions
 from vulnhunt.method import submissions as said
+from vulnhunt.method.endings import partial_reasons
 from vulnhunt.method.events import Illegal
 from vulnhunt.method.history import History
 from vulnhunt.method.locating import locate
@@ -17,7 +18,7 @@ from vulnhunt.method.packing import pack
 from vulnhunt.method.planning import Planner
 from vulnhunt.method.records import Score, Severity, ValidationPlan
 from vulnhunt.method.run import Usage
-from vulnhunt.method.state import Audit, Spec
+from vulnhunt.method.state import Audit, Progress, Spec
 from vulnhunt.method.survey import Range
 
 SOURCE = MemorySource({"app.py": "def view():\n    first(x)\n    second(x)\n"})
@@ -163,6 +164,12 @@ def test_surfaces_that_were_refused_together_are_each_tried_once_alone():
 
     assert [refuse_all() for _ in range(3)] == [[2], [1, 1], []]
     assert {work.unit.unresolved for work in walk.audit.works.values()} == {("The model refused: why not",)}
+
+
+@pytest.mark.parametrize(("verifier", "partial"), [("m", False), ("builtin", True)])
+def test_a_models_hunt_that_only_rules_can_verify_is_a_partial_pass(verifier, partial):
+    spec = Spec(target="t", repo="r", model="m", verifier_model=verifier)
+    assert any(partial_reasons(spec, Progress(), ())) == partial
 
 
 def test_two_hunters_with_one_root_cause_make_one_candidate():

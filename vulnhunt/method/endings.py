@@ -43,25 +43,39 @@ def ending_of(spec: Spec, progress: Progress, works: Sequence[Work], candidates:
             details += [*(stop.detail for stop in unjudged), *(work.last_fault for work in units)][:1]
         if details:
             return Stop(reason, " ".join(details))
-    return _nothing_examined(spec, [work for work in works if in_scope(work) and work.excuse != "carried"])
+    return _nothing_examined(spec, works)
 
 
-def _nothing_examined(spec: Spec, works: Sequence[Work]) -> Stop | None:
+def _nothing_examined(spec: Spec, ledger: Sequence[Work]) -> Stop | None:
+    works = [work for work in ledger if in_scope(work) and work.excuse != "carried"]
     if not works:
         # A change to nothing but documents has nothing to audit. A whole target with no source is a mistake.
-        return None if spec.diff else Stop("nothing_examined", "No source code was found in scope.")
+        hint = " Tests and vendored code are audited only when --scope names them."
+        hint *= any(work.unit.status == "not_applicable" for work in ledger)
+        return None if spec.diff else Stop("nothing_examined", f"No source code was found in scope.{hint}")
     # A search for committed keys works in any language, and must not pass for an audit of one that has no rules.
     flows = [work for work in works if work.unit.canonical_refs.attack_class in classes.OF_ENTRY_POINTS]
     if flows and all(work.excuse == "no_rules" for work in flows):
         return Stop("nothing_examined", "The built-in analyst has no rules for this code. Name a model with --model.")
-    if not any(was_examined(work) or work.excuse == "unchanged" for work in works):
+    if not any(map(_is_answered, works)):
         return Stop("nothing_examined", "No unit in scope was examined.")
+    # Nor must it pass for an audit of code on which every hunter was blocked.
+    blocked = [work.unit for work in flows if work.unit.status == "blocked"]
+    if blocked and not any(map(_is_answered, flows)):
+        why = blocked[0].unresolved[0]
+        return Stop("nothing_examined", f"The handling of input was examined to a conclusion nowhere. {why}")
     return None
+
+
+def _is_answered(work: Work) -> bool:
+    return was_examined(work) or work.excuse == "unchanged"
 
 
 def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> Iterator[str]:
     if spec.model == BUILTIN:
         yield "no model took part" if spec.verifier_model == BUILTIN else "no model hunted"
+    elif spec.verifier_model == BUILTIN:
+        yield "no model verified, and the built-in analyst can judge only what its own rules find"
     if spec.profile == "quick":
         yield "the quick profile has one wave and one verifier"
     if spec.scope or spec.domain or spec.diff:
