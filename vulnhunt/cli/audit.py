@@ -29,7 +29,7 @@ _HOW = "How it runs"
 
 def command(
     context: typer.Context,
-    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET...", help="Folders or git URLs.")] = None,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help="Folders or git URLs.")] = None,
     targets_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="More targets, one on each line; - is standard input.")
     ] = None,

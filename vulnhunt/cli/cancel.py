@@ -12,7 +12,7 @@ from vulnhunt.service.desk import open_desk, run_id_of
 
 
 def command(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run ids or run folders.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Run ids or run folders.")],
     local: Local = False,
     json: Json = False,
 ) -> None:

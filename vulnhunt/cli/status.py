@@ -20,7 +20,7 @@ RUN_HELP = "A run id or a run folder."
 
 
 def command(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help=RUN_HELP)] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help=RUN_HELP)] = None,
     limit: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="The most ended runs to list. Default: 20, or all as JSON.")
     ] = None,

@@ -24,7 +24,7 @@ _REFRESH_S = 0.5
 
 
 def command(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help=RUN_HELP)] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help=RUN_HELP)] = None,
     local: Local = False,
     json: Json = False,
 ) -> None:
