@@ -8,7 +8,8 @@ from vulnhunt.analyst.interface import Analysis, Input
 from vulnhunt.analyst.roles.leads import Leads
 from vulnhunt.method import classes
 from vulnhunt.method.survey import Range
-from vulnhunt.source.worker import WorkerFailed
+from vulnhunt.source.surveying import whole
+from vulnhunt.source.worker import WorkerFailed, map_isolated
 
 pytestmark = pytest.mark.anyio
 
@@ -103,3 +104,14 @@ async def test_a_file_whose_flows_kill_the_worker_is_found_and_the_rest_go_on(tm
     found = await analysed(tmp_path, dict.fromkeys(["a.py", "b.py", "c.py"], HEAD + VIEW))
     assert found.skipped == (("b.py", "following its flows ran out of memory"),)
     assert [lead.root_cause.file for lead in found.leads] == ["a.py", "c.py"]
+
+
+async def test_a_file_on_which_the_survey_failed_does_not_count_as_analysed(tmp_path, monkeypatch):
+    async def timing_out(function, items, *arguments, **options):
+        if function is whole.find_secrets:
+            return [WorkerFailed("took too long") for _ in items]
+        return await map_isolated(function, items, *arguments, **options)
+
+    monkeypatch.setattr(whole, "map_isolated", timing_out)
+    found = await analysed(tmp_path, {"app.yaml": "port: 80\n"})
+    assert found.skipped == (("app.yaml", "searching it for secrets took too long"),)

@@ -71,7 +71,9 @@ async def _compute(source: Source) -> Analysis:
     answers = await map_isolated(examine, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
     results = {file.path: answer for (file, _), answer in zip(jobs, answers, strict=True)}
     examined = {path: each for path, each in results.items() if isinstance(each, Examined)}
-    skipped = {path: f"analysing it {each}" for path, each in results.items() if isinstance(each, WorkerFailed)}
+    # The rules start from the survey's entry points and secrets, so where it failed their silence shows nothing.
+    skipped = {path: why for path, why in source.survey.failed if path in files}
+    skipped |= {path: f"analysing it {each}" for path, each in results.items() if isinstance(each, WorkerFailed)}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
     starts = [
         files[path] for path, each in examined.items() if each.lowered and (each.lowered.reads_input or path in entries)

@@ -116,7 +116,7 @@ class Planner:
                 spare -= more
                 yield from (work for surface in cluster for work in self._of_classes(self._with_domain(surface)))
             else:
-                (work,) = self._left_out(*as_one_unit(cluster), status="deferred", why=_NO_ROOM)
+                (work,) = self._left_out(as_one_unit(cluster)[0], "deferred", _NO_ROOM)
                 yield replace(work, excuse="nothing_examined")
 
     def proposed_by(self, recon: Recon) -> Iterator[Work]:

@@ -100,3 +100,4 @@ class Survey(Struct, frozen=True, kw_only=True):
     entry_points: tuple[EntryPoint, ...] = ()
     secrets: tuple[Secret, ...] = ()
     unparsed: tuple[tuple[str, str], ...] = ()  # (path, why): readable as text, but with no or only some symbols
+    failed: tuple[tuple[str, str], ...] = ()  # those of them on which the survey itself crashed or ran out of time

@@ -21,6 +21,7 @@ async def take_survey(root: Path, manifest: Manifest) -> Survey:
     secrets: list[Secret] = []
     modules: dict[str, bytes] = {}
     faults: dict[str, list[str]] = defaultdict(list)
+    errors: dict[str, list[str]] = {}
     for file, facts in zip(parsed, await map_isolated(parse_file, parsed, root, timeout_s=FILE_TIMEOUT_S), strict=True):
         if isinstance(facts, WorkerFailed):
             faults[file.path].append(f"parsing it {facts}")
@@ -29,7 +30,7 @@ async def take_survey(root: Path, manifest: Manifest) -> Survey:
         if facts.module:
             modules[file.path] = facts.module
         if facts.error_line:
-            faults[file.path].append(f"a syntax error at line {facts.error_line}; definitions after it may be missed")
+            errors[file.path] = [f"a syntax error at line {facts.error_line}; definitions after it may be missed"]
     # A pass of its own, so that a file which defeats the parser still has its secrets masked.
     searched = await map_isolated(find_secrets, readable, root, timeout_s=FILE_TIMEOUT_S)
     for file, found in zip(readable, searched, strict=True):
@@ -43,7 +44,10 @@ async def take_survey(root: Path, manifest: Manifest) -> Survey:
         symbols=tuple(symbols),
         entry_points=entry_points,
         secrets=tuple(secrets),
-        unparsed=tuple((path, "; ".join(faults[path])) for path in sorted(faults)),
+        unparsed=tuple(
+            (path, "; ".join(errors.get(path, []) + faults.get(path, []))) for path in sorted(errors | faults)
+        ),
+        failed=tuple((path, "; ".join(faults[path])) for path in sorted(faults)),
     )
 
 
