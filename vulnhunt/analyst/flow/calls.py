@@ -204,8 +204,8 @@ class Calls:
             self._cuts += too_deep
             return UNKNOWN, arguments.receiver
         if target.scope.running:  # it sees variables that are still changing, so no summary would hold
-            summary = self._run(target, arguments, frame.effects, idle)
-            return summary.result, summary.receiver
+            direct = self._run(target, arguments, frame.effects, idle)
+            return direct.result, direct.receiver
         actual: dict[Taint, int] = {}
 
         def placeholder(taint: Taint) -> Taint:

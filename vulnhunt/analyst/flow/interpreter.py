@@ -63,8 +63,8 @@ class Frame:
                     self.outer_writes.add(target.name)
                 self.scope.variables[target.name] = value
             case tree.Collection():
-                for key, part in target.items:
-                    which = self.evaluate(key).key if key else ANY
+                for label, part in target.items:
+                    which = self.evaluate(label).key if label else ANY
                     if target.mapping and isinstance(which, str) and which != ANY:
                         found = self.engine.members.member(self, value, which, self.site(line), "?")
                     else:

@@ -40,7 +40,9 @@ def follow(
         for name, index in each.methods:
             methods.setdefault(name, []).append((path, index))
     engine = Engine(Program({path: each.module for path, each in lowered.items()}), methods)
-    templates, leads, partial = Outputs(outputs), [], {}
+    templates = Outputs(outputs)
+    leads: list[Lead] = []
+    partial: dict[str, str] = {}
     for path in starts:
         module, overruns = engine.program.scope(path).module, 0
         for index, entry, direct in _handlers(module, entry_points.get(path, ())):
@@ -108,6 +110,7 @@ def _leads(
     if fixed_path or not isinstance(taint.origin, Place):
         return
     at_sink = Place(hit.site.path, hit.site.line, f"The input reaches {call}.")
+    ends: list[tuple[Place, tuple[Place, ...]]]
     if hit.sink == RENDERED:
         rule: rulebook.Rule = rulebook.family("templates").output[0]
         ends = [(each.place, (at_sink, each.place)) for each in templates.showing(*hit.detail, near=hit.site.path)]

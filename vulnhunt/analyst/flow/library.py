@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import strings
-from vulnhunt.analyst.flow.values import ANY, HOLE, UNKNOWN, Arguments, Taint, Value, join, join_all, merged
+from vulnhunt.analyst.flow.values import ANY, HOLE, UNKNOWN, Arguments, Taint, Value, join, join_all, literal, merged
 from vulnhunt.analyst.interface import Channel, Input, Place
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
@@ -69,7 +69,7 @@ def selected(value: Value, key: object, effects: Effects) -> tuple[Taint, ...]:
 def item(value: Value, key: object, effects: Effects) -> Value:
     """`value[key]`."""
     if isinstance(value.constant, str) and isinstance(key, int) and 0 <= key < len(value.constant):
-        return strings.literal(value.constant[key])
+        return literal(value.constant[key])
     found = [each for name, each in value.fields if name in (key, ANY) or key == ANY]
     if not found and value.shape == "list":
         found = [each for _, each in value.fields]
@@ -154,7 +154,7 @@ class Library:
             value = strings.formatted(receiver, arguments, site.path, site.line)
         elif "join" in roles:
             listed = [each for given in arguments.positional for each in _elements(given)]
-            separator = receiver if receiver.text != HOLE or receiver.tainted else strings.literal("/")
+            separator = receiver if receiver.text != HOLE or receiver.tainted else literal("/")
             pieces = [piece for each in (*listed,) for piece in (separator, each)][1:]
             value = strings.concatenate(pieces, site.path, site.line).loose()
         elif "identity" in roles:

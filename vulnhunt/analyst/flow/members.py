@@ -82,7 +82,7 @@ class Members:
         if frame.module.family == "python":
             child = self._engine.program.child(package, name)
             value = top and self.own(top, name)
-            return value.loose() if value else child and Value(referents=(child,))
+            return value.loose() if value else Value(referents=(child,)) if child else None
         if top is None:
             return None
         if value := self.own(top, f"exports.{name}"):
