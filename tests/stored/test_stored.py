@@ -1,0 +1,68 @@
+"""What users stored with each released format still opens whole. The folders beside this file are never edited.
+
+Each holds a state folder with one ended run, one triage decision, and a second run whose process was killed during
+record verification. If a report's wording changes, `__version__` must too, or users' folders stop validating.
+"""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.teams import vulnhunt
+from vulnhunt.audit.store import Store
+from vulnhunt.errors import InputError
+from vulnhunt.reports.reading import read_run
+from vulnhunt.service import config
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
+
+
+@pytest.fixture
+def restored(stored, home):
+    shutil.copytree(stored / "home", home)
+    with closing(sqlite3.connect(home / "vulnhunt.db")) as database:
+        database.executescript((stored / "database.sql").read_text().replace("@HOME@", str(home)))
+    return home
+
+
+def test_a_run_folder_validates_and_reads_whole(stored):
+    (folder,) = stored.glob("home/runs/*/run-1")
+    assert vulnhunt("validate", folder, "--json").json["errors"] == []
+    run = read_run(folder)
+    assert [
+        (record.verdict, len(detail.receipts)) for record, detail in zip(run.findings, run.details, strict=True)
+    ] == [("confirmed", 3)]
+
+
+def test_the_database_keeps_its_runs_its_decisions_and_the_work_in_progress(restored):
+    (repository,) = restored.glob("runs/*")
+    killed, ended = (read_run(repository / name).metadata.run_id for name in ("run-2", "run-1"))
+    with closing(Store(str(restored / "vulnhunt.db"))) as store:
+        rows = store.load(killed).rows
+        assert store.load(ended).status.confirmed == 1
+        assert [each.reason for each in store.decisions(repository.name).values()] == ["Only staff can reach it."]
+    assert [(each.stage, len(each.receipts)) for each in rows.candidates] == [("reviewing", 3)]
+
+    assert vulnhunt("status", "--json").code == 0
+    run = read_run(repository / "run-2")
+    assert (run.metadata.incomplete_reason, run.metadata.agents_spent) == ("internal_error", len(rows.tickets))
+    assert (len(run.ledger), len(run.metadata.unvalidated)) == (len(rows.works), 1)
+    assert vulnhunt("validate", repository / "run-2", "--json").json["errors"] == []
+
+
+def test_a_newer_database_is_refused_and_left_alone(restored):
+    with closing(sqlite3.connect(restored / "vulnhunt.db")) as database:
+        database.execute("PRAGMA user_version = 999")
+    before = (restored / "vulnhunt.db").read_bytes()
+    with pytest.raises(InputError, match="newer vulnhunt"):
+        Store(str(restored / "vulnhunt.db"))
+    assert (restored / "vulnhunt.db").read_bytes() == before
+
+
+def test_the_configuration_loads(stored, monkeypatch):
+    monkeypatch.setenv("VULNHUNT_CONFIG", str(stored / "config.toml"))
+    assert config.load().access.operators
