@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TARGET ?= examples/notes-app
 export TARGET
+# The tests start hundreds of processes, and without cached bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: audit test lint pins
 
@@ -31,9 +33,9 @@ $(VENV)/bin/pip:
 		|| { echo "This Python has neither venv's installer nor pip. Install python3-venv." >&2; exit 1; }
 
 $(VENV)/.product: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	@$(VENV)/bin/python -m pip install -q --disable-pip-version-check -c constraints.txt -e .
+	@$(VENV)/bin/python -m pip install -q --no-compile --disable-pip-version-check -c constraints.txt -e .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	@$(VENV)/bin/python -m pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@$(VENV)/bin/python -m pip install -q --no-compile --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	@touch $@ $(VENV)/.product

@@ -112,4 +112,6 @@ def test_twenty_audits_lose_and_double_nothing_through_ten_kills(tmp_path, seed)
             assert (status["leads"], status["units_open"]) == (1, 0)
             assert Path(status["output_dir"], "findings.json").read_text().count('"fingerprint"') == 1
         else:
-            assert order.budget == TIGHT_BUDGET and re.search("budget", status["incomplete_reason"])
+            # Reconnaissance that was lost, and whose repeat the budget refused, counts as a failure of agents.
+            assert order.budget == TIGHT_BUDGET and any(each.state == "lost" for each in own)
+            assert re.search("budget|agent_failures", status["incomplete_reason"])
