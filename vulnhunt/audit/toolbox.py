@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NoReturn
 
+import anyio
 import msgspec
 
 from actors import Address
@@ -27,6 +28,8 @@ from vulnhunt.method.target import Unresolved
 from vulnhunt.source.interface import Hit, Source, SourceError
 
 SUBMITS_MAX = 3
+# With no money ceiling, nothing depends on usage between settlements, and storing it each turn slows a fleet.
+_METERING_S = 10.0
 _PROBLEMS_MAX = 20
 _TRIAL_OUTPUT_CHARS = 1500
 
@@ -46,6 +49,7 @@ class Toolbox:
         self._submits = 0
         self._usage = Usage()
         self._held_microusd = 0
+        self._next_metering = anyio.current_time() + _METERING_S
         self._transcript: list[str] = []
         self._artifacts: tuple[Artifact, ...] = ()
         self.result: Result | None = None
@@ -100,6 +104,9 @@ class Toolbox:
 
     async def charge(self, usage: Usage) -> None:
         self._usage, self._held_microusd = self._usage + usage, 0
+        if self._case.admission.spec.max_cost_microusd is None and anyio.current_time() < self._next_metering:
+            return
+        self._next_metering = anyio.current_time() + _METERING_S
         metered = events.Metered(self._ticket, self._usage, 0)
         await self._bank.ask(Post(self._case.run_id, metered), timeout_s=PATIENCE_S)
 
