@@ -22,8 +22,10 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = Full if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unwritable
-        raise kind(f"Cannot write {error.filename or 'to the state folder'}: {error.strerror}.") from None
+        what = f"Cannot write {error.filename or 'to the state folder'}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise Full(f"{what}: its disk is full ({error.strerror}).") from None
+        raise Unwritable(f"{what}: {error.strerror}.") from None
 
 
 class Folders:
