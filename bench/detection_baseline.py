@@ -18,8 +18,8 @@ from vulnhunt.agents.interface import AgentFailed
 from vulnhunt.agents.limits import fitted
 from vulnhunt.agents.listings import list_files
 from vulnhunt.agents.toolset import offered
-from vulnhunt.method.records import Closed
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.records import Closed
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.specs import resolve
 from vulnhunt.service import config
@@ -57,7 +57,7 @@ class Report(Closed, frozen=True):
     defects: tuple[Defect, ...]
 
 
-class Desk:
+class BaselineTools:
     """The reading part of an agent's tools, and its bill."""
 
     def __init__(self, source):
@@ -98,17 +98,17 @@ async def _work(target, folder, spec, url, allowed):
     settings = config.load()
     model = fitted(resolve(spec, settings.models, url))
     await take_snapshot(str(target), folder)
-    desk, idle = Desk(await open_source(folder)), 0
+    tools, idle = BaselineTools(await open_source(folder)), 0
     prefix = Prefix(tools=offered(Report, False), system=(INSTRUCTIONS,), result=Report, runs=False)
     async with Supervisor() as supervisor:
         gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=1)
-        while idle < IDLE_ROUNDS_MAX and (left := desk.tokens_left(allowed)) >= TOKENS_MIN:
-            known = [f"{each.file}:{each.line} CWE-{each.cwe} {said}" for each, said in desk.defects.items()]
-            opening = "\n".join([list_files(desk.source, "", 16_000), "Already reported:", *(known or ["nothing"])])
+        while idle < IDLE_ROUNDS_MAX and (left := tools.tokens_left(allowed)) >= TOKENS_MIN:
+            known = [f"{each.file}:{each.line} CWE-{each.cwe} {said}" for each, said in tools.defects.items()]
+            opening = "\n".join([list_files(tools.source, "", 16_000), "Already reported:", *(known or ["nothing"])])
             try:
                 limits = replace(settings.agents, tokens=left, turns=1000)
-                await Conversation(model, gateway, limits, desk, prefix).run(opening, desk.accept)
+                await Conversation(model, gateway, limits, tools, prefix).run(opening, tools.accept)
             except AgentFailed as failure:
                 print(f"{target.name}: a round of the single agent gave nothing: {failure}", file=sys.stderr)
-            idle = idle + 1 if len(desk.defects) == len(known) else 0
-    return list(desk.defects), desk.spent
+            idle = idle + 1 if len(tools.defects) == len(known) else 0
+    return list(tools.defects), tools.spent

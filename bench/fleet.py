@@ -24,8 +24,8 @@ import orjson
 from bench import fleet_targets
 from bench.fleet_gauges import Prober, cpu_s, family, peak_mb
 from vulnhunt import Client, Order
-from vulnhunt.audit.messages import Status
 from vulnhunt.reports.checking import check
+from vulnhunt.store.rows import Status
 
 TURNS = 4
 INVOCATIONS_MIN = 12

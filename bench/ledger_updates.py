@@ -16,14 +16,16 @@ import anyio
 
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit.bank import Draw, Post
-from vulnhunt.audit.case import Case, open_case, text_of
+from vulnhunt.audit.context import Context, open_context, text_of
 from vulnhunt.audit.messages import PATIENCE_S, Accept, Read
 from vulnhunt.audit.offloading import now
-from vulnhunt.method import classes, events, submissions
-from vulnhunt.method.locating import locate
-from vulnhunt.method.records import ValidationPlan
-from vulnhunt.method.run import Usage
-from vulnhunt.method.state import Work
+from vulnhunt.formats.records import ValidationPlan
+from vulnhunt.formats.run import Usage
+from vulnhunt.method.contract import submissions
+from vulnhunt.method.history.locating import locate
+from vulnhunt.method.state import events
+from vulnhunt.method.state.rows import Work
+from vulnhunt.method.target import classes
 from vulnhunt.service.config import Config
 from vulnhunt.service.intake import new_run_id
 from vulnhunt.service.orders import Order
@@ -38,8 +40,8 @@ _FILE = "".join(f"def handle_{number}(text):\n    return text * {number}\n\n\n" 
 class Ledger:
     """Takes one audit through hunting and validation, and adds the CPU time of each update to `costs`."""
 
-    def __init__(self, runtime: Runtime, case: Case, costs: dict[str, list[float]]) -> None:
-        self._stage = runtime.company.stage
+    def __init__(self, runtime: Runtime, case: Context, costs: dict[str, list[float]]) -> None:
+        self._stage = runtime.actors.stage
         self._case = case
         self._costs = costs
 
@@ -117,12 +119,12 @@ async def measure(base: Path, units: int, ledgers: int, costs: dict[str, list[fl
         (folder / "target" / f"part_{number}.py").write_text(_FILE)
     order = Order(target=str(folder / "target"), profile="quick", no_sandbox=True)
     async with open_runtime(Config()) as runtime:
-        stage = runtime.company.stage
+        stage = runtime.actors.stage
         for _ in range(ledgers):
-            runtime.presence.claim(run_id := new_run_id())
+            runtime.lock.claim(run_id := new_run_id())
             admission = await runtime.intake.admit(order, run_id, stage.folders.snapshot(run_id), own_user())
             await stage.keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
-            case = await open_case(admission, await stage.open_source(run_id), load_library(()))
+            case = await open_context(admission, await stage.open_source(run_id), load_library(()))
             await Ledger(runtime, case, costs).work_through()
 
 

@@ -44,7 +44,7 @@ LOOK = (
 
 def docker_run(state: Path, target: Path) -> list[str]:
     """The command line that asks for what the broker asks for."""
-    request = container_request(Spec(kit=host.kit(state), limits=LIMITS, target=str(target)), (), {})
+    request = container_request(Spec(environment=host.environment(state), limits=LIMITS, target=str(target)), (), {})
     config = request["HostConfig"]
     return [
         *("docker", "run", "--rm", "--network=none", "--ipc=none", "--read-only", "--cap-drop=ALL"),

@@ -17,8 +17,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from actors import Inbox, Letter
+from actors.turns import Turns
 from sandbox.commands import capped, command, path_parts
-from sandbox.engine import TMP_BYTES, Container, Engine, Host, Kit, Lost, Spec
+from sandbox.engine import TMP_BYTES, Container, Engine, Environment, Host, Lost, Spec
 from sandbox.interface import (
     BrokerMessage,
     Check,
@@ -37,7 +38,6 @@ from sandbox.interface import (
 )
 from sandbox.settings import Settings
 from sandbox.trials import refuse_malformed, run_trial
-from sandbox.turns import Turns
 
 _DEFAULTS = Settings()
 _SEATS_MIN, _SEATS_MAX = 64, 200  # each takes four descriptors, of the usual 1,024
@@ -87,7 +87,7 @@ class Broker:
 
     def _reset(self) -> None:
         self._holdings: dict[str, _Holding] = {}
-        self._kits: dict[str, Kit] = {}
+        self._environments: dict[str, Environment] = {}
         self._proved: set[tuple[int, str]] = set()  # (epoch, image)
         self._seats, self._slots = Turns(0), Turns(0)
         self._live = 0
@@ -146,44 +146,44 @@ class Broker:
 
     async def _prepare(self, message: Prepare) -> Toolchain:
         engine, _ = await self._connect()
-        kit = await engine.kit(message.toolchain, message.target)
-        await self._proven(kit)
-        self._kits[kit.toolchain.name] = kit
-        return kit.toolchain
+        environment = await engine.environment(message.toolchain, message.target)
+        await self._proven(environment)
+        self._environments[environment.toolchain.name] = environment
+        return environment.toolchain
 
     async def _check(self, message: Check) -> tuple[Control, ...]:
         engine, host = await self._connect()
-        kit = await engine.kit(message.toolchain)
+        environment = await engine.environment(message.toolchain)
         async with self._proving:
-            return await self._prove(engine, host, kit)
+            return await self._prove(engine, host, environment)
 
-    async def _prove(self, engine: Engine, host: Host, kit: Kit) -> tuple[Control, ...]:
-        controls = await engine.prove(kit)
+    async def _prove(self, engine: Engine, host: Host, environment: Environment) -> tuple[Control, ...]:
+        controls = await engine.prove(environment)
         if all(control.enforced for control in controls):
-            self._proved.add((host.epoch, kit.image))
+            self._proved.add((host.epoch, environment.image))
         else:
-            self._proved.discard((host.epoch, kit.image))
+            self._proved.discard((host.epoch, environment.image))
         return controls
 
-    async def _proven(self, kit: Kit) -> tuple[Engine, Host]:
-        """The engine, once its controls are proved for this kit and since its last restart."""
+    async def _proven(self, environment: Environment) -> tuple[Engine, Host]:
+        """The engine, once its controls are proved for this environment and since its last restart."""
         engine, host = await self._connect()
-        if (host.epoch, kit.image) not in self._proved:
+        if (host.epoch, environment.image) not in self._proved:
             async with self._proving:
-                if (host.epoch, kit.image) not in self._proved:
-                    controls = await self._prove(engine, host, kit)
+                if (host.epoch, environment.image) not in self._proved:
+                    controls = await self._prove(engine, host, environment)
                     if failed := [f"{each.name} ({each.evidence})" for each in controls if not each.enforced]:
                         raise SandboxError(f"nothing is run, because these are not enforced: {'; '.join(failed)}")
         return engine, host
 
-    async def _kit(self, lease: Lease) -> Kit:
-        if lease.toolchain not in self._kits:
+    async def _environment(self, lease: Lease) -> Environment:
+        if lease.toolchain not in self._environments:
             engine, _ = await self._connect()
-            self._kits[lease.toolchain] = await engine.kit(lease.toolchain)
-        return self._kits[lease.toolchain]
+            self._environments[lease.toolchain] = await engine.environment(lease.toolchain)
+        return self._environments[lease.toolchain]
 
     async def _start(self, spec: Spec) -> tuple[Container, int]:
-        engine, host = await self._proven(spec.kit)
+        engine, host = await self._proven(spec.environment)
         try:
             container = await engine.start(spec)
         except SandboxError:
@@ -212,8 +212,10 @@ class Broker:
             if holding.epoch != host.epoch:
                 raise Lost("the Docker engine restarted")
             return holding.container
-        kit = await self._kit(lease)
-        spec = Spec(kit=kit, limits=self._settings.limits, target=lease.target, artifacts=lease.artifacts)
+        environment = await self._environment(lease)
+        spec = Spec(
+            environment=environment, limits=self._settings.limits, target=lease.target, artifacts=lease.artifacts
+        )
         await self._seats.take(lease.group, lease.urgent)
         try:
             async with self._slots.turn(lease.group, lease.urgent):
@@ -254,7 +256,7 @@ class Broker:
             raise SandboxError(f"one command may keep at most {_KEEP_MAX} files")
         timeout_s = limits.wall_clock_s if message.timeout_s is None else min(message.timeout_s, limits.wall_clock_s)
         async with self._using(holding):
-            asked = command(await self._kit(lease), message.argv, timeout_s, env=message.env)
+            asked = command(await self._environment(lease), message.argv, timeout_s, env=message.env)
             container = await self._seat(lease, holding)
             async with self._slots.turn(lease.group, lease.urgent):
                 execution = capped(await container.run(asked), limits.output_bytes)
@@ -264,15 +266,19 @@ class Broker:
     async def _replay(self, message: Replay) -> tuple[Receipt, ...]:
         refuse_malformed(message)
         lease = message.lease
-        kit = await self._kit(lease)
-        await self._proven(kit)
+        environment = await self._environment(lease)
+        await self._proven(environment)
         touched = tuple(sorted({file.path for trial in message.trials for file in trial.replaced}))
         receipts: dict[int, Receipt] = {}
         errors: list[SandboxError] = []
 
         async def attempt(index: int, trial: Trial) -> None:
             spec = Spec(
-                kit=kit, limits=self._settings.limits, target=lease.target, replaced=trial.replaced, decoys=touched
+                environment=environment,
+                limits=self._settings.limits,
+                target=lease.target,
+                replaced=trial.replaced,
+                decoys=touched,
             )
             try:
                 async with self._slots.turn(lease.group, lease.urgent):

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from sandbox.engine import SCRATCH, TARGET, Command, Kit
+from sandbox.engine import SCRATCH, TARGET, Command, Environment
 from sandbox.interface import Execution, SandboxError
 
 TEMPORARY = f"{SCRATCH}/.tmp"
@@ -28,7 +28,12 @@ def path_parts(path: str) -> list[str]:
 
 
 def command(
-    kit: Kit, argv: tuple[str, ...], timeout_s: float, *, env: tuple[tuple[str, str], ...] = (), folder: str = TARGET
+    environment: Environment,
+    argv: tuple[str, ...],
+    timeout_s: float,
+    *,
+    env: tuple[tuple[str, str], ...] = (),
+    folder: str = TARGET,
 ) -> Command:
     """`argv` with the allowlisted environment, in which the source in `folder` shadows any installed copy."""
     texts = (*argv, *(f"{name}={value}" for name, value in env))
@@ -51,7 +56,7 @@ def command(
         "LANG": "C.UTF-8",
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",  # so that output is not lost when a limit ends the process
-        **dict(kit.env),
+        **dict(environment.env),
     }
     for name, below in (("PYTHONPATH", "src"), ("NODE_PATH", "src"), ("RUBYLIB", "lib"), ("PERL5LIB", "lib")):
         variables[name] = ":".join(filter(None, (folder, f"{folder}/{below}", variables.get(name))))

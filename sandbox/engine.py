@@ -25,7 +25,7 @@ class Host(Struct, frozen=True, kw_only=True):
     memory_bytes: int
 
 
-class Kit(Struct, frozen=True, kw_only=True):
+class Environment(Struct, frozen=True, kw_only=True):
     """How to make a container that holds a toolchain."""
 
     toolchain: Toolchain
@@ -36,7 +36,7 @@ class Kit(Struct, frozen=True, kw_only=True):
 
 
 class Spec(Struct, frozen=True, kw_only=True):
-    kit: Kit
+    environment: Environment
     limits: Limits
     target: str
     artifacts: str | None = None
@@ -71,10 +71,10 @@ class Engine(Protocol):
     async def connect(self) -> Host:
         """Free while connected. A new connection first removes what we, or dead owners, left behind."""
 
-    async def kit(self, name: str | None, target: str | None = None) -> Kit:
+    async def environment(self, name: str | None, target: str | None = None) -> Environment:
         """The named toolchain, else the one built for `target`, else the default."""
 
-    async def prove(self, kit: Kit) -> tuple[Control, ...]:
+    async def prove(self, environment: Environment) -> tuple[Control, ...]:
         """Try every control in a throwaway container."""
 
     async def start(self, spec: Spec) -> Container:

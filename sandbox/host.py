@@ -8,7 +8,7 @@ import tarfile
 from hashlib import sha256
 from pathlib import Path
 
-from sandbox.engine import Kit
+from sandbox.engine import Environment
 from sandbox.interface import Toolchain
 from sandbox.settings import HOST
 
@@ -69,8 +69,8 @@ def image() -> tuple[str, bytes]:
     return f"vulnhunt-host:{sha256(buffer.getvalue()).hexdigest()[:12]}", buffer.getvalue()
 
 
-def kit(state: Path) -> Kit:
-    """The host's kit, with no inventory yet."""
+def environment(state: Path) -> Environment:
+    """The host's environment, with no inventory yet."""
     real_top = [f"/{name}" for name in _TOP_FOLDERS if not os.path.islink(f"/{name}")]
     java = sorted(map(str, Path("/etc").glob("java-*-openjdk")))
     mounts = [(path, path) for path in (*_SHARED, *real_top, *java) if os.path.exists(path)]
@@ -84,7 +84,7 @@ def kit(state: Path) -> Kit:
     hidden = [path for path in _PRIVATE if os.path.isdir(path) and not os.path.islink(path)]
     if state.is_relative_to("/usr") and not any(state.is_relative_to(path) for path in hidden):
         hidden.append(str(state.parent if len(state.parts) > 4 else state))
-    return Kit(
+    return Environment(
         toolchain=Toolchain(name=HOST),
         image=image()[0],
         mounts=tuple(mounts),

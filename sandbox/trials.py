@@ -25,11 +25,11 @@ def refuse_malformed(replay: Replay) -> None:
 
 
 async def run_trial(container: Container, spec: Spec, replay: Replay, trial: Trial) -> Receipt:
-    reproduction, kit, timeout_s = replay.reproduction, spec.kit, spec.limits.wall_clock_s
+    reproduction, environment, timeout_s = replay.reproduction, spec.environment, spec.limits.wall_clock_s
     folder = f"{SCRATCH}/{_COPY}" if reproduction.writable_copy else TARGET
     if reproduction.writable_copy:
         script = f"cp -RP {TARGET} {folder} && chmod -R u+w {folder}"
-        copy = await container.run(command(kit, ("sh", "-c", script), timeout_s))
+        copy = await container.run(command(environment, ("sh", "-c", script), timeout_s))
         if copy.exit_status != 0:
             raise SandboxError(
                 f"no writable copy of the target could be made ({copy.ending}): reproduce without one, "
@@ -37,7 +37,7 @@ async def run_trial(container: Container, spec: Spec, replay: Replay, trial: Tri
             )
     await container.write((*reproduction.files, File(_INPUT, trial.input)))
     stdin = f"{SCRATCH}/{_INPUT}"
-    asked = command(kit, ("sh", "-c", reproduction.command), timeout_s, env=(("INPUT", stdin),), folder=folder)
+    asked = command(environment, ("sh", "-c", reproduction.command), timeout_s, env=(("INPUT", stdin),), folder=folder)
     raw = await container.run(replace(asked, stdin=stdin))
     kept = capped(raw, spec.limits.output_bytes)
     between = b"\n" if kept.stdout and kept.stderr and not kept.stdout.endswith(b"\n") else b""
@@ -52,7 +52,7 @@ async def run_trial(container: Container, spec: Spec, replay: Replay, trial: Tri
         file_sha256=tuple((file.path, _hash(file.content)) for file in reproduction.files),
         replaced=tuple(file.path for file in trial.replaced),
         snapshot=replay.snapshot,
-        toolchain=kit.toolchain,
+        toolchain=environment.toolchain,
         limits=spec.limits,
         ending=raw.ending,
         exit_status=raw.exit_status,

@@ -8,11 +8,11 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "sandbox.interface": "SandboxError",
-    "vulnhunt.audit.messages": "News Status",
+    "vulnhunt.store.rows": "News Status",
     "vulnhunt.errors": "InputError",
-    "vulnhunt.method.run": "Triage",
+    "vulnhunt.formats.run": "Triage",
     "vulnhunt.service.client": "Client",
-    "vulnhunt.service.desk": "fetch",
+    "vulnhunt.service.interface": "fetch",
     "vulnhunt.service.orders": "Order",
     "vulnhunt.service.protocol": "Busy Conflict Decision DiskFull Forbidden Health NotFound ServiceError Unreachable",
 }

@@ -1,10 +1,8 @@
 from sandbox.interface import SandboxError as SandboxError
-from vulnhunt.audit.messages import News as News
-from vulnhunt.audit.messages import Status as Status
 from vulnhunt.errors import InputError as InputError
-from vulnhunt.method.run import Triage as Triage
+from vulnhunt.formats.run import Triage as Triage
 from vulnhunt.service.client import Client as Client
-from vulnhunt.service.desk import fetch as fetch
+from vulnhunt.service.interface import fetch as fetch
 from vulnhunt.service.orders import Order as Order
 from vulnhunt.service.protocol import Busy as Busy
 from vulnhunt.service.protocol import Conflict as Conflict
@@ -15,5 +13,7 @@ from vulnhunt.service.protocol import Health as Health
 from vulnhunt.service.protocol import NotFound as NotFound
 from vulnhunt.service.protocol import ServiceError as ServiceError
 from vulnhunt.service.protocol import Unreachable as Unreachable
+from vulnhunt.store.rows import News as News
+from vulnhunt.store.rows import Status as Status
 
 __version__: str

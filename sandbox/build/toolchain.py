@@ -1,4 +1,4 @@
-"""From manifests to a toolchain on the shelf. All of it blocks."""
+"""From manifests to a stored toolchain. All of it blocks."""
 
 import os
 import secrets
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from sandbox import manifests, shelf
+from sandbox import manifests, toolchains
 from sandbox.build import node, requirements, wheels
 from sandbox.interface import SandboxError, Toolchain
 from sandbox.owners import Ownership
@@ -65,7 +65,7 @@ def build(
             _open_to_all(staged)
             toolchain = Toolchain(name="", packages=tuple(packages), left_out=tuple(sorted(set(notes))))
             digests = {found.digest, *(manifests.read(alias).digest for alias in aliases)}
-            return shelf.put(state, staged, toolchain, digests)
+            return toolchains.put(state, staged, toolchain, digests)
         finally:
             ownership.end()
     except OSError as error:

@@ -15,7 +15,7 @@ from aiodocker.stream import Stream
 
 from sandbox import host, promotion
 from sandbox.commands import encoded
-from sandbox.docker.window import Gauges, Window
+from sandbox.docker.procfs import Gauges, Procfs
 from sandbox.engine import FLOOD_FACTOR, Command, Lost, Spec
 from sandbox.interface import Ending, Execution, File, Promoted, SandboxError
 from sandbox.settings import Settings
@@ -48,20 +48,20 @@ def patiently(what: str, error: type[SandboxError] = SandboxError, *, shield: bo
         raise error(f"{what}: {str(failure) or 'the connection was lost'}") from None
 
 
-class Box:
+class RunningContainer:
     """A `Container`. Closing `resources` removes it."""
 
     def __init__(
         self,
         container: DockerContainer,
         warden: Stream,
-        window: Window,
+        procfs: Procfs,
         artifacts: int | None,
         spec: Spec,
         settings: Settings,
         resources: AsyncExitStack,
     ) -> None:
-        self.window = window
+        self.procfs = procfs
         self._container, self._warden, self._artifacts = container, warden, artifacts
         self._spec, self._settings, self._resources = spec, settings, resources
         self._promoted_bytes = 0
@@ -73,7 +73,7 @@ class Box:
         owner = None if os.geteuid() else host.users()[1]
         for file in files:
             await anyio.to_thread.run_sync(
-                promotion.write, self.window.scratch, file.path, encoded(file.content), owner
+                promotion.write, self.procfs.scratch, file.path, encoded(file.content), owner
             )
 
     async def run(self, command: Command) -> Execution:
@@ -81,7 +81,7 @@ class Box:
             raise Lost(self._lost)
         variables = [f"{name}={value}" for name, value in command.env]
         wrapped = ["/bin/sh", "-c", _WRAPPER, "sh", command.folder, command.stdin, *command.argv]
-        before = self.window.gauges()
+        before = self.procfs.gauges()
         with patiently("the sandbox's container is gone", Lost):
             process = await self._container.exec(
                 [*_EMPTY_ENVIRONMENT, *variables, *wrapped], user="{}:{}".format(*host.users()[1])
@@ -102,7 +102,7 @@ class Box:
             raise Lost("the command's output broke off while it was still running")
         stdout, stderr = bytes(output[1]), bytes(output[2])
         return Execution(
-            ending=_ending(cut, status, stderr, before, self.window.gauges()),
+            ending=_ending(cut, status, stderr, before, self.procfs.gauges()),
             exit_status=None if cut else status,
             stdout=stdout,
             stderr=stderr,
@@ -150,7 +150,7 @@ class Box:
                 await self._warden.write_in(b"\n")
                 if await self._warden.read_out() is None:
                     raise Lost("the sandbox's container has stopped")
-                if self.window.counter("processes") in (1, None):
+                if self.procfs.counter("processes") in (1, None):
                     return
                 await anyio.sleep(0.005)
 
@@ -163,7 +163,7 @@ class Box:
                 if self._artifacts is None:
                     raise SandboxError("this lease has no artifacts folder")
                 promoted.append(
-                    await anyio.to_thread.run_sync(promotion.promote, self.window.scratch, self._artifacts, path, room)
+                    await anyio.to_thread.run_sync(promotion.promote, self.procfs.scratch, self._artifacts, path, room)
                 )
                 self._promoted_bytes += promoted[-1].size
             except SandboxError as reason:

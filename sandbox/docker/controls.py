@@ -13,8 +13,8 @@ import anyio
 from msgspec.structs import replace
 
 from sandbox.commands import command
-from sandbox.docker.container import Box
-from sandbox.engine import FLOOD_FACTOR, SCRATCH, Kit, Spec
+from sandbox.docker.container import RunningContainer
+from sandbox.engine import FLOOD_FACTOR, SCRATCH, Environment, Spec
 from sandbox.interface import Control, Execution, Limits, SandboxError
 
 _PROBE = files(__package__).joinpath("probe.sh").read_text()
@@ -34,16 +34,20 @@ _WALL_CLOCK_S = 0.15
 _SPIN = "spin() { n=0; while [ $n -lt $1 ]; do n=$((n + 1)); done; }"
 
 
-async def prove(start: Callable[[Spec], Awaitable[Box]], kit: Kit, limits: Limits, folder: Path) -> tuple[Control, ...]:
+async def prove(
+    start: Callable[[Spec], Awaitable[RunningContainer]], environment: Environment, limits: Limits, folder: Path
+) -> tuple[Control, ...]:
     target = anyio.Path(folder / "target")
     await target.mkdir()
     await target.chmod(0o777)  # so that nothing but the mount can stop a write
-    spec = Spec(kit=kit, limits=SMALL, target=str(target), artifacts=str(folder / "artifacts"))
-    box = await start(spec)
+    spec = Spec(environment=environment, limits=SMALL, target=str(target), artifacts=str(folder / "artifacts"))
+    container = await start(spec)
     try:
 
         async def run(script: str, *arguments: object, timeout_s: float = 30) -> Execution:
-            return await box.run(command(kit, ("sh", "-c", script, "sh", *map(str, arguments)), timeout_s))
+            return await container.run(
+                command(environment, ("sh", "-c", script, "sh", *map(str, arguments)), timeout_s)
+            )
 
         probe = await run(_PROBE, 2 * SMALL.file_bytes, _PIECE, 6, 2 * SMALL.scratch_files, SMALL.open_files + 1)
         seen: defaultdict[str, list[str]] = defaultdict(list)
@@ -52,27 +56,27 @@ async def prove(start: Callable[[Spec], Awaitable[Box]], kit: Kit, limits: Limit
             seen[key].append(value)
         if not seen["done"]:
             raise SandboxError(f"the check did not finish ({probe.ending}): a toolchain needs sh, env and coreutils")
-        allowed = {name for name, _ in command(kit, ("sh",), 1).env} | _SHELL_VARIABLES
-        controls = [*_isolation(seen, allowed), *_storage(seen, box), await _promotion(box)]
-        controls += await _exhaustion(run, box)
-        throttled = box.window.counter("throttled")
+        allowed = {name for name, _ in command(environment, ("sh",), 1).env} | _SHELL_VARIABLES
+        controls = [*_isolation(seen, allowed), *_storage(seen, container), await _promotion(container)]
+        controls += await _exhaustion(run, container)
+        throttled = container.procfs.counter("throttled")
     finally:
-        await box.remove()
+        await container.remove()
     throttled = throttled or await _throttled_on_a_sliver(start, spec)
     return (*controls, Control("cpu", throttled > 0, f"a busy loop was throttled {throttled} times"))
 
 
-async def _throttled_on_a_sliver(start: Callable[[Spec], Awaitable[Box]], spec: Spec) -> int:
+async def _throttled_on_a_sliver(start: Callable[[Spec], Awaitable[RunningContainer]], spec: Spec) -> int:
     """A loaded host may never give the loop as much as its limit, so try again with a far lower one."""
-    box = await start(replace(spec, limits=replace(SMALL, cpus=0.03)))
+    container = await start(replace(spec, limits=replace(SMALL, cpus=0.03)))
     try:
         for _ in range(6):
-            if throttled := box.window.counter("throttled"):
+            if throttled := container.procfs.counter("throttled"):
                 return throttled
-            await box.run(command(spec.kit, ("sh", "-c", f"{_SPIN}; spin 10000"), 30))
+            await container.run(command(spec.environment, ("sh", "-c", f"{_SPIN}; spin 10000"), 30))
         return 0
     finally:
-        await box.remove()
+        await container.remove()
 
 
 def _isolation(seen: dict[str, list[str]], allowed: set[str]) -> Iterator[Control]:
@@ -99,7 +103,7 @@ def _isolation(seen: dict[str, list[str]], allowed: set[str]) -> Iterator[Contro
     yield Control("process isolation", alone, f"{len(seen['process'])} processes in sight; the first is {reach} to it")
 
 
-def _storage(seen: dict[str, list[str]], box: Box) -> Iterator[Control]:
+def _storage(seen: dict[str, list[str]], container: RunningContainer) -> Iterator[Control]:
     size, pieces, count = (int("".join(seen[key]).strip() or -1) for key in ("file_bytes", "pieces", "files"))
     yield Control("file size", size == SMALL.file_bytes, f"a file stopped at {size} bytes; limit {SMALL.file_bytes}")
     held, limit = pieces * _PIECE, SMALL.scratch_bytes
@@ -110,19 +114,19 @@ def _storage(seen: dict[str, list[str]], box: Box) -> Iterator[Control]:
     yield Control("open files", fixed, f"{seen['descriptors'][-1]}, and {'cannot' if fixed else 'can'} be raised")
 
 
-async def _promotion(box: Box) -> Control:
-    promoted, refused = await box.promote(("kept", "link"))
+async def _promotion(container: RunningContainer) -> Control:
+    promoted, refused = await container.promote(("kept", "link"))
     right = [file.path for file in promoted] == ["kept"] and [path for path, _ in refused] == ["link"]
     return Control("promotion", right, "a file was copied out and a link refused" if right else f"refused: {refused}")
 
 
-async def _exhaustion(run: Callable[..., Awaitable[Execution]], box: Box) -> list[Control]:
+async def _exhaustion(run: Callable[..., Awaitable[Execution]], container: RunningContainer) -> list[Control]:
     hog = await run('dd if=/dev/zero of=/dev/null count=1 bs="$1"', 2 * SMALL.memory_bytes)
     flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
     busy = await run(f"{_SPIN}; spin 1000000 & spin 1000000 & sleep 2", timeout_s=_WALL_CLOCK_S)
     # This serves two controls: it leaves processes behind as it meets their limit.
     forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 20 & n=$((n + 1)); done)', 2 * SMALL.processes)
-    left = box.window.counter("processes")
+    left = container.procfs.counter("processes")
     return [
         Control("memory", hog.ending == "out_of_memory", f"taking twice the limit ended as {hog.ending}"),
         Control("processes", forks.ending == "process_limit", f"starting twice the limit ended as {forks.ending}"),

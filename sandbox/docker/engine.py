@@ -15,13 +15,13 @@ import anyio
 import anyio.to_thread
 from aiodocker import Docker, DockerError
 
-from sandbox import host, promotion, shelf
+from sandbox import host, promotion, toolchains
 from sandbox.commands import TEMPORARY, encoded, path_parts
-from sandbox.docker import controls, kits
-from sandbox.docker.container import Box, hang_up, patiently
+from sandbox.docker import controls, images
+from sandbox.docker.container import RunningContainer, hang_up, patiently
+from sandbox.docker.procfs import Procfs
 from sandbox.docker.request import HOSTS, container_request, differences
-from sandbox.docker.window import Window
-from sandbox.engine import TARGET, Host, Kit, Spec
+from sandbox.engine import TARGET, Environment, Host, Spec
 from sandbox.interface import Control, SandboxError
 from sandbox.owners import Ownership
 from sandbox.settings import HOST, Settings
@@ -50,7 +50,7 @@ class DockerEngine:
         self._events: aiohttp.ClientResponse | None = None
         self._host = Host(epoch=0, cpus=1, memory_bytes=0)
         self._labels: dict[str, str] = {}
-        self._boxes: dict[str, Box] = {}
+        self._containers: dict[str, RunningContainer] = {}
         self._finding = anyio.Lock()
 
     async def connect(self) -> Host:
@@ -99,7 +99,7 @@ class DockerEngine:
                     removals.start_soon(self._delete, container.id)
 
     async def _delete(self, name: str) -> None:
-        self._boxes.pop(name, None)
+        self._containers.pop(name, None)
         try:
             with patiently(f"cannot remove container {name}", shield=True):
                 while not self.client.session.closed:
@@ -118,7 +118,7 @@ class DockerEngine:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as removals:
-                for box in tuple(self._boxes.values()):
+                for box in tuple(self._containers.values()):
                     removals.start_soon(box.remove)
             if self._ownership is not None:
                 with suppress(SandboxError):
@@ -127,19 +127,27 @@ class DockerEngine:
             self._ownership = self._events = None
             await self._connection.aclose()
 
-    async def kit(self, name: str | None, target: str | None = None) -> Kit:
+    async def environment(self, name: str | None, target: str | None = None) -> Environment:
         with patiently("cannot look for the target's toolchain"):
-            name = name or await anyio.to_thread.run_sync(shelf.name_for, self.state, target) or self.settings.toolchain
-        built = shelf.NAME.fullmatch(name)
+            name = (
+                name
+                or await anyio.to_thread.run_sync(toolchains.name_for, self.state, target)
+                or self.settings.toolchain
+            )
+        built = toolchains.NAME.fullmatch(name)
         # The inventory is taken before the proof, so built packages, which run code as Python starts, stay out of it.
         async with self._finding, AsyncExitStack() as resources:
-            kit = await kits.find(self.client, self.state, HOST if built else name)
-            kit = await kits.with_inventory(kit, self.start, self.state, await self.folder(resources))
-        return await anyio.to_thread.run_sync(shelf.kit, self.state, name, kit) if built else kit
+            environment = await images.find(self.client, self.state, HOST if built else name)
+            environment = await images.with_inventory(environment, self.start, self.state, await self.folder(resources))
+        return (
+            await anyio.to_thread.run_sync(toolchains.environment, self.state, name, environment)
+            if built
+            else environment
+        )
 
-    async def prove(self, kit: Kit) -> tuple[Control, ...]:
+    async def prove(self, environment: Environment) -> tuple[Control, ...]:
         async with AsyncExitStack() as resources:
-            return await controls.prove(self.start, kit, self.settings.limits, await self.folder(resources))
+            return await controls.prove(self.start, environment, self.settings.limits, await self.folder(resources))
 
     async def folder(self, resources: AsyncExitStack) -> Path:
         """An empty folder that containers can read, deleted with `resources` or after our death."""
@@ -156,7 +164,7 @@ class DockerEngine:
             await anyio.Path(folder).chmod(0o755)
         return folder
 
-    async def start(self, spec: Spec) -> Box:
+    async def start(self, spec: Spec) -> RunningContainer:
         name = f"vulnhunt-{secrets.token_hex(8)}"
         async with AsyncExitStack() as resources:
             folder = await self.folder(resources)
@@ -179,12 +187,14 @@ class DockerEngine:
                 record = await container.show()
                 if found := differences(request, record):
                     raise SandboxError(f"Docker's record of the container is not as asked: {'; '.join(found)}")
-                window = Window(record["State"]["Pid"], record["Id"])
-                resources.callback(window.close)
-                os.mkdir(temporary := os.path.basename(TEMPORARY), dir_fd=window.scratch)
-                os.chown(temporary, host.users()[1][0], -1, dir_fd=window.scratch)
-            self._boxes[name] = Box(container, warden, window, artifacts, spec, self.settings, resources.pop_all())
-            return self._boxes[name]
+                procfs = Procfs(record["State"]["Pid"], record["Id"])
+                resources.callback(procfs.close)
+                os.mkdir(temporary := os.path.basename(TEMPORARY), dir_fd=procfs.scratch)
+                os.chown(temporary, host.users()[1][0], -1, dir_fd=procfs.scratch)
+            self._containers[name] = RunningContainer(
+                container, warden, procfs, artifacts, spec, self.settings, resources.pop_all()
+            )
+            return self._containers[name]
 
 
 async def _greet(session: aiohttp.ClientSession, address: str) -> tuple[aiohttp.ClientResponse, dict[str, Any]]:

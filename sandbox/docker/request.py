@@ -23,13 +23,13 @@ done 2>/dev/null
 
 
 def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dict[str, str]) -> dict[str, Any]:
-    """`mounts` are added, read-only, to those of the kit and the target."""
+    """`mounts` are added, read-only, to those of the environment and the target."""
     limits = spec.limits
     (uid, warden_gid), (_, gid) = host.users()
     writable = f"rw,exec,nosuid,nodev,mode=1777,uid={uid},gid={gid}"
     ulimits = {"fsize": limits.file_bytes, "nofile": limits.open_files, "core": 0, "msgqueue": 0}
     return {
-        "Image": spec.kit.image,
+        "Image": spec.environment.image,
         "Entrypoint": ["/bin/sh", "-c", _WARDEN],
         "Cmd": [],
         "User": f"{uid}:{warden_gid}",
@@ -60,14 +60,14 @@ def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dic
             "PidsLimit": limits.processes,
             "Ulimits": [{"Name": name, "Soft": value, "Hard": value} for name, value in ulimits.items()],
             "Tmpfs": {
-                **dict.fromkeys(spec.kit.hidden, "ro,size=4096,nr_inodes=1"),
+                **dict.fromkeys(spec.environment.hidden, "ro,size=4096,nr_inodes=1"),
                 SCRATCH: f"{writable},size={limits.scratch_bytes},nr_inodes={limits.scratch_files}",
                 "/tmp": f"{writable},size={TMP_BYTES},nr_inodes={TMP_FILES}",
             },
             "Mounts": [
                 # Mounts below a read-only one would stay writable, so they are left out.
                 {"Type": "bind", "Source": path, "Target": at, "ReadOnly": True, "BindOptions": {"NonRecursive": True}}
-                for path, at in (*spec.kit.mounts, (spec.target, TARGET), *mounts)
+                for path, at in (*spec.environment.mounts, (spec.target, TARGET), *mounts)
             ],
         },
     }

@@ -8,11 +8,12 @@ from vulnhunt.agents.interface import AgentFailed, ToolError
 from vulnhunt.agents.library import load_library
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.loop import ModelAgent
-from vulnhunt.method import classes, evidence
-from vulnhunt.method.assignments import Briefing, HuntUnits, UnitBrief
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.survey import Range
+from vulnhunt.method.contract import evidence
+from vulnhunt.method.contract.assignments import Briefing, HuntUnits, UnitBrief
+from vulnhunt.method.target import classes
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import Range
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model
 from vulnhunt.source.reader import open_source

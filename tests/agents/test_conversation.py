@@ -11,7 +11,7 @@ from vulnhunt.agents.interface import AgentFailed
 from vulnhunt.agents.library import load_library
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.loop import ModelAgent
-from vulnhunt.method.assignments import HuntUnits
+from vulnhunt.method.contract.assignments import HuntUnits
 from vulnhunt.models.interface import Model, Price
 
 pytestmark = pytest.mark.anyio

@@ -7,7 +7,7 @@ import pytest
 
 from vulnhunt.agents.library import load_library
 from vulnhunt.errors import InputError
-from vulnhunt.method import classes
+from vulnhunt.method.target import classes
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "attack-classes.md").read_text()
 EXAMPLE = re.search(r"```markdown\n(.*?)```", MANUAL, re.S)[1]

@@ -8,10 +8,18 @@ from bench.scripted_model import Auditor, View
 from sandbox.interface import Toolchain
 from tests.agents.stage import HUNT, Recorder, play, staged, unit
 from vulnhunt.agents.library import load_library
-from vulnhunt.method import classes
-from vulnhunt.method.assignments import Briefing, Criticise, HuntUnits, Pointer, Reconnoitre, ReviewRecord, Validate
-from vulnhunt.method.submissions import Checked, Cite, Claim, Reject
-from vulnhunt.method.survey import Range
+from vulnhunt.method.contract.assignments import (
+    Briefing,
+    Criticise,
+    HuntUnits,
+    Pointer,
+    Reconnoitre,
+    ReviewRecord,
+    Validate,
+)
+from vulnhunt.method.contract.submissions import Checked, Cite, Claim, Reject
+from vulnhunt.method.target import classes
+from vulnhunt.method.target.survey import Range
 
 pytestmark = pytest.mark.anyio
 

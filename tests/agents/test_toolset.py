@@ -11,8 +11,8 @@ from tests.agents.stage import Recorder, source_of
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.toolset import Toolset, offered
-from vulnhunt.method import submissions
-from vulnhunt.method.survey import Range
+from vulnhunt.method.contract import submissions
+from vulnhunt.method.target.survey import Range
 from vulnhunt.models.interface import Call
 
 pytestmark = pytest.mark.anyio

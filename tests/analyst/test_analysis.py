@@ -6,8 +6,8 @@ from vulnhunt.analyst import analysis
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Input
 from vulnhunt.analyst.roles.leads import Leads
-from vulnhunt.method import classes
-from vulnhunt.method.survey import Range
+from vulnhunt.method.target import classes
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source.surveying import whole
 from vulnhunt.source.worker import WorkerFailed, map_isolated
 

@@ -5,9 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from tests.support.analyst_desk import Desk, lead_at, sandbox_for, source_of
+from tests.support.analyst_tools import AnalystTools, lead_at, sandbox_for, source_of
 from vulnhunt.analyst.proof.prover import Blocked, is_own, prove
-from vulnhunt.method.submissions import Checked, Confirm
+from vulnhunt.method.contract.submissions import Checked, Confirm
 
 pytestmark = [pytest.mark.anyio, pytest.mark.docker]
 
@@ -236,29 +236,29 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-async def desk(tmp_path_factory):
+async def tools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("proof")
     source = await source_of(folder, FILES)
     async with sandbox_for(source, folder / "state") as sandbox:
-        yield Desk(source, sandbox)
+        yield AnalystTools(source, sandbox)
 
 
 @pytest.fixture(scope="module")
-async def library(desk, tmp_path_factory):
+async def library(tools, tmp_path_factory):
     source = await source_of(tmp_path_factory.mktemp("library"), LIBRARY)
-    lease = replace(desk.lease, id="library", target=str(source.root))
-    return Desk(source, (desk.broker, lease, desk.briefing.toolchain))
+    lease = replace(tools.lease, id="library", target=str(source.root))
+    return AnalystTools(source, (tools.broker, lease, tools.briefing.toolchain))
 
 
-async def attempt(desk, *arguments, **options):
-    lead = await lead_at(desk.source, *arguments, **options)
-    return lead, await prove(lead, desk, Checked(paths=("-",), invariant="-", result="-"))
+async def attempt(tools, *arguments, **options):
+    lead = await lead_at(tools.source, *arguments, **options)
+    return lead, await prove(lead, tools, Checked(paths=("-",), invariant="-", result="-"))
 
 
-async def replayed(desk, *arguments, **options):
-    lead, outcome = await attempt(desk, *arguments, **options)
+async def replayed(tools, *arguments, **options):
+    lead, outcome = await attempt(tools, *arguments, **options)
     assert isinstance(outcome, Confirm), outcome
-    assert await desk.replay(outcome.reproduction, {place.file for place in lead.trace}) == (), desk.receipts
+    assert await tools.replay(outcome.reproduction, {place.file for place in lead.trace}) == (), tools.receipts
     assert is_own(outcome.reproduction, lead)
     return outcome
 
@@ -281,8 +281,8 @@ def kinds(outcome):
         ("xss", "xss", "Markup", "as an element", "medium"),
     ],
 )
-async def test_each_kind_of_effect_is_seen(desk, line, kind, entry, effect, severity):
-    _, outcome = await attempt(desk, line, kind, entry=entry)
+async def test_each_kind_of_effect_is_seen(tools, line, kind, entry, effect, severity):
+    _, outcome = await attempt(tools, line, kind, entry=entry)
     assert isinstance(outcome, Confirm), outcome
     assert effect in outcome.observed_result
     assert outcome.severity.overall_severity == severity
@@ -304,14 +304,14 @@ async def test_each_kind_of_effect_is_seen(desk, line, kind, entry, effect, seve
         ("escaped_slot", "xss", "two"),
     ],
 )
-async def test_a_safe_sink_is_not_confirmed_even_when_the_same_input_defeats_its_neighbour(desk, line, kind, entry):
-    _, outcome = await attempt(desk, line, kind, entry=entry)
+async def test_a_safe_sink_is_not_confirmed_even_when_the_same_input_defeats_its_neighbour(tools, line, kind, entry):
+    _, outcome = await attempt(tools, line, kind, entry=entry)
     assert isinstance(outcome, Blocked), outcome
     assert "had no effect" in outcome.reason
 
 
-async def test_flask_is_entered_by_its_own_sign_up_and_database_script(desk):
-    outcome = await replayed(desk, "member", "sql", ("path", "name"), [("form", "action")])
+async def test_flask_is_entered_by_its_own_sign_up_and_database_script(tools):
+    outcome = await replayed(tools, "member", "sql", ("path", "name"), [("form", "action")])
     assert {"authentication_level", "data_state"} <= kinds(outcome)
     assert json.loads(outcome.reproduction.benign_input) == {
         "method": "POST",
@@ -320,38 +320,38 @@ async def test_flask_is_entered_by_its_own_sign_up_and_database_script(desk):
     }
 
 
-async def test_a_guard_that_a_new_account_cannot_pass_is_not_bypassed(desk):
-    _, outcome = await attempt(desk, "admin", "code")
+async def test_a_guard_that_a_new_account_cannot_pass_is_not_bypassed(tools):
+    _, outcome = await attempt(tools, "admin", "code")
     assert "as far as flask_site/shop/views.py" in outcome.reason
     assert "dummy account" in outcome.reason
     assert "answered 403" in outcome.reason
 
 
-async def test_a_template_that_is_rendered_later_is_credited_to_the_line_that_made_it(desk):
-    _, outcome = await attempt(desk, "preview", "template", ("file", "upload"))
+async def test_a_template_that_is_rendered_later_is_credited_to_the_line_that_made_it(tools):
+    _, outcome = await attempt(tools, "preview", "template", ("file", "upload"))
     assert "authentication_level" not in kinds(outcome)
 
 
-async def test_markup_is_credited_to_its_line_of_the_template(desk):
-    _, outcome = await attempt(desk, "raw_slot", "xss", entry="two")
+async def test_markup_is_credited_to_its_line_of_the_template(tools):
+    _, outcome = await attempt(tools, "raw_slot", "xss", entry="two")
     assert "user_interaction" in kinds(outcome)
 
 
-async def test_django_with_a_login_a_csrf_token_and_a_lazy_query(desk):
-    outcome = await replayed(desk, "people", "sql", ("form", "q"))
+async def test_django_with_a_login_a_csrf_token_and_a_lazy_query(tools):
+    outcome = await replayed(tools, "people", "sql", ("form", "q"))
     assert "authentication_level" in kinds(outcome)
 
 
-async def test_fastapi_with_a_json_body_and_a_sink_in_another_thread(desk):
-    await replayed(desk, "jobs", "command", ("json", "host"))
+async def test_fastapi_with_a_json_body_and_a_sink_in_another_thread(tools):
+    await replayed(tools, "jobs", "command", ("json", "host"))
 
 
-async def test_aiohttp(desk):
-    await replayed(desk, "greet", "xss")
+async def test_aiohttp(tools):
+    await replayed(tools, "greet", "xss")
 
 
-async def test_tornado(desk):
-    await replayed(desk, "sum", "code", entry="Sum")
+async def test_tornado(tools):
+    await replayed(tools, "sum", "code", entry="Sum")
 
 
 async def test_a_public_method_is_confirmed_on_the_condition_that_its_caller_is_careless(library):
@@ -365,18 +365,18 @@ async def test_a_function_that_exists_to_run_its_argument_is_not_confirmed(libra
     assert "may be its purpose" in outcome.reason
 
 
-async def test_a_command_line(desk):
-    outcome = await replayed(desk, "command_line", "command", ("argument", "full_name"))
+async def test_a_command_line(tools):
+    outcome = await replayed(tools, "command_line", "command", ("argument", "full_name"))
     assert json.loads(outcome.reproduction.benign_input) == {"argv": ["--full-name", "vulnhunt"]}
     assert outcome.severity.overall_severity == "low"
 
 
-async def test_a_missing_package_is_named_with_the_command_that_supplies_it(desk):
-    _, outcome = await attempt(desk, "lacking", "code")
+async def test_a_missing_package_is_named_with_the_command_that_supplies_it(tools):
+    _, outcome = await attempt(tools, "lacking", "code")
     assert "an_absent_package" in outcome.reason
     assert "vulnhunt sandbox build TARGET" in outcome.reason
 
 
-async def test_an_application_that_does_not_start_gives_its_error(desk):
-    _, outcome = await attempt(desk, "broken", "code")
+async def test_an_application_that_does_not_start_gives_its_error(tools):
+    _, outcome = await attempt(tools, "broken", "code")
     assert outcome.reason == "broken/app.py did not start in the sandbox: ZeroDivisionError: division by zero"

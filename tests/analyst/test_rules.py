@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.analysed import analysed
 from vulnhunt.analyst import rulebook
-from vulnhunt.method import classes, weaknesses
+from vulnhunt.method.target import classes, weaknesses
 
 pytestmark = pytest.mark.anyio
 

@@ -8,7 +8,7 @@ from bench.model_server import Answer, Call
 from bench.scripted_model import Auditor, Defect, View, check, submit
 from tests.support.folders import write_foreign
 from tests.support.teams import APP, FINDS, FIXED, GUARDED, REJECTS, SINK, STORE, SUSPECTS, Team, compared
-from vulnhunt.service import earlier
+from vulnhunt.service import history
 
 SILENT = Auditor()
 KNOWN = "Known root causes"
@@ -171,7 +171,7 @@ def test_a_rejection_suppresses_only_that_claim_while_what_it_rests_on_is_unchan
 
 
 def test_an_unsettled_finding_outlives_the_window_of_earlier_runs_and_its_own_run(team, monkeypatch):
-    monkeypatch.setattr(earlier, "RUNS_MAX", 1)
+    monkeypatch.setattr(history, "RUNS_MAX", 1)
     first = team.audit(model=SUSPECTS)
     team.commit({"store.py": FIXED})
     for _ in range(2):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tests.support import runs
 from tests.support.shown import terminal_text
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 
 
 def test_the_summary_has_findings_leads_gaps_and_the_report_in_that_order():

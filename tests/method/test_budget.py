@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vulnhunt.method import budget
-from vulnhunt.method.budget import Account, Reserves
+from vulnhunt.method.state import budget
+from vulnhunt.method.state.budget import Account, Reserves
 
 
 def standard(**fields):

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.targets_in_memory import MemorySource
-from vulnhunt.method.fingerprints import anchor_at, fingerprint_of, recognise
-from vulnhunt.method.weaknesses import family_of
+from vulnhunt.method.target.fingerprints import anchor_at, fingerprint_of, recognise
+from vulnhunt.method.target.weaknesses import family_of
 
 CODE = """\
 def search(term):

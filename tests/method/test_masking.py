@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.submissions import Cite
-from vulnhunt.method.survey import Secret
+from vulnhunt.method.contract.submissions import Cite
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import Secret
 
 
 def masker(line, value):

@@ -5,16 +5,17 @@ from hypothesis import strategies as st
 
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
-from vulnhunt.method import classes, submissions
-from vulnhunt.method.endings import ending_of
-from vulnhunt.method.formats.ledger import ledger_errors
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.packing import pack
-from vulnhunt.method.planning import UNITS_MAX, Planner
-from vulnhunt.method.state import Progress, Spec
-from vulnhunt.method.submissions import DomainChoice, Invariant, Recon
-from vulnhunt.method.survey import Range
-from vulnhunt.method.target import Unresolved
+from vulnhunt.formats.ledger import ledger_errors
+from vulnhunt.method.contract import submissions
+from vulnhunt.method.contract.submissions import DomainChoice, Invariant, Recon
+from vulnhunt.method.planning.packing import pack
+from vulnhunt.method.planning.planner import UNITS_MAX, Planner
+from vulnhunt.method.state.endings import ending_of
+from vulnhunt.method.state.rows import Progress, Spec
+from vulnhunt.method.target import classes
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.lookup import Unresolved
+from vulnhunt.method.target.survey import Range
 
 LIBRARY = load_library()
 VIEWS = "import db\ndef view_one():\n    pass\ndef view_two():\n    pass\ndef helper():\n    pass\n"
@@ -141,7 +142,7 @@ def test_a_domain_counts_towards_the_limit():
 
 @pytest.mark.parametrize("scope", [(), ("in",)])
 def test_what_no_grouping_can_fit_is_deferred_and_the_run_incomplete(monkeypatch, scope):
-    monkeypatch.setattr("vulnhunt.method.surfaces._CHUNK_FILES_MAX", 1)
+    monkeypatch.setattr("vulnhunt.method.planning.surfaces._CHUNK_FILES_MAX", 1)
     files = {f"{folder}/m{index}.py": VIEWS for folder in ("in", "out") for index in range(60)}
     works = planner(files, profile="deep", scope=scope).first_ledger()
     assert len(works) <= UNITS_MAX

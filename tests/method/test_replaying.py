@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.runs import make_run
-from vulnhunt.method.replaying import judge
+from vulnhunt.method.contract.replaying import judge
 
 BENIGN, HOSTILE, _ = next(detail.receipts for detail in make_run().details if detail.receipts)
 QUIET = replace(HOSTILE, failure_text_seen=False, ran_text_seen=False, exit_status=0, output="")

@@ -4,22 +4,24 @@ import pytest
 from msgspec.structs import replace
 
 from sandbox.interface import Limits, Receipt, Toolchain
-from tests.simulation.cast import check, claim_on, confirm
+from tests.simulation.agents import check, claim_on, confirm
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
-from vulnhunt.method import events, proof, transitions
-from vulnhunt.method import submissions as said
-from vulnhunt.method.endings import partial_reasons
-from vulnhunt.method.events import Illegal
-from vulnhunt.method.history import History
-from vulnhunt.method.locating import locate
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.packing import pack
-from vulnhunt.method.planning import Planner
-from vulnhunt.method.records import Score, Severity, ValidationPlan
-from vulnhunt.method.run import Usage
-from vulnhunt.method.state import Audit, Progress, Spec
-from vulnhunt.method.survey import Range
+from vulnhunt.formats.records import Score, Severity, ValidationPlan
+from vulnhunt.formats.run import Usage
+from vulnhunt.method import transitions
+from vulnhunt.method.contract import proof
+from vulnhunt.method.contract import submissions as said
+from vulnhunt.method.history.locating import locate
+from vulnhunt.method.history.recall import History
+from vulnhunt.method.planning.packing import pack
+from vulnhunt.method.planning.planner import Planner
+from vulnhunt.method.state import events
+from vulnhunt.method.state.endings import partial_reasons
+from vulnhunt.method.state.events import Illegal
+from vulnhunt.method.state.rows import Audit, Progress, Spec
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import Range
 
 SOURCE = MemorySource({"app.py": "def view():\n    first(x)\n    second(x)\n"})
 ALL = (Range("app.py", 1, 3),)

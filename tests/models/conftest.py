@@ -10,4 +10,4 @@ def protocol(request):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("vulnhunt.models.lane.BACKOFF_S", 0.005)
+    monkeypatch.setattr("vulnhunt.models.limiter.BACKOFF_S", 0.005)

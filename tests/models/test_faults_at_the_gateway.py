@@ -7,7 +7,7 @@ import pytest
 
 from bench.model_server import Answer, Call, Error, error_of
 from tests.models.gateways import PRICE, PROMPT, in_order, served
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Failure, Reply
 from vulnhunt.models.pricing import cost_microusd, estimate_tokens, worst_case_microusd
 

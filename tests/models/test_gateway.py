@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from bench.model_server import Answer, Call, Error, ModelServer, error_of
 from tests.models.gateways import PRICE, PROMPT, gateway, in_order, served
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Model, Reply, Result, UserTurn
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_retries")]

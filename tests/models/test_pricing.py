@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from bench.model_server import PROTOCOLS
 from tests.models.gateways import PROMPT
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Model, Price, Result, UserTurn
 from vulnhunt.models.pricing import cost_microusd, estimate_tokens, worst_case_microusd
 from vulnhunt.models.protocols import request_body

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tests.support.folders import edit_json, write_foreign, write_run, write_snapshot
 from tests.support.runs import make_refused_run, make_run, make_unfinished_run, make_unit, with_detail, with_metadata
-from vulnhunt.method import classes
-from vulnhunt.method.run import Unvalidated
+from vulnhunt.formats.run import Unvalidated
+from vulnhunt.method.target import classes
 from vulnhunt.reports.checking import check
 
 RUN = make_run(confirmed=1, units=18)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from tests.support.folders import edit_json, write_run
 from tests.support.runs import make_refused_run, make_run, make_unfinished_run, with_metadata
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.documents import FILE_BYTES_MAX, Limits, split
-from vulnhunt.method.run import FileCoverage
+from vulnhunt.formats.documents import FILE_BYTES_MAX, Limits, split
+from vulnhunt.formats.layout import FINDINGS
+from vulnhunt.formats.run import FileCoverage
 from vulnhunt.reports.folder import InvalidRunError, count_parts, render
-from vulnhunt.reports.layout import FINDINGS
 from vulnhunt.reports.reading import read_run
 
 

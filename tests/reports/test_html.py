@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from tests.support import runs
 from tests.support.shown import Page, page_text
-from vulnhunt.method import classes
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.records import Step
-from vulnhunt.method.run import Excerpt, FileCoverage
+from vulnhunt.formats.records import Step
+from vulnhunt.formats.run import Excerpt, FileCoverage
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.target import classes
 from vulnhunt.reports import maps
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.html import render_html

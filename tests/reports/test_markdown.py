@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.support import runs
 from tests.support.shown import MARKDOWN, Page, markdown_text
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports import markdown, wording
 from vulnhunt.reports.markdown import render_markdown
 

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from tests.support.runs import make_run, make_unfinished_run, with_detail
-from vulnhunt.method.run import Triage
+from vulnhunt.formats.run import Triage
 from vulnhunt.reports import sarif
 from vulnhunt.reports.alerts import read_alerts
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from tests.support import runs
 from tests.support.shown import markdown_text, page_text, terminal_text
-from vulnhunt.method import classes
-from vulnhunt.method.run import Alert, Reason, Spending, Triage, Usage
-from vulnhunt.method.units import PriorStatus
+from vulnhunt.formats.run import Alert, Reason, Spending, Triage, Usage
+from vulnhunt.formats.units import PriorStatus
+from vulnhunt.method.target import classes
 from vulnhunt.reports import wording
 from vulnhunt.reports.html import render_html
 from vulnhunt.reports.markdown import render_markdown

@@ -8,7 +8,7 @@ import pytest
 from trio.testing import MockClock
 
 from actors import Crashed
-from sandbox.engine import Host, Kit
+from sandbox.engine import Environment, Host
 from sandbox.interface import Control, Execution, Release, Replay, Reproduction, SandboxError, Toolchain, Trial
 from sandbox.settings import Settings
 from tests.support.sandboxing import running_broker
@@ -29,10 +29,10 @@ class Engine:
     async def connect(self):
         return self.host
 
-    async def kit(self, name, target=None):
-        return Kit(toolchain=Toolchain(name="host"), image="image")
+    async def environment(self, name, target=None):
+        return Environment(toolchain=Toolchain(name="host"), image="image")
 
-    async def prove(self, kit):
+    async def prove(self, environment):
         self.proofs += 1
         await anyio.sleep(1)
         return (Control("all", True, ""),)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sandbox import host, shelf
+from sandbox import host, toolchains
 from sandbox.build.toolchain import BadRequest, build
 from sandbox.interface import SandboxError
 from sandbox.settings import Settings
@@ -18,7 +18,7 @@ def built(tmp_path, registries):
     def make(files, *extra, **options):
         settings = Settings(package_index=registries.index, npm_registry=registries.npm)
         toolchain = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra, **options)
-        assert shelf.name_for(tmp_path / "state", str(tmp_path / "target")) == toolchain.name
+        assert toolchains.name_for(tmp_path / "state", str(tmp_path / "target")) == toolchain.name
         return dict(toolchain.packages), {note.partition(":")[0]: note for note in toolchain.left_out}
 
     return make

@@ -10,7 +10,7 @@ import pytest
 from sandbox.interface import Execute, File, Limits, Prepare, Release, Replay, Reproduction, SandboxError, Trial, Write
 from sandbox.settings import Settings
 from tests.support.sandboxing import containers, running_broker, write_tree
-from vulnhunt.method.proof import shortfalls, trials
+from vulnhunt.method.contract.proof import shortfalls, trials
 
 pytestmark = [pytest.mark.docker, pytest.mark.anyio]
 

@@ -69,19 +69,21 @@ def patched(owner, name, value):
 
 
 def no_clock(monkeypatch):
-    collect = container.Box._collect
-    monkeypatch.setattr(container.Box, "_collect", lambda box, stream, output, _: collect(box, stream, output, 60))
+    collect = container.RunningContainer._collect
+    monkeypatch.setattr(
+        container.RunningContainer, "_collect", lambda box, stream, output, _: collect(box, stream, output, 60)
+    )
 
 
 def no_killing(monkeypatch):
-    clear = container.Box._clear
+    clear = container.RunningContainer._clear
 
     async def spare_sleepers(box):
-        if not box.window.counter("forks_refused"):
+        if not box.procfs.counter("forks_refused"):
             await clear(box)
 
     monkeypatch.setattr(container, "_WRAPPER", container._WRAPPER.replace("kill -9 -1", "true"))
-    monkeypatch.setattr(container.Box, "_clear", spare_sleepers)
+    monkeypatch.setattr(container.RunningContainer, "_clear", spare_sleepers)
 
 
 SWITCHES = {

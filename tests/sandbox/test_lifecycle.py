@@ -160,9 +160,9 @@ async def test_after_an_engine_restart_the_controls_are_proved_again(state, targ
 
 
 async def test_an_engine_whose_scratch_is_out_of_reach_is_refused(state, target, monkeypatch):
-    window = engine.Window
+    procfs = engine.Procfs
     # On such an engine, a container's process number names some other process here.
-    monkeypatch.setattr(engine, "Window", lambda _, container_id: window(os.getpid(), container_id))
+    monkeypatch.setattr(engine, "Procfs", lambda _, container_id: procfs(os.getpid(), container_id))
     async with running_broker(state, target) as box:
         with pytest.raises(SandboxError, match="promotion cannot be enforced"):
             await box.ask(Check())

@@ -17,8 +17,8 @@ from bench.scripted_model import Auditor, View
 from tests.support.daemons import DEFECT, SOURCE, Installation, model_table, target, until
 from tests.support.sandboxing import containers
 from vulnhunt import Client, Order
-from vulnhunt.audit.messages import Find
-from vulnhunt.audit.store import Store
+from vulnhunt.store.rows import Find
+from vulnhunt.store.sqlite import Store
 
 AUDITS, KILLS = 20, 10
 CAP_USD = 1

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from bench.model_server import ModelServer
 from tests.support.daemons import Gate, Installation, finish, model_table, target, until
 from vulnhunt import Order
-from vulnhunt.audit.folders import Folders
 from vulnhunt.reports.checking import check
 from vulnhunt.reports.folder import render
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service.config import Config, Retention
-from vulnhunt.service.counter import Counter
-from vulnhunt.service.processes import Presence
+from vulnhunt.service.local import LocalService
 from vulnhunt.service.runtime import open_runtime
+from vulnhunt.store.files import Folders
+from vulnhunt.store.locks import ProcessLock
 
 
 def test_one_off_audits_run_side_by_side_and_each_reaches_an_ending(tmp_path):
@@ -75,13 +75,13 @@ async def test_retention_and_the_sweep_of_orphans(tmp_path, home):
             pass
 
     async with open_runtime(Config()) as runtime:
-        desk = Counter(runtime)
-        (status,) = await desk.submit(Order(target=target(tmp_path / "app"), no_sandbox=True))
-        assert [news async for news in desk.follow(status.run_id)]
+        service = LocalService(runtime)
+        (status,) = await service.submit(Order(target=target(tmp_path / "app"), no_sandbox=True))
+        assert [news async for news in service.follow(status.run_id)]
     (home / "transcripts" / status.run_id).mkdir(exist_ok=True)
 
     # One process is between snapshot and acceptance, and another died there.
-    living = await anyio.to_thread.run_sync(Presence, home, "local-living")
+    living = await anyio.to_thread.run_sync(ProcessLock, home, "local-living")
     living.claim("taking")
     for name in "taking", "orphan":
         (home / "snapshots" / name / "tree").mkdir(parents=True)
@@ -97,4 +97,4 @@ async def test_retention_and_the_sweep_of_orphans(tmp_path, home):
     await visit(transcript_days=0)
     assert not kept("transcripts") and not check(Path(status.output_dir), home / "snapshots").errors
     async with open_runtime(Config()) as runtime:
-        assert (await Counter(runtime).cancel(status.run_id)).run_status == "complete"
+        assert (await LocalService(runtime).cancel(status.run_id)).run_status == "complete"

@@ -23,19 +23,21 @@ from msgspec.structs import replace
 from actors import ActorError, Inbox, Refused, Supervisor
 from sandbox.broker import Broker
 from tests.simulation import rules
-from tests.simulation.cast import Cast
+from tests.simulation.agents import SimulatedAgents
 from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power, now
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
-from vulnhunt.audit.company import World, spawn
 from vulnhunt.audit.fleet import Begin, Cancel
-from vulnhunt.audit.messages import Accept, Admission, Find, Full, Unwritable
-from vulnhunt.audit.store import Store
+from vulnhunt.audit.messages import Accept
+from vulnhunt.audit.wiring import World, spawn
+from vulnhunt.formats.run import Metadata
 from vulnhunt.method import transitions
-from vulnhunt.method.run import Metadata
-from vulnhunt.method.state import Spec
+from vulnhunt.method.state.rows import Spec
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model, Price
+from vulnhunt.store.interface import Full, Unwritable
+from vulnhunt.store.rows import Admission, Find
+from vulnhunt.store.sqlite import Store
 
 DEADLINE_S = 50_000
 library = functools.cache(load_library)
@@ -122,7 +124,7 @@ class Simulation:
         self.stories = stories or [random_story(f"run-{index}", dice) for index in range(dice.choice([1, 1, 2, 2, 3]))]
         self.server = ModelServer(dice, rate(0.02, 0.15))
         self.engine = Engine(dice, rate(0.02, 0.1), present=calm or dice.random() < 0.85)
-        self.cast = Cast(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
+        self.cast = SimulatedAgents(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
         self.disk = Disk({each.run_id: each.source for each in self.stories})
         self.observer = rules.Observer()
         self.spent_when_cancelled = {}
@@ -189,11 +191,11 @@ class Simulation:
         for killed_at in (*self._kills, None):
             power = Power(self._dice, self._disk_fault)
             async with Supervisor() as supervisor:
-                company = spawn(supervisor, self._world(power))
+                actors = spawn(supervisor, self._world(power))
                 with anyio.CancelScope(deadline=killed_at or DEADLINE_S) as life:
                     async with anyio.create_task_group() as clients:
                         for each in self.stories:
-                            clients.start_soon(self._client, company, each)
+                            clients.start_soon(self._client, actors, each)
                 if life.cancelled_caught:
                     assert killed_at, "a run never ended"
                     power.cut = True
@@ -231,15 +233,15 @@ class Simulation:
     def _status(self, run_id):
         return next(iter(self._store.find(Find(run_id=run_id))), None)
 
-    async def _client(self, company, each):
+    async def _client(self, actors, each):
         """A user who repeats a request until it is answered, also to the next process."""
         await anyio.sleep_until(each.submit_at)
         if self._status(each.run_id) is None:
-            await _insist(company.stage.keeper, Accept(each.admission))
-            await company.fleet.tell(Begin(each.run_id))
+            await _insist(actors.stage.keeper, Accept(each.admission))
+            await actors.fleet.tell(Begin(each.run_id))
         if each.cancel_at is not None and each.run_id not in self.spent_when_cancelled:
             await anyio.sleep_until(each.cancel_at)
-            await _insist(company.fleet, Cancel(each.run_id))
+            await _insist(actors.fleet, Cancel(each.run_id))
             self.spent_when_cancelled[each.run_id] = self._status(each.run_id).agents_spent
         while self._status(each.run_id).run_status == "in_progress":
             await anyio.sleep(10)

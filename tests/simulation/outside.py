@@ -8,11 +8,11 @@ from pathlib import Path
 import anyio
 import orjson
 
-from sandbox.engine import Host, Kit, Lost
+from sandbox.engine import Environment, Host, Lost
 from sandbox.interface import Control, Execution, SandboxError, Toolchain
-from vulnhunt.audit.folders import Folders
-from vulnhunt.audit.messages import Unwritable
 from vulnhunt.models.transport import Response, TransportError
+from vulnhunt.store.files import Folders
+from vulnhunt.store.interface import Unwritable
 
 OUTPUT_TOKENS = 100
 DAY_S = 25
@@ -99,10 +99,10 @@ class Engine:
             raise SandboxError("no engine")
         return Host(epoch=self.epoch, cpus=2, memory_bytes=8 << 30)
 
-    async def kit(self, name, target=None):
-        return Kit(toolchain=Toolchain(name="host"), image="image")
+    async def environment(self, name, target=None):
+        return Environment(toolchain=Toolchain(name="host"), image="image")
 
-    async def prove(self, kit):
+    async def prove(self, environment):
         return (Control(name="network", enforced=True, evidence="simulated"),)
 
     async def start(self, spec):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from vulnhunt.method import events
-from vulnhunt.method.formats.findings import findings_errors
-from vulnhunt.method.formats.ledger import ledger_errors
-from vulnhunt.method.records import Confirmed, Rejected
+from vulnhunt.formats.findings import findings_errors
+from vulnhunt.formats.ledger import ledger_errors
+from vulnhunt.formats.records import Confirmed, Rejected
+from vulnhunt.method.state import events
 
 NEVER_CLEAN = {
     "budget_cannot_reserve_critics_and_validation",

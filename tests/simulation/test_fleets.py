@@ -3,7 +3,9 @@ from unittest import mock
 import pytest
 
 from tests.simulation.fleet import Simulation
-from vulnhunt.method import budget, proof, settlement
+from vulnhunt.method import settlement
+from vulnhunt.method.contract import proof
+from vulnhunt.method.state import budget
 
 SEEDS, PER_TEST = 200, 20
 

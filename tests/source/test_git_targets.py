@@ -9,7 +9,7 @@ import pytest
 
 from tests.source.targets import commit, git, readable, write
 from vulnhunt.errors import InputError
-from vulnhunt.method.survey import Range
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source import git as git_module
 from vulnhunt.source.identity import folder_name, identify
 from vulnhunt.source.snapshot import git_host, is_git_url, take_snapshot, without_credentials

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.source.targets import entries_of, source_of
-from vulnhunt.method.survey import Range
+from vulnhunt.method.target.survey import Range
 
 pytestmark = pytest.mark.anyio
 

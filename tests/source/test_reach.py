@@ -1,7 +1,7 @@
 import pytest
 
 from tests.source.targets import source_of
-from vulnhunt.method.survey import EntryPoint, Range, Survey, Symbol
+from vulnhunt.method.target.survey import EntryPoint, Range, Survey, Symbol
 from vulnhunt.source.reach import reaching
 
 pytestmark = pytest.mark.anyio

@@ -2,7 +2,7 @@ import pytest
 
 from tests.source import failing
 from tests.source.targets import source_of, write
-from vulnhunt.method.survey import Range
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source import reader
 from vulnhunt.source.interface import Hit, SourceError
 from vulnhunt.source.reader import open_source

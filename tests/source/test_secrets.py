@@ -3,7 +3,7 @@ import hashlib
 
 import pytest
 
-from vulnhunt.method.survey import TargetFile
+from vulnhunt.method.target.survey import TargetFile
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.surveying.secrets import find_secrets
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.source.targets import commit, git, readable, skipped, write
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import is_path
+from vulnhunt.formats.terms import is_path
 from vulnhunt.source import tree
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.snapshot import Reader, is_git_ignored, read_manifest, remove_snapshot, take_snapshot

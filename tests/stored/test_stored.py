@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.teams import vulnhunt
-from vulnhunt.audit.store import Store
 from vulnhunt.errors import InputError
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service import config
+from vulnhunt.store.sqlite import Store
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)

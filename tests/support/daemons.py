@@ -14,8 +14,8 @@ import anyio
 import orjson
 
 from bench.scripted_model import Auditor, Defect, View
-from vulnhunt.audit.store import Store
 from vulnhunt.reports.checking import check
+from vulnhunt.store.sqlite import Store
 
 VULNHUNT = [sys.executable, "-m", "vulnhunt"]
 SOURCE = """\

@@ -14,23 +14,25 @@ import msgspec
 from msgspec.structs import replace
 
 from sandbox.interface import File, Limits, Receipt, Reproduction, Toolchain
-from vulnhunt.method import classes, proof, records
-from vulnhunt.method.run import (
+from vulnhunt.formats import records
+from vulnhunt.formats.run import (
     Alert,
     Anchor,
     Detail,
     Excerpt,
     FileCoverage,
+    Hardening,
     Metadata,
     Run,
+    SourceRef,
     Spending,
     Triage,
     Unvalidated,
     Usage,
 )
-from vulnhunt.method.submissions import Hardening
-from vulnhunt.method.survey import SourceRef
-from vulnhunt.method.units import Check, Refs, Unit
+from vulnhunt.formats.units import Check, Refs, Unit
+from vulnhunt.method.contract import proof
+from vulnhunt.method.target import classes
 
 HOSTILE = (
     "<script>window.pwned=1</script><img src=x onerror='window.pwned=1'> [link](https://evil.example) "

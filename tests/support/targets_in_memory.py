@@ -4,8 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
-from vulnhunt.method.survey import EntryPoint, Manifest, Range, SourceRef, Survey, Symbol, TargetFile
-from vulnhunt.method.target import Target
+from vulnhunt.formats.run import SourceRef
+from vulnhunt.method.target.lookup import Target
+from vulnhunt.method.target.survey import EntryPoint, Manifest, Range, Survey, Symbol, TargetFile
 from vulnhunt.source.interface import SourceError
 
 

@@ -13,7 +13,7 @@ from vulnhunt.agents.limits import AgentLimits, room_tokens, tokens_in
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.texts import one_line, phrase
 from vulnhunt.agents.toolset import SUBMIT, Toolset, decode
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models import pricing
 from vulnhunt.models.interface import (
     Call,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from vulnhunt.agents.listings import capped, fits
 from vulnhunt.agents.reader import merged
 from vulnhunt.agents.texts import one_line, span
-from vulnhunt.method.assignments import UnitBrief
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.contract.assignments import UnitBrief
 
 _SPANS_MAX = 6
 _NOTE_CHARS_MAX = 600

@@ -13,14 +13,14 @@ from vulnhunt.agents.limits import AgentLimits, fitted
 from vulnhunt.agents.openings import Opening
 from vulnhunt.agents.texts import render
 from vulnhunt.agents.toolset import offered
-from vulnhunt.method.assignments import Briefing
-from vulnhunt.method.formats.terms import is_prose
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.records import Closed
-from vulnhunt.method.run import Usage
-from vulnhunt.method.submissions import Cite, Line, Prose, Submission
-from vulnhunt.method.survey import Range
+from vulnhunt.formats.records import Closed
+from vulnhunt.formats.run import Usage
+from vulnhunt.formats.terms import is_prose
+from vulnhunt.method.contract.assignments import Briefing
+from vulnhunt.method.contract.submissions import Cite, Line, Prose, Submission
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import Range
 from vulnhunt.models.interface import GatewayMessage, Model
 from vulnhunt.source.interface import Hit, Source
 

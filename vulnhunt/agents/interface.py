@@ -6,10 +6,10 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from sandbox.interface import Execution, File
-from vulnhunt.method.assignments import Assignment, Briefing, UnitBrief
-from vulnhunt.method.run import Usage
-from vulnhunt.method.submissions import Submission
-from vulnhunt.method.survey import Range
+from vulnhunt.formats.run import Usage
+from vulnhunt.method.contract.assignments import Assignment, Briefing, UnitBrief
+from vulnhunt.method.contract.submissions import Submission
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Hit, Source
 
 

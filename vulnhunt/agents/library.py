@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.classes import COMPANION_BLOCKS, ORDINARY, AttackClass, Domain, Library
+from vulnhunt.method.target.classes import COMPANION_BLOCKS, ORDINARY, AttackClass, Domain, Library
 
 FILE_BYTES_MAX = 256 << 10
 SECTION_CHARS_MAX = 8000

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from vulnhunt.agents.limits import size
 from vulnhunt.agents.reader import folder_or_file
 from vulnhunt.agents.texts import one_line, span
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.lines import is_under
-from vulnhunt.method.survey import EntryPoint, Symbol, TargetFile
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.target.lines import is_under
+from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
 from vulnhunt.source.interface import Source
 
 _CALLS_MAX = 12

@@ -11,21 +11,21 @@ from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.openings import Opening
 from vulnhunt.agents.texts import render
 from vulnhunt.agents.toolset import offered
-from vulnhunt.method import submissions
-from vulnhunt.method.assignments import (
+from vulnhunt.formats.records import Closed
+from vulnhunt.formats.run import Role
+from vulnhunt.method.contract import submissions
+from vulnhunt.method.contract.assignments import (
     Assignment,
     Briefing,
     Criticise,
     HuntUnits,
     Reconnoitre,
     ReviewRecord,
-    Role,
     UnitBrief,
     Validate,
 )
-from vulnhunt.method.classes import Library
-from vulnhunt.method.records import Closed
-from vulnhunt.method.submissions import Others, Reject, Suspect, Uphold
+from vulnhunt.method.contract.submissions import Others, Reject, Suspect, Uphold
+from vulnhunt.method.target.classes import Library
 from vulnhunt.models.interface import GatewayMessage, Model
 from vulnhunt.source.interface import Source
 

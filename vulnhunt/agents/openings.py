@@ -8,7 +8,8 @@ from vulnhunt.agents.interface import AgentFailed, Tools
 from vulnhunt.agents.limits import size
 from vulnhunt.agents.reader import Reader, enclosing, merged, plain_path
 from vulnhunt.agents.texts import one_line, phrase, render, span
-from vulnhunt.method.assignments import (
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.contract.assignments import (
     Assignment,
     Criticise,
     HuntUnits,
@@ -17,11 +18,10 @@ from vulnhunt.method.assignments import (
     ReviewRecord,
     Validate,
 )
-from vulnhunt.method.classes import AttackClass, Library
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.lines import is_under
-from vulnhunt.method.planning import AUDITED
-from vulnhunt.method.survey import Diff, Range, TargetFile
+from vulnhunt.method.planning.planner import AUDITED
+from vulnhunt.method.target.classes import AttackClass, Library
+from vulnhunt.method.target.lines import is_under
+from vulnhunt.method.target.survey import Diff, Range, TargetFile
 
 _MANIFEST = re.compile(
     r"readme(\.\w+)?|pyproject\.toml|setup\.(py|cfg)|requirements[\w.-]*\.txt|pipfile|package\.json|go\.mod|cargo\.toml"

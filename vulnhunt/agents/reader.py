@@ -7,9 +7,9 @@ from vulnhunt.agents.interface import ToolError, Tools
 from vulnhunt.agents.limits import size
 from vulnhunt.agents.texts import span
 from vulnhunt.errors import suggestion
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.survey import Range, Symbol
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import Range, Symbol
 from vulnhunt.source.interface import Hit, Source
 
 HITS_MAX = 100

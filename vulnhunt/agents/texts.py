@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 import msgspec
 
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.survey import Range
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.target.survey import Range
 
 _FOLDER = Path(__file__).with_name("prompts")
 

@@ -12,7 +12,7 @@ from vulnhunt.agents.interface import ToolError, Tools
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.schemas import schema_of
 from vulnhunt.agents.texts import one_line, phrase
-from vulnhunt.method.records import Closed
+from vulnhunt.formats.records import Closed
 from vulnhunt.models.interface import Call, Tool
 from vulnhunt.source.interface import SourceError
 

@@ -9,7 +9,7 @@ from vulnhunt.agents.interface import AgentFailed, Capacity, ToolError, Tools
 from vulnhunt.analyst.interface import Analysis
 from vulnhunt.analyst.roles import critic, hunter, recon, verifier
 from vulnhunt.analyst.roles.leads import Leads
-from vulnhunt.method.assignments import (
+from vulnhunt.method.contract.assignments import (
     Assignment,
     Criticise,
     HuntUnits,

@@ -16,8 +16,8 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import Examined, controls_in, examine
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Lead, Place
-from vulnhunt.method.survey import EntryPoint, Secret, TargetFile
-from vulnhunt.method.weaknesses import family_of
+from vulnhunt.method.target.survey import EntryPoint, Secret, TargetFile
+from vulnhunt.method.target.weaknesses import family_of
 from vulnhunt.source.interface import Source
 from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
 

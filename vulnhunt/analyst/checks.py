@@ -18,7 +18,7 @@ from vulnhunt.analyst.flow.leads import Lowered
 from vulnhunt.analyst.flow.python import Python
 from vulnhunt.analyst.interface import Lead, Place
 from vulnhunt.analyst.rulebook import CheckRule, Family, RouteRule, pattern
-from vulnhunt.method.survey import EntryPoint, TargetFile
+from vulnhunt.method.target.survey import EntryPoint, TargetFile
 from vulnhunt.source.text import read_text
 
 _LOWERINGS = {"python": Python, "javascript": JavaScript}

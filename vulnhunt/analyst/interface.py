@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from vulnhunt.method.records import Level
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.formats.records import Level
+from vulnhunt.method.target.survey import EntryPoint
 
 SinkKind: TypeAlias = Literal[
     "sql", "nosql", "command", "code", "template", "path", "deserialisation", "xml", "xpath", "ldap",

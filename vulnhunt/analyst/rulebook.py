@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Struct, field
 
 from vulnhunt.analyst.interface import Coverage, Lead, Place
-from vulnhunt.method import classes
-from vulnhunt.method.records import Level
+from vulnhunt.formats.records import Level
+from vulnhunt.method.target import classes
 
 Meaning = TypeVar("Meaning")
 FAMILIES = ("python", "javascript", "templates")

@@ -13,10 +13,9 @@ import anyio
 
 from actors import ActorError, Address, Inbox, Message, Refused, Request
 from vulnhunt.audit.messages import PATIENCE_S, Applied, Apply, KeeperMessage, Read
-from vulnhunt.method import budget, events
-from vulnhunt.method.assignments import Role
-from vulnhunt.method.budget import Account
-from vulnhunt.method.run import Reason, Usage
+from vulnhunt.formats.run import Reason, Role, Usage
+from vulnhunt.method.state import budget, events
+from vulnhunt.method.state.budget import Account
 
 
 class Unfunded(Refused):

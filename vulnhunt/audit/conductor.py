@@ -14,24 +14,26 @@ from msgspec.structs import replace
 
 from actors import Address
 from sandbox.interface import BrokerMessage, Prepare, SandboxError, Toolchain
-from vulnhunt.audit import briefs, plans
+from vulnhunt.audit import jobs, plans
 from vulnhunt.audit.bank import BankMessage, Post
-from vulnhunt.audit.case import Case, open_case, text_of
-from vulnhunt.audit.folders import Folders
-from vulnhunt.audit.messages import PATIENCE_S, Admission, KeeperMessage, Read
+from vulnhunt.audit.context import Context, open_context, text_of
+from vulnhunt.audit.invocation import VERIFYING, Invoke, Staff
+from vulnhunt.audit.messages import PATIENCE_S, KeeperMessage, Read
 from vulnhunt.audit.offloading import Offload, now
-from vulnhunt.audit.pools import VERIFYING, Invoke, Staff
-from vulnhunt.method import budget, events, reconnaissance
-from vulnhunt.method.budget import Stop
-from vulnhunt.method.classes import Library
-from vulnhunt.method.endings import GAPS
-from vulnhunt.method.locating import secret_lines
-from vulnhunt.method.run import Reason
-from vulnhunt.method.state import STRIKES_MAX, View
-from vulnhunt.method.submissions import Claim
-from vulnhunt.method.weaknesses import SECRET
+from vulnhunt.formats.run import Reason
+from vulnhunt.method.contract.submissions import Claim
+from vulnhunt.method.history.locating import secret_lines
+from vulnhunt.method.planning import reconnaissance
+from vulnhunt.method.state import budget, events
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.endings import GAPS
+from vulnhunt.method.state.rows import STRIKES_MAX, View
+from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.weaknesses import SECRET
 from vulnhunt.models.interface import GatewayMessage, Preflight
 from vulnhunt.source.interface import Source
+from vulnhunt.store.files import Folders
+from vulnhunt.store.rows import Admission
 
 AGENTS_AT_ONCE = 32
 
@@ -59,7 +61,7 @@ class Conductor:
         self._admission = admission
         self._spec = admission.spec
         self._hunter = stage.staff.agent(admission.model)
-        self._opened: Case | None = None
+        self._opened: Context | None = None
         self._secrets_masked = 0
 
     async def conduct(self) -> None:
@@ -71,7 +73,7 @@ class Conductor:
                 case "reporting" | "ended":
                     return
                 case _ if len(secrets := self._secrets_of_models(view)) > self._secrets_masked:
-                    await self._post(events.Remasked((await self._case(view)).masker))
+                    await self._post(events.Remasked((await self._context(view)).masker))
                     self._secrets_masked = len(secrets)
                 case _ if view.account.model_lost:
                     detail = next(ticket.detail for ticket in view.tickets if ticket.state == "model_unavailable")
@@ -116,9 +118,15 @@ class Conductor:
 
     async def _reconnoitre(self, view: View) -> None:
         """Phase 1. What the gate has paid for goes first, so that a repeat cannot take its place."""
-        case, due = await self._case(view), reconnaissance.due(view.tickets)
+        context, due = await self._context(view), reconnaissance.due(view.tickets)
         jobs = [
-            Invoke(case=case, role="recon", subject=reconnaissance.subject_of(each), assignment=each, promised=promised)
+            Invoke(
+                context=context,
+                role="recon",
+                subject=reconnaissance.subject_of(each),
+                assignment=each,
+                promised=promised,
+            )
             for each, promised in [each for each in due if each[1]] or due
         ]
         refused = await self._dispatch(jobs, AGENTS_AT_ONCE)
@@ -126,12 +134,14 @@ class Conductor:
             await self._plan(view, refused[0][1] if refused else None)
 
     async def _plan(self, view: View, refusal: Reason | None) -> None:
-        case = await self._case(view)
-        await self._post(await plans.draw_up(case, self._hunter, self._stage.offload, view.tickets, refusal))
+        context = await self._context(view)
+        await self._post(await plans.draw_up(context, self._hunter, self._stage.offload, view.tickets, refusal))
 
     async def _open_wave(self, view: View) -> None:
         """Phase 2 begins, or goes round again, with the reserves."""
-        if view.progress.wave and (reasons := await plans.declined(await self._case(view), self._hunter, view.works)):
+        if view.progress.wave and (
+            reasons := await plans.declined(await self._context(view), self._hunter, view.works)
+        ):
             await self._post(events.Declined(tuple(reasons.items())))
         gap: Reason | None = None
         if view.progress.wave >= self._spec.waves_max:
@@ -142,14 +152,16 @@ class Conductor:
         await self._post(events.Advanced("validation", Stop(gap, GAPS[gap])) if gap else events.WaveOpened())
 
     async def _hunt(self, view: View) -> None:
-        case = await self._case(view)
-        packs = plans.packs(case, self._hunter, [work for work in view.works if work.unit.wave <= view.progress.wave])
+        context = await self._context(view)
+        packs = plans.packs(
+            context, self._hunter, [work for work in view.works if work.unit.wave <= view.progress.wave]
+        )
         if not packs:
             return await self._post(events.Advanced("critic"))
-        leads = await self._stage.staff.hints(case.source) if self._admission.model else ()
+        leads = await self._stage.staff.hints(context.source) if self._admission.model else ()
         at_once = AGENTS_AT_ONCE if self._spec.budget is None else budget.HUNTERS_AT_ONCE
         at_once = max(1, min(at_once, budget.hunters_affordable(view.account)))
-        return await self._leave_unfunded(await self._dispatch(briefs.hunts(case, view, packs, leads), at_once))
+        return await self._leave_unfunded(await self._dispatch(jobs.hunts(context, view, packs, leads), at_once))
 
     async def _criticise(self, view: View) -> None:
         """A wave's critic, or the final one, and what follows from its answer."""
@@ -163,7 +175,7 @@ class Conductor:
         if reconnaissance.strikes(tried) >= STRIKES_MAX:
             gap = Stop("agent_failures", f"No critic finished. The last one: {tried[-1].detail}")
             return await self._post(events.Advanced("validation", gap))
-        for _, reason in await self._dispatch([briefs.critique(await self._case(view), view)], 1):
+        for _, reason in await self._dispatch([jobs.critique(await self._context(view), view)], 1):
             await self._post(events.Advanced("validation", Stop(reason, GAPS[reason])))
         return None
 
@@ -173,14 +185,14 @@ class Conductor:
         proposed = [each for each in view.candidates if each.stage == "proposed"]
         if not drafted and not proposed:
             return await self._end(None)
-        case = await self._case(view)
+        context = await self._context(view)
         for turn in (
             [each for each in drafted if each.set_aside],
             drafted,
             proposed[: budget.candidates_affordable(view.account)] or proposed,
         ):
             if turn:
-                refused = await self._dispatch(briefs.verifications(case, view, turn), AGENTS_AT_ONCE)
+                refused = await self._dispatch(jobs.verifications(context, view, turn), AGENTS_AT_ONCE)
                 return await self._leave_unfunded(refused)
         return None
 
@@ -226,24 +238,24 @@ class Conductor:
         """Those of the built-in analyst come from the survey, and were masked from the start."""
         return _secret_claims(view) if self._admission.model or self._admission.verifier_model else []
 
-    async def _open(self) -> Case:
+    async def _open(self) -> Context:
         if self._opened is None:
             source = await self._stage.open_source(self._admission.run_id)
-            self._opened = await open_case(self._admission, source, self._stage.library)
+            self._opened = await open_context(self._admission, source, self._stage.library)
         return self._opened
 
-    async def _case(self, view: View) -> Case:
+    async def _context(self, view: View) -> Context:
         """With what the run has learned since it began, the secrets that agents found included."""
-        case, progress = await self._open(), view.progress
+        context, progress = await self._open(), view.progress
         briefing = replace(
-            case.briefing,
+            context.briefing,
             architecture=progress.architecture,
             toolchain=progress.toolchain,
             no_sandbox=progress.no_sandbox,
         )
         claims = _secret_claims(view)
-        text = await text_of(case.source, (claim.root_cause.file for claim in claims))
-        return replace(case, briefing=briefing, masker=case.masker.with_claimed(secret_lines(claims, text)))
+        text = await text_of(context.source, (claim.root_cause.file for claim in claims))
+        return replace(context, briefing=briefing, masker=context.masker.with_claimed(secret_lines(claims, text)))
 
 
 def _secret_claims(view: View) -> list[Claim]:

@@ -14,28 +14,17 @@ from typing import TypeAlias, TypeVar
 import anyio
 
 from actors import ActorError, GaveUp, Inbox, Letter, Message, Policy, Refused, Request, supervise
-from sandbox.turns import Turns
+from actors.turns import Turns
 from vulnhunt.audit.bank import Close
-from vulnhunt.audit.board import Board
 from vulnhunt.audit.conductor import Conductor, Stage
-from vulnhunt.audit.messages import (
-    PATIENCE_S,
-    Admission,
-    Apply,
-    Find,
-    Full,
-    Publish,
-    Read,
-    ReadAdmission,
-    SetAside,
-    Status,
-    Unaffordable,
-    Unwritable,
-)
+from vulnhunt.audit.messages import PATIENCE_S, Apply, Publish, Read, ReadAdmission, SetAside, Unaffordable
 from vulnhunt.audit.quotas import LARGE_LINES, Quotas
-from vulnhunt.method import events
-from vulnhunt.method.budget import Stop
-from vulnhunt.method.endings import GAPS
+from vulnhunt.audit.status_cache import StatusCache
+from vulnhunt.method.state import events
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.endings import GAPS
+from vulnhunt.store.interface import Full, Unwritable
+from vulnhunt.store.rows import Admission, Find, Status
 
 R = TypeVar("R")
 
@@ -87,7 +76,14 @@ class Fleet:
     """Conducts the runs of one `process`."""
 
     def __init__(
-        self, stage: Stage, board: Board, *, process: str, quotas: Quotas, now: Callable[[], str], wait_for_room: bool
+        self,
+        stage: Stage,
+        board: StatusCache,
+        *,
+        process: str,
+        quotas: Quotas,
+        now: Callable[[], str],
+        wait_for_room: bool,
     ) -> None:
         self._stage = stage
         self._board = board

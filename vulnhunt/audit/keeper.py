@@ -15,37 +15,33 @@ import anyio
 from msgspec.structs import replace
 
 from actors import Crashed, Inbox, Letter, Refused
-from vulnhunt.audit.board import Board
-from vulnhunt.audit.folders import Folders
 from vulnhunt.audit.messages import (
     Accept,
-    Admission,
     Applied,
     Apply,
     Decide,
     Elsewhere,
-    Find,
     Follow,
-    Full,
     KeeperMessage,
-    News,
     Prune,
     Publish,
     Read,
     ReadAdmission,
     SetAside,
-    Status,
-    UnknownRun,
-    Unwritable,
 )
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.audit.quotas import Quotas
-from vulnhunt.audit.store import Batch, Store
-from vulnhunt.method import events, results, transitions
-from vulnhunt.method.budget import Stop
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.run import Run, Triage
-from vulnhunt.method.state import Audit, View
+from vulnhunt.audit.status_cache import StatusCache
+from vulnhunt.formats.run import Run, Triage
+from vulnhunt.method import export, transitions
+from vulnhunt.method.state import events
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.rows import Audit, View
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.store.files import Folders
+from vulnhunt.store.interface import Full, UnknownRun, Unwritable
+from vulnhunt.store.rows import Admission, Find, News, Status
+from vulnhunt.store.sqlite import Batch, Store
 
 _BATCH_MAX = 256
 _RUNS_MAX = 1_000_000
@@ -84,7 +80,7 @@ class Keeper:
         self,
         store: Store,
         folders: Folders,
-        board: Board,
+        board: StatusCache,
         *,
         process: str,
         storing: Offload,
@@ -312,14 +308,14 @@ class Keeper:
         """None if all of it was written. A run whose files do not pass the validators says so, and claims nothing."""
         try:
             manifest = self._folders.manifest(admission.run_id)
-            self._folders.publish(folder, results.run_of(admission.metadata, view, manifest, decisions))
+            self._folders.publish(folder, export.run_of(admission.metadata, view, manifest, decisions))
         except Unwritable:
             raise
         except Exception as error:
             log.exception("the results of %s could not be written", admission.run_id)
             stop = Stop("internal_error", f"The results could not be written: {error!r:.500}")
             bare = replace(view, progress=replace(view.progress, ending=stop), works=(), candidates=())
-            self._folders.publish(folder, Run(metadata=results.metadata_of(admission.metadata, bare)))
+            self._folders.publish(folder, Run(metadata=export.metadata_of(admission.metadata, bare)))
             return stop
         return None
 

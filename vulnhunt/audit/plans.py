@@ -4,46 +4,54 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vulnhunt.agents.interface import Agent
-from vulnhunt.audit.case import Case, text_of
+from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.offloading import Offload
-from vulnhunt.method import alerts, budget, carrying, changes, ledger, packing, reconnaissance
-from vulnhunt.method.events import Planned
-from vulnhunt.method.lines import is_under
-from vulnhunt.method.planning import AUDITED
-from vulnhunt.method.run import Reason
-from vulnhunt.method.state import Ticket, Work
+from vulnhunt.formats.run import Reason
+from vulnhunt.method.history import carry_over, diffs
+from vulnhunt.method.planning import alerts, packing, reconnaissance
+from vulnhunt.method.planning.planner import AUDITED
+from vulnhunt.method.state import budget, ledger
+from vulnhunt.method.state.events import Planned
+from vulnhunt.method.state.rows import Ticket, Work
+from vulnhunt.method.target.lines import is_under
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.tree import NOT_SOURCE
 
 
-def packs(case: Case, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
+def packs(context: Context, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
     planned = (work for work in works if work.unit.status == "planned")
-    return packing.pack(planned, case.source.files, hunter.capacity.units, hunter.capacity.source_bytes)
+    return packing.pack(planned, context.source.files, hunter.capacity.units, hunter.capacity.source_bytes)
 
 
-async def declined(case: Case, hunter: Agent, works: Sequence[Work]) -> dict[str, str]:
-    return await hunter.declines(case.source, [packing.brief(work) for work in works if work.unit.status == "planned"])
+async def declined(context: Context, hunter: Agent, works: Sequence[Work]) -> dict[str, str]:
+    return await hunter.declines(
+        context.source, [packing.brief(work) for work in works if work.unit.status == "planned"]
+    )
 
 
 async def draw_up(
-    case: Case, hunter: Agent, offload: Offload, tickets: Sequence[Ticket] | None = None, refusal: Reason | None = None
+    context: Context,
+    hunter: Agent,
+    offload: Offload,
+    tickets: Sequence[Ticket] | None = None,
+    refusal: Reason | None = None,
 ) -> Planned:
     """With no `tickets`, this is the plan that the survey alone gives."""
-    spec, history, planner = case.admission.spec, case.admission.history, case.planner
+    spec, history, planner = context.admission.spec, context.admission.history, context.planner
     works = await offload(planner.first_ledger, [ticket.recon for ticket in tickets or () if ticket.recon])
-    works = list(carrying.with_history(works, history, spec))
-    text = await text_of(case.source, carrying.files_cited(history, planner.target))
-    carrier = await offload(carrying.Carrier, history, planner, text, case.masker, works)
+    works = list(carry_over.with_history(works, history, spec))
+    text = await text_of(context.source, carry_over.files_cited(history, planner.target))
+    carrier = await offload(carry_over.Carrier, history, planner, text, context.masker, works)
     works, carried = list(alerts.prioritise(carrier.works, spec.alerts)), carrier.candidates
     gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if tickets is not None else ([], [])
     works += unexplored
-    gaps += changes.unreadable_source(case.source.manifest.diff, lambda path: _is_source_in(spec.scope, path))
-    reasons = await declined(case, hunter, works)
+    gaps += diffs.unreadable_source(context.source.manifest.diff, lambda path: _is_source_in(spec.scope, path))
+    reasons = await declined(context, hunter, works)
     works = [
         ledger.defer(work, "no_rules", reasons[work.unit.coverage_id]) if work.unit.coverage_id in reasons else work
         for work in works
     ]
-    assignments = packs(case, hunter, works)
+    assignments = packs(context, hunter, works)
     checking = budget.critics(spec.profile) + len(carried) * budget.verifiers(spec.profile)
     return Planned(
         works=tuple(works),
@@ -51,9 +59,9 @@ async def draw_up(
         architecture=reconnaissance.architecture(tickets or ()),
         agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
         recalled=tuple(carrier.recalled),
-        notices=(*_unparsed(case), *_overrun(case, assignments, len(carried))),
+        notices=(*_unparsed(context), *_overrun(context, assignments, len(carried))),
         gaps=tuple(gaps),
-        unreadable=_unreadable(case),
+        unreadable=_unreadable(context),
     )
 
 
@@ -61,24 +69,24 @@ def _is_source_in(scope: Sequence[str], path: str) -> bool:
     return classify(path, "")[1] in ("code", "template") and any(is_under(path, each) for each in scope or [""])
 
 
-def _unreadable(case: Case) -> str:
+def _unreadable(context: Context) -> str:
     """Source in scope that has no unit, because no agent can read it. A --diff run answers for the change alone."""
-    spec = case.admission.spec
-    skipped = (file.path for file in case.source.manifest.files if file.skipped and file.skipped not in NOT_SOURCE)
+    spec = context.admission.spec
+    skipped = (file.path for file in context.source.manifest.files if file.skipped and file.skipped not in NOT_SOURCE)
     # Nobody knows what a skipped folder holds, so it counts wherever a source file in it would.
     lost = (path for path in skipped if _is_source_in(spec.scope, f"{path}any.py" if path.endswith("/") else path))
-    return "" if spec.diff else changes.named(lost)
+    return "" if spec.diff else diffs.named(lost)
 
 
-def _unparsed(case: Case) -> list[str]:
-    files = case.planner.target.files
-    paths = [path for path, _ in case.source.survey.unparsed if path in files and files[path].purpose in AUDITED]
-    named = changes.named(paths)
+def _unparsed(context: Context) -> list[str]:
+    files = context.planner.target.files
+    paths = [path for path, _ in context.source.survey.unparsed if path in files and files[path].purpose in AUDITED]
+    named = diffs.named(paths)
     return [f"The survey could not parse all of {named}, so it may have missed entry points there."] if paths else []
 
 
-def _overrun(case: Case, assignments: Sequence[Sequence[Work]], carried: int) -> list[str]:
-    spec = case.admission.spec
+def _overrun(context: Context, assignments: Sequence[Sequence[Work]], carried: int) -> list[str]:
+    spec = context.admission.spec
     if spec.budget is None:
         return []
     if len(assignments) <= (affordable := budget.first_wave(spec.budget, spec.profile, carried)[1]):

@@ -1,101 +1,69 @@
-"""The job of the hunter and verifier pools: one invocation, from drawing its ticket to settling it."""
+"""The hunters, or the verifiers: a pool for each model, in which audits take turns."""
 
-import logging
-from collections.abc import Sequence
-from typing import Protocol
+import math
+from collections.abc import Awaitable, Callable
 
 import anyio
 
-from actors import ActorError, Address, Refused, Request
-from sandbox.interface import BrokerMessage
-from vulnhunt.agents.interface import Agent, AgentFailed
-from vulnhunt.audit.bank import BankMessage, Draw, Post, Unfunded, Unsure
-from vulnhunt.audit.case import Case
-from vulnhunt.audit.messages import PATIENCE_S, Unwritable
-from vulnhunt.audit.toolbox import Toolbox
-from vulnhunt.audit.workbench import Workbench
-from vulnhunt.method.assignments import Assignment, Pointer, Role
-from vulnhunt.method.events import Failed, Illegal, Result
-from vulnhunt.method.run import Reason
+from actors import ActorError, Address, Inbox, Letter, Pool, Supervisor
+from vulnhunt.audit.invocation import VERIFYING, Invoke
+from vulnhunt.audit.quotas import agents_at_once
+from vulnhunt.formats.run import Reason
 from vulnhunt.models.interface import Model
-from vulnhunt.source.interface import Source
 
-VERIFYING: tuple[Role, ...] = ("verifier", "reviewer")
-_SETTLE_PAUSES_S = (0.1, 0.5, 2.0, 10.0)
-
-log = logging.getLogger(__name__)
+_MAILBOX = 1024
+_WAITING_MAX = 16 * 1024
 
 
-class Staff(Protocol):
-    def agent(self, model: Model | None) -> Agent:
-        """None is the built-in analyst."""
+class Shift:
+    """Once it is `closed`, jobs that have not begun never do."""
 
-    async def hints(self, source: Source) -> Sequence[Pointer]:
-        """The built-in analyst's leads."""
+    def __init__(self, invoker: Callable[[Invoke], Awaitable[Reason | None]], at_once: int | None) -> None:
+        self._invoker = invoker
+        self._at_once = at_once
+        self._idle: anyio.Event | None = None
+        self.closed = False
+        self.running = 0
+        self.present = 0  # running or waiting
 
+    async def __call__(self, inbox: Inbox[Invoke]) -> None:
+        pools: dict[Model | None, Address[Invoke]] = {}
+        async with Supervisor() as supervisor, anyio.create_task_group() as relays:
+            async for letter in inbox:
+                admission = letter.message.context.admission
+                model = admission.verifier_model if letter.message.role in VERIFYING else admission.model
+                if model not in pools:
+                    size = self._at_once or agents_at_once(model)
+                    pool = Pool[Invoke](self._work, size=size, waiting_max=_WAITING_MAX, group=_run_of)
+                    pools[model] = supervisor.spawn(f"pool {len(pools) + 1}", pool, capacity=_MAILBOX)
+                relays.start_soon(self._relay, letter, pools[model])
+            relays.cancel_scope.cancel()
 
-class Invoke(Request[Reason | None], frozen=True, kw_only=True):
-    """Answered with why there was no ticket, or with None once the ticket is settled.
+    async def idle(self) -> None:
+        if self.running:
+            self._idle = anyio.Event()
+            await self._idle.wait()
 
-    The ticket is drawn when the job starts, not when it is queued, so that a waiting hunter can still give way.
-    If the asker stops waiting, the agent is stopped and its ticket stays open until it is reclaimed.
-    """
-
-    case: Case
-    role: Role
-    subject: tuple[str, ...]
-    assignment: Assignment
-    promised: bool = False
-
-
-class Invoker:
-    def __init__(self, staff: Staff, bank: Address[BankMessage], broker: Address[BrokerMessage]) -> None:
-        self._staff = staff
-        self._bank = bank
-        self._broker = broker
-
-    async def __call__(self, job: Invoke) -> Reason | None:
-        draw = Draw(run_id=job.case.run_id, role=job.role, subject=job.subject, promised=job.promised)
+    async def _relay(self, letter: Letter[Invoke], pool: Address[Invoke]) -> None:
+        self.present += 1
         try:
-            ticket = await self._bank.ask(draw, timeout_s=PATIENCE_S)
-        except Unfunded as refusal:
-            return refusal.reason
-        bench = Workbench(job.case, ticket, job.role, self._broker)
-        tools = Toolbox(job.case, ticket, job.role, job.assignment, self._bank, bench)
-        try:
-            result = await self._work(job, tools, ticket)
+            await letter.answer_with(lambda: pool.ask(letter.message, timeout_s=math.inf))
+        except ActorError as error:
+            letter.fail(error)
         finally:
-            await bench.close()
-        try:
-            await self._settle(job, tools, result)
-        except Illegal as error:
-            await self._settle(job, tools, Failed("failed", f"the keeper refused its result: {error}"))
-        return None
+            self.present -= 1
 
-    async def _work(self, job: Invoke, tools: Toolbox, ticket: str) -> Result:
-        admission, context = job.case.admission, {"run_id": job.case.run_id, "agent_id": ticket}
-        agent = self._staff.agent(admission.verifier_model if job.role in VERIFYING else admission.model)
-        log.debug("agent started", extra=context)
+    async def _work(self, job: Invoke) -> Reason | None:
+        if self.closed:
+            await anyio.sleep_forever()
+        self.running += 1
         try:
-            await agent.work(job.assignment, tools)
-            failure = Failed("failed", "it ended without a result")
-        except AgentFailed as error:
-            failure = Failed(error.kind, str(error))
-        except (ActorError, Refused) as error:
-            failure = Failed("lost", str(error))
-        except Exception as error:
-            log.exception("agent crashed", extra=context)
-            failure = Failed("failed", f"internal error: {error!r}")
-        log.info("agent %s", "finished" if tools.result else f"ended with no result ({failure.fault})", extra=context)
-        return tools.result or failure
+            return await self._invoker(job)
+        finally:
+            self.running -= 1
+            if self._idle and not self.running:
+                self._idle.set()
 
-    async def _settle(self, job: Invoke, tools: Toolbox, result: Result) -> None:
-        """The result is paid for, and settling twice does no harm, so a passing fault is waited out."""
-        post = Post(job.case.run_id, tools.settlement(result))
-        for pause_s in _SETTLE_PAUSES_S:
-            try:
-                await self._bank.ask(post, timeout_s=PATIENCE_S)
-                return
-            except (ActorError, Unsure, Unwritable):
-                await anyio.sleep(pause_s)
-        await self._bank.ask(post, timeout_s=PATIENCE_S)
+
+def _run_of(job: Invoke) -> str:
+    return job.context.run_id

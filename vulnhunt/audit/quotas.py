@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from vulnhunt.audit.messages import Admission, QueueFull, Unaffordable
+from vulnhunt.audit.messages import QueueFull, Unaffordable
 from vulnhunt.models.interface import Model
+from vulnhunt.store.rows import Admission
 
 LARGE_LINES = 20_000
 _AUDITS_MIN, _AUDITS_MAX = 16, 512

@@ -11,20 +11,21 @@ import msgspec
 from actors import Address
 from sandbox.interface import Execution, File, Receipt
 from vulnhunt.agents.interface import AgentFailed, ToolError
+from vulnhunt.audit.agent_sandbox import AgentSandbox
 from vulnhunt.audit.bank import BankMessage, Hold, Post, Unfunded
-from vulnhunt.audit.case import Case, text_of
+from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.messages import PATIENCE_S
-from vulnhunt.audit.workbench import Workbench
-from vulnhunt.method import events, evidence, proof
-from vulnhunt.method.assignments import Assignment, Briefing, ReviewRecord, Role, Validate
-from vulnhunt.method.events import Artifact, Criticised, Failed, Hunted, Judged, Result
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.locating import locate, secret_lines
-from vulnhunt.method.run import Usage
-from vulnhunt.method.state import Located
-from vulnhunt.method.submissions import Claim, Confirm, Critique, Hunt, Recon, Review, Submission, Validation
-from vulnhunt.method.survey import Range
-from vulnhunt.method.target import Unresolved
+from vulnhunt.formats.run import Role, Usage
+from vulnhunt.method.contract import evidence, proof
+from vulnhunt.method.contract.assignments import Assignment, Briefing, ReviewRecord, Validate
+from vulnhunt.method.contract.submissions import Claim, Confirm, Critique, Hunt, Recon, Review, Submission, Validation
+from vulnhunt.method.history.locating import locate, secret_lines
+from vulnhunt.method.state import events
+from vulnhunt.method.state.events import Artifact, Criticised, Failed, Hunted, Judged, Result
+from vulnhunt.method.state.rows import Located
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.lookup import Unresolved
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Hit, Source, SourceError
 
 SUBMITS_MAX = 3
@@ -36,15 +37,21 @@ _TRIAL_OUTPUT_CHARS = 1500
 
 class Toolbox:
     def __init__(
-        self, case: Case, ticket: str, role: Role, assignment: Assignment, bank: Address[BankMessage], bench: Workbench
+        self,
+        context: Context,
+        ticket: str,
+        role: Role,
+        assignment: Assignment,
+        bank: Address[BankMessage],
+        sandbox: AgentSandbox,
     ) -> None:
-        self._case = case
+        self._context = context
         self._ticket = ticket
         self._role = role
         self._assignment = assignment
         self._bank = bank
-        self._bench = bench
-        self._masker = case.masker
+        self._sandbox = sandbox
+        self._masker = context.masker
         self._served = Lines()
         self._submits = 0
         self._usage = Usage()
@@ -56,11 +63,11 @@ class Toolbox:
 
     @property
     def source(self) -> Source:
-        return self._case.source
+        return self._context.source
 
     @property
     def briefing(self) -> Briefing:
-        return self._case.briefing
+        return self._context.briefing
 
     async def read(self, lines: Range) -> tuple[str, ...]:
         try:
@@ -82,15 +89,15 @@ class Toolbox:
         return hits
 
     async def write_scratch(self, file: File) -> None:
-        await self._bench.write(file)
+        await self._sandbox.write(file)
 
     async def run(self, command: str, keep: tuple[str, ...] = ()) -> tuple[int, Execution]:
-        return await self._bench.run(command, keep)
+        return await self._sandbox.run(command, keep)
 
     async def hold(self, worst_microusd: int) -> None:
-        if self._case.admission.spec.max_cost_microusd is not None:
+        if self._context.admission.spec.max_cost_microusd is not None:
             hold = Hold(
-                run_id=self._case.run_id,
+                run_id=self._context.run_id,
                 ticket=self._ticket,
                 role=self._role,
                 usage=self._usage,
@@ -104,11 +111,11 @@ class Toolbox:
 
     async def charge(self, usage: Usage) -> None:
         self._usage, self._held_microusd = self._usage + usage, 0
-        if self._case.admission.spec.max_cost_microusd is None and anyio.current_time() < self._next_metering:
+        if self._context.admission.spec.max_cost_microusd is None and anyio.current_time() < self._next_metering:
             return
         self._next_metering = anyio.current_time() + _METERING_S
         metered = events.Metered(self._ticket, self._usage, 0)
-        await self._bank.ask(Post(self._case.run_id, metered), timeout_s=PATIENCE_S)
+        await self._bank.ask(Post(self._context.run_id, metered), timeout_s=PATIENCE_S)
 
     def record(self, speaker: str, text: str) -> None:
         self._transcript.append(f"--- {speaker}\n{text}\n")
@@ -125,7 +132,7 @@ class Toolbox:
             served=() if failed else self._served.ranges(),
             artifacts=() if failed else self._artifacts,
             transcript=self._masker.text("".join(self._transcript)),
-            sandbox_fault=self._masker.text(self._bench.fault),
+            sandbox_fault=self._masker.text(self._sandbox.fault),
         )
 
     async def submit(self, submission: Submission) -> None:
@@ -143,7 +150,7 @@ class Toolbox:
             files=self.source.files,
             served=self._served,
             text=text,
-            runs=self._bench.runs,
+            runs=self._sandbox.runs,
             facts=dict(self.briefing.facts),
             masker=self._masker,
             no_sandbox=self.briefing.no_sandbox,
@@ -163,10 +170,10 @@ class Toolbox:
         raise ToolError(told)
 
     async def _accept(self, submission: Submission, text: Mapping[str, Sequence[str]]) -> Result:
-        planner, masked = self._case.planner, self._masker.struct(submission)
+        planner, masked = self._context.planner, self._masker.struct(submission)
 
         def located(claim: Claim) -> Located:
-            return locate(claim, text, planner.target, self._case.admission.history, self._masker)
+            return locate(claim, text, planner.target, self._context.admission.history, self._masker)
 
         match masked:
             case Recon():
@@ -176,7 +183,7 @@ class Toolbox:
                 return Criticised(critique=masked, proposed=tuple(planner.proposed(masked.missing)))
             case Hunt():
                 cited = (check.run for answer in masked.answers for check in answer.checks if check.run)
-                self._artifacts = tuple(self._bench.artifacts(cited, self._masker))
+                self._artifacts = tuple(self._sandbox.artifacts(cited, self._masker))
                 found = tuple(located(each.claim) for each in masked.candidates)
                 return Hunted(hunt=masked, located=found, proposed=tuple(planner.proposed(masked.surfaces)))
             case Validation() | Review():
@@ -189,7 +196,7 @@ class Toolbox:
                     else ()
                 )
                 self._artifacts = (
-                    *self._bench.artifacts((check.run for check in result.checks if check.run), self._masker),
+                    *self._sandbox.artifacts((check.run for check in result.checks if check.run), self._masker),
                     *(Artifact(events.receipt_artifact(self._ticket, each), _as_json(each)) for each in receipts),
                 )
                 return Judged(
@@ -200,7 +207,7 @@ class Toolbox:
                 )
 
     async def _replay(self, confirm: Confirm, claim: Claim) -> tuple[Receipt, ...]:
-        receipts = await self._bench.replay(confirm.reproduction, (cite.file for cite in claim.cites))
+        receipts = await self._sandbox.replay(confirm.reproduction, (cite.file for cite in claim.cites))
         if shortfalls := proof.shortfalls(receipts):
             trials = (
                 f"--- {each.trial} trial ({each.ending}, status {each.exit_status})\n"

@@ -16,7 +16,7 @@ from vulnhunt.agents.guidance import Guidance, guide
 from vulnhunt.agents.interface import AgentFailed
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import is_prose, visible
+from vulnhunt.formats.terms import is_prose, visible
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model
 from vulnhunt.models.specs import describe, resolve

@@ -9,17 +9,17 @@ import typer
 from msgspec.structs import replace
 
 from vulnhunt.cli import flags
-from vulnhunt.cli.attending import Attendance
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
 from vulnhunt.cli.outcome import Threshold, exit_code, failing
 from vulnhunt.cli.progress import showing_progress
 from vulnhunt.cli.results import Out, check_out, print_results
 from vulnhunt.cli.targets import read_targets
+from vulnhunt.cli.waiting import Attendance
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 from vulnhunt.service import places
-from vulnhunt.service.desk import fetch, open_desk
+from vulnhunt.service.interface import fetch, open_service
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Unreachable
 from vulnhunt.source.urls import is_git_url
@@ -116,24 +116,24 @@ async def _audit(
 ) -> Exit:
     if out_dir is not None:
         await check_out(orders[0].target, out_dir)
-    async with open_desk(local=local, model_url=model_url) as desk:
+    async with open_service(local=local, model_url=model_url) as service:
         with showing_progress(many=len(orders) > 1) as progress:
-            attendance = Attendance(desk, progress)
+            attendance = Attendance(service, progress)
             async with attendance.cancelling_on_signal():
                 await attendance.submit(orders, keep_going)
                 if out_dir is not None and attendance.statuses:
-                    await fetch(desk, attendance.statuses[0].run_id, out_dir)
+                    await fetch(service, attendance.statuses[0].run_id, out_dir)
                 await attendance.wait()
         if not (statuses := attendance.statuses):
             err.print("Interrupted. Nothing was started.")
             return Exit.USAGE
         if out_dir is not None:
-            await fetch(desk, statuses[0].run_id, out_dir)
+            await fetch(service, statuses[0].run_id, out_dir)
             statuses = [replace(statuses[0], output_dir=str(out_dir.absolute()))]
         # One at a time, since hundreds of runs would not fit in memory together.
         codes, failures = {Exit.INCOMPLETE} if attendance.refused else set(), 0
         for status in statuses:
-            run = await print_results(desk, status, err if json else out)
+            run = await print_results(service, status, err if json else out)
             codes.add(exit_code([run], fail_on))
             failures += len(failing(run, fail_on))
     if json:

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from vulnhunt.audit.messages import Status
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, err, out, print_json
 from vulnhunt.cli.status import Local
-from vulnhunt.service.desk import open_desk, run_id_of
+from vulnhunt.service.interface import open_service, run_id_of
+from vulnhunt.store.rows import Status
 
 
 def command(
@@ -28,11 +28,11 @@ def command(
 
 
 async def _cancel(run_ids: list[str], local: bool) -> list[tuple[Status, Status]]:
-    async with open_desk(local=local) as desk:
-        before = [await desk.status(run_id) for run_id in run_ids]
+    async with open_service(local=local) as service:
+        before = [await service.status(run_id) for run_id in run_ids]
         for run_id in run_ids:
-            await desk.cancel(run_id)
+            await service.cancel(run_id)
         for run_id in run_ids:
-            async for _ in desk.follow(run_id):
+            async for _ in service.follow(run_id):
                 pass
-        return [(status, await desk.status(status.run_id)) for status in before]
+        return [(status, await service.status(status.run_id)) for status in before]

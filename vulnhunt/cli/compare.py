@@ -9,9 +9,9 @@ from rich.text import Text
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, out, print_json
 from vulnhunt.cli.runs import load
-from vulnhunt.method.comparing import Compared, compare
-from vulnhunt.method.records import LEVELS
-from vulnhunt.method.run import Metadata
+from vulnhunt.formats.records import LEVELS
+from vulnhunt.formats.run import Metadata
+from vulnhunt.method.history.compare import Compared, compare
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.wording import cut, one_line
 

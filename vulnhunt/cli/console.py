@@ -9,7 +9,7 @@ import msgspec
 import typer
 from rich.console import Console
 
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 
 
 class Exit(IntEnum):

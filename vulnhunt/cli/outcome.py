@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from vulnhunt.cli.console import Exit
-from vulnhunt.method.records import LEVELS, Confirmed, Level, Rejected
-from vulnhunt.method.run import Detail, Earlier, Run
+from vulnhunt.formats.records import LEVELS, Confirmed, Level, Rejected
+from vulnhunt.formats.run import Detail, Earlier, Run
 
 Threshold: TypeAlias = Literal["informational", "low", "medium", "high", "critical", "lead"]
 

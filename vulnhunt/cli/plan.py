@@ -10,8 +10,8 @@ from rich.table import Table
 
 from vulnhunt.cli import flags
 from vulnhunt.cli.console import Exit, Json, out, print_json
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.units import Status
+from vulnhunt.formats.terms import visible
+from vulnhunt.formats.units import Status
 from vulnhunt.service import config
 from vulnhunt.service.preview import Preview, preview
 

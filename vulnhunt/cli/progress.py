@@ -7,9 +7,9 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from vulnhunt.audit.messages import Status
 from vulnhunt.cli.console import err
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
+from vulnhunt.store.rows import Status
 
 _NEWS_CHARS_MAX = 400
 

@@ -14,9 +14,9 @@ from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.cli.runs import load
 from vulnhunt.cli.sandbox import own_broker, working_folder
 from vulnhunt.errors import InputError
-from vulnhunt.method.fingerprints import named_by
-from vulnhunt.method.records import Confirmed
-from vulnhunt.method.run import Detail, Run
+from vulnhunt.formats.records import Confirmed
+from vulnhunt.formats.run import Detail, Run
+from vulnhunt.method.target.fingerprints import named_by
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.wording import count, one_line
 from vulnhunt.service import config, places

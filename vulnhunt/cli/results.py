@@ -7,11 +7,11 @@ from typing import Annotated, TypeAlias
 import typer
 from rich.console import Console
 
-from vulnhunt.audit.messages import Status
 from vulnhunt.errors import InputError
-from vulnhunt.method.run import Run
-from vulnhunt.service.desk import Reading, run_folder
+from vulnhunt.formats.run import Run
+from vulnhunt.service.interface import Reading, run_folder
 from vulnhunt.service.places import refuse_inside
+from vulnhunt.store.rows import Status
 
 Out: TypeAlias = Annotated[
     Path | None, typer.Option("--out", metavar="DIR", help="A new or empty folder for a copy of the run's files.")
@@ -27,12 +27,12 @@ async def check_out(target: str, folder: Path) -> None:
         raise InputError(f"--out {folder} is not empty. Name a new or empty folder.")
 
 
-async def print_results(desk: Reading, status: Status, console: Console) -> Run:
+async def print_results(service: Reading, status: Status, console: Console) -> Run:
     # The reports' modules are slow to load, and a client needs them only once a run has ended.
     from vulnhunt.cli.summary import print_summary
     from vulnhunt.reports.reading import read_run
 
-    async with run_folder(desk, status) as folder:
+    async with run_folder(service, status) as folder:
         run = read_run(folder)
     print_summary(run, Path(status.output_dir), console)
     if folder != Path(status.output_dir):

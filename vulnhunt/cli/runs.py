@@ -6,9 +6,9 @@ from pathlib import Path
 
 import anyio
 
-from vulnhunt.method.run import Run
+from vulnhunt.formats.run import Run
 from vulnhunt.service import places
-from vulnhunt.service.desk import open_reading, run_folder, snapshot_of
+from vulnhunt.service.interface import open_reading, run_folder, snapshot_of
 
 
 async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]:
@@ -18,7 +18,7 @@ async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]
         name = found.metadata.run_id
         beside = (folder / "snapshots" / name for folder in (places.home(), *Path(run).absolute().parents[2:3]))
         return found, next((each for each in beside if "/" not in name and os.access(each, os.R_OK)), None)
-    async with open_reading() as desk:
-        status = await desk.status(run)
-        async with run_folder(desk, status) as folder:
+    async with open_reading() as service:
+        status = await service.status(run)
+        async with run_folder(service, status) as folder:
             return await anyio.to_thread.run_sync(read, folder), snapshot_of(status)

@@ -21,7 +21,7 @@ from sandbox.owners import Ownership
 from sandbox.settings import Settings
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json, write_bytes
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 from vulnhunt.service import config, places
 
 command = typer.Typer(no_args_is_help=True, help="Check, use and equip the sandbox in which target code runs.")

@@ -6,14 +6,14 @@ from typing import Annotated, TypeAlias
 import typer
 from msgspec.structs import replace
 
-from vulnhunt.audit.messages import Status
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, err, out, print_json
 from vulnhunt.cli.results import Out, check_out, print_results
 from vulnhunt.cli.tables import health_lines, reasons, runs_table
 from vulnhunt.errors import InputError
-from vulnhunt.service.desk import Reading, fetch, open_reading, run_id_of, unfinished
+from vulnhunt.service.interface import Reading, fetch, open_reading, run_id_of, unfinished
 from vulnhunt.service.protocol import PAGE_MAX
+from vulnhunt.store.rows import Status
 
 Local: TypeAlias = Annotated[bool, typer.Option("--local", help="Use the state folder, even if a daemon answers.")]
 RUN_HELP = "A run id or a run folder."
@@ -38,8 +38,8 @@ def command(
 
 
 async def _all(limit: int | None, local: bool, json: bool) -> None:
-    async with open_reading(local=local) as desk:
-        statuses, health = await latest(desk, limit), await desk.health()
+    async with open_reading(local=local) as service:
+        statuses, health = await latest(service, limit), await service.health()
     for line in health_lines(health):
         (err if json else out).print(line)
     if json:
@@ -50,14 +50,14 @@ async def _all(limit: int | None, local: bool, json: bool) -> None:
         out.print("There are no runs yet.")
 
 
-async def latest(desk: Reading, ended_max: int | None) -> list[Status]:
+async def latest(service: Reading, ended_max: int | None) -> list[Status]:
     """All in progress, and then those that ended, each newest first."""
-    runs = {status.run_id: status for status in await unfinished(desk)}
+    runs = {status.run_id: status for status in await unfinished(service)}
     ended: list[Status] = []
     before = None
     while ended_max is None or len(ended) < ended_max:
         size = PAGE_MAX if ended_max is None else min(PAGE_MAX, ended_max + len(runs))
-        page = await desk.runs(before=before, limit=size)
+        page = await service.runs(before=before, limit=size)
         ended += (status for status in page if status.run_status != "in_progress" and status.run_id not in runs)
         if len(page) < size:
             break
@@ -66,20 +66,20 @@ async def latest(desk: Reading, ended_max: int | None) -> list[Status]:
 
 
 async def _one(run_id: str, out_dir: Path | None, local: bool, json: bool) -> None:
-    async with open_reading(local=local) as desk:
-        status = await desk.status(run_id)
+    async with open_reading(local=local) as service:
+        status = await service.status(run_id)
         if out_dir is not None:
             if status.run_status == "in_progress":
                 raise InputError(f"Run {run_id} has not ended. `vulnhunt watch {run_id}` waits for it.")
             await check_out(status.target, out_dir)
-            await fetch(desk, run_id, out_dir)
+            await fetch(service, run_id, out_dir)
             status = replace(status, output_dir=str(out_dir.absolute()))
         if json:
             print_json([status])
             return
         print_table([status])
-        if status.run_status != "in_progress" and await desk.files(run_id):
-            await print_results(desk, status, out)
+        if status.run_status != "in_progress" and await service.files(run_id):
+            await print_results(service, status, out)
 
 
 def print_table(statuses: list[Status]) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Run
+from vulnhunt.formats.run import Run
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.digest import Digest, digest
 from vulnhunt.reports.entries import Entry

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from rich.table import Column, Table
 from rich.text import Text
 
-from vulnhunt.audit.messages import Status
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 from vulnhunt.service.protocol import Health
+from vulnhunt.store.rows import Status
 
 _REASONS_MAX = 5
 

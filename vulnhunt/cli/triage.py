@@ -10,9 +10,9 @@ from vulnhunt.cli import flags
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, out, print_json
 from vulnhunt.errors import InputError
-from vulnhunt.method.run import Triage
+from vulnhunt.formats.run import Triage
 from vulnhunt.reports.wording import one_line
-from vulnhunt.service.desk import open_desk
+from vulnhunt.service.interface import open_service
 from vulnhunt.service.protocol import Decision
 from vulnhunt.source.urls import is_git_url
 
@@ -67,5 +67,5 @@ def _last_day(text: str) -> date:
 
 
 async def _decide(decision: Decision) -> Triage:
-    async with open_desk() as desk:
-        return await desk.decide(decision)
+    async with open_service() as service:
+        return await service.decide(decision)

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from vulnhunt.cli.console import Exit, Json, out, print_json
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports.checking import Outcome, check
 from vulnhunt.service import places
 

@@ -9,16 +9,16 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from vulnhunt.audit.messages import Status
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.cli.progress import showing_progress
 from vulnhunt.cli.results import print_results
 from vulnhunt.cli.status import RUN_HELP, Local, latest, print_table
 from vulnhunt.cli.tables import health_lines, reasons, runs_table, state_of
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.service.desk import Reading, open_desk, open_reading, run_id_of, unfinished
+from vulnhunt.formats.terms import visible
+from vulnhunt.service.interface import Reading, open_reading, open_service, run_id_of, unfinished
 from vulnhunt.service.protocol import KILLED, NO_DAEMON, Unreachable
+from vulnhunt.store.rows import Status
 
 _REFRESH_S = 0.5
 
@@ -42,22 +42,22 @@ def command(
 
 
 async def _one(run_id: str, local: bool, json: bool) -> Exit:
-    async with open_desk(local=local) as desk:
-        status = await desk.status(run_id)
+    async with open_service(local=local) as service:
+        status = await service.status(run_id)
 
         async def refresh() -> None:
             while True:
-                progress.show([_attended(await desk.status(run_id))])
+                progress.show([_attended(await service.status(run_id))])
                 await anyio.sleep(_REFRESH_S)
 
         with showing_progress(many=False) as progress:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(refresh)
-                async for news in desk.follow(run_id):
+                async for news in service.follow(run_id):
                     progress.say(status, news.text)
                 tasks.cancel_scope.cancel()
-        status = await desk.status(run_id)
-        await print_results(desk, status, err if json else out)
+        status = await service.status(run_id)
+        await print_results(service, status, err if json else out)
     if json:
         print_json([status])
     return Exit.OK if status.run_status == "complete" else Exit.INCOMPLETE
@@ -70,16 +70,16 @@ def _attended(status: Status) -> Status:
 
 
 async def _live(local: bool) -> None:
-    async with open_reading(local=local) as desk:
+    async with open_reading(local=local) as service:
         with Live(console=out, auto_refresh=False) as live:
             while True:
-                live.update(await _screen(desk), refresh=True)
+                live.update(await _screen(service), refresh=True)
                 await anyio.sleep(_REFRESH_S)
 
 
-async def _screen(desk: Reading) -> Group:
-    statuses = await latest(desk, out.height)
-    head, foot = list(health_lines(await desk.health())), list(reasons(statuses))
+async def _screen(service: Reading) -> Group:
+    statuses = await latest(service, out.height)
+    head, foot = list(health_lines(await service.health())), list(reasons(statuses))
     statuses.sort(key=lambda each: (each.run_status != "in_progress", bool(each.waiting)))
     room = max(1, out.height - len(head) - len(foot) - 4)
     hidden = sum(each.run_status == "in_progress" for each in statuses[room:])
@@ -89,11 +89,11 @@ async def _screen(desk: Reading) -> Group:
 
 async def _until_idle(local: bool, json: bool) -> Exit:
     seen: dict[str, Status] = {}
-    async with open_reading(local=local) as desk:
+    async with open_reading(local=local) as service:
         while True:
-            now = {status.run_id: status for status in reversed(await unfinished(desk))}
+            now = {status.run_id: status for status in reversed(await unfinished(service))}
             gone = [each for each, status in seen.items() if status.run_status == "in_progress" and each not in now]
-            for status in (*now.values(), *[await desk.status(run_id) for run_id in gone]):
+            for status in (*now.values(), *[await service.status(run_id) for run_id in gone]):
                 if status.run_id not in seen or state_of(seen[status.run_id]) != state_of(status):
                     err.print(visible(f"{status.run_id}  {status.repo}  {state_of(status)}"))
                 seen[status.run_id] = _attended(status)

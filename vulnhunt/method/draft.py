@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from vulnhunt.method.events import Illegal
-from vulnhunt.method.formats.findings import record_errors
-from vulnhunt.method.formats.ledger import unit_errors
-from vulnhunt.method.state import Audit, Candidate, Change, Ticket, Work
-from vulnhunt.method.verdicts import record_of
+from vulnhunt.formats.findings import record_errors
+from vulnhunt.formats.ledger import unit_errors
+from vulnhunt.method.state.events import Illegal
+from vulnhunt.method.state.rows import Audit, Candidate, Change, Ticket, Work
+from vulnhunt.method.state.verdicts import record_of
 
 
 class Draft:

@@ -4,11 +4,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from vulnhunt.formats.units import Attempt, Unit
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.ledger import distinct
-from vulnhunt.method.masking import Masker
-from vulnhunt.method.state import Candidate, Work
-from vulnhunt.method.units import Attempt, Unit
+from vulnhunt.method.state.ledger import distinct
+from vulnhunt.method.state.rows import Candidate, Work
+from vulnhunt.method.target.masking import Masker
 
 Answered = TypeVar("Answered", Unit, Attempt)
 

@@ -10,10 +10,14 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from sandbox.interface import Receipt
-from vulnhunt.method import ledger, proof
-from vulnhunt.method.budget import Stop
+from vulnhunt.formats.run import Usage
+from vulnhunt.formats.units import Check
+from vulnhunt.method.contract import proof
+from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Uphold
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.events import (
+from vulnhunt.method.state import ledger
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.events import (
     Artifact,
     Criticised,
     Failed,
@@ -23,13 +27,10 @@ from vulnhunt.method.events import (
     Settled,
     receipt_artifact,
 )
-from vulnhunt.method.fingerprints import fingerprint_of, place_of
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.run import Usage
-from vulnhunt.method.state import STRIKES, STRIKES_MAX, Candidate, Located, Ticket, Work, verdict_of
-from vulnhunt.method.submissions import Confirm, Recon, Reject, Uphold
-from vulnhunt.method.units import Check
-from vulnhunt.method.verdicts import needs_another_check
+from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Candidate, Located, Ticket, Work, verdict_of
+from vulnhunt.method.state.verdicts import needs_another_check
+from vulnhunt.method.target.fingerprints import fingerprint_of, place_of
+from vulnhunt.method.target.lines import Lines
 
 # Verifiers that keep rewriting a record, or keep finding more, would otherwise never stop where there is no budget.
 VERIFIERS_MAX = 6

@@ -2,16 +2,15 @@
 
 from msgspec.structs import replace
 
-from vulnhunt.method import budget, events, ledger
-from vulnhunt.method.assignments import Role
-from vulnhunt.method.budget import Stop
+from vulnhunt.formats.run import Reason, Role
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.endings import GAPS, ending_of
-from vulnhunt.method.events import Event, Failed, Illegal
 from vulnhunt.method.remasking import remask
-from vulnhunt.method.run import Reason
 from vulnhunt.method.settlement import abandon, settle
-from vulnhunt.method.state import STRIKES, TOPICS, Audit, Change, Phase, Ticket
+from vulnhunt.method.state import budget, events, ledger
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.endings import GAPS, ending_of
+from vulnhunt.method.state.events import Event, Failed, Illegal
+from vulnhunt.method.state.rows import STRIKES, TOPICS, Audit, Change, Phase, Ticket
 
 _PHASES_OF_ROLE: dict[Role, tuple[Phase, ...]] = {
     "recon": ("reconnaissance",),

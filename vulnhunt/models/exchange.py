@@ -7,7 +7,7 @@ import anyio
 import orjson
 from msgspec.structs import replace
 
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.endpoints import Endpoint
 from vulnhunt.models.events import EventSplitter
 from vulnhunt.models.interface import Failure, Model, Prompt, Reply

@@ -24,7 +24,7 @@ from vulnhunt.models.interface import (
     Tool,
     UserTurn,
 )
-from vulnhunt.models.lane import Attempt, Lane, backoff_s
+from vulnhunt.models.limiter import Attempt, Limiter, backoff_s
 from vulnhunt.models.rejections import Rejection
 from vulnhunt.models.specs import describe
 from vulnhunt.models.transport import Transport
@@ -54,10 +54,10 @@ class Gateway:
         self._wait_for_credit = wait_for_credit
         self._given = transport
         self._own: Transport | None = None
-        self._lanes: dict[Hashable, Lane] = {}
+        self._limiters: dict[Hashable, Limiter] = {}
 
     async def __call__(self, inbox: Inbox[GatewayMessage]) -> None:
-        self._lanes = {}
+        self._limiters = {}
         try:
             async with anyio.create_task_group() as requests:
                 async for letter in inbox:
@@ -67,7 +67,7 @@ class Gateway:
                         case Preflight(model=model):
                             requests.start_soon(letter.answer_with, self._preflight, model)
                         case States():
-                            letter.answer(tuple(lane.state() for lane in self._lanes.values()))
+                            letter.answer(tuple(limiter.state() for limiter in self._limiters.values()))
                 requests.cancel_scope.cancel()
         finally:
             if (own := self._own) is not None:
@@ -97,26 +97,26 @@ class Gateway:
         except InputError as error:
             return Failure("unavailable", str(error))
         identity = (endpoint.url, model.model, endpoint.key_source)
-        lane = self._lanes.get(identity) or self._lanes.setdefault(identity, Lane(model))
-        lane.tighten(model)
-        verdicts_seen = lane.verdicts
-        async with lane.seat(group):
-            outcome = await self._persist(model, prompt, endpoint, lane, verdicts_seen)
+        limiter = self._limiters.get(identity) or self._limiters.setdefault(identity, Limiter(model))
+        limiter.tighten(model)
+        verdicts_seen = limiter.verdicts
+        async with limiter.seat(group):
+            outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen)
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
-        lane.proven |= prompt is not PING
+        limiter.proven |= prompt is not PING
         return outcome
 
     async def _persist(
-        self, model: Model, prompt: Prompt, endpoint: Endpoint, lane: Lane, verdicts_seen: int
+        self, model: Model, prompt: Prompt, endpoint: Endpoint, limiter: Limiter, verdicts_seen: int
     ) -> Reply | Failure:
         """Send until the model starts on the request, or until that is hopeless."""
         rejections = server_errors = 0
         while True:
-            attempt = await lane.admit(verdicts_seen, model.timeout_s)
+            attempt = await limiter.admit(verdicts_seen, model.timeout_s)
             if isinstance(attempt, Failure):
                 return attempt
-            if not lane.takes_boundaries:
+            if not limiter.takes_boundaries:
                 model = replace(model, cache_boundaries=False)
             try:
                 outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._transport())
@@ -124,57 +124,57 @@ class Gateway:
                 attempt.close()
             if not isinstance(outcome, Rejection):
                 if isinstance(outcome, Failure) and prompt is not PING:
-                    lane.errors[outcome.kind] += 1
+                    limiter.errors[outcome.kind] += 1
                 return outcome
             rejection = replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
-            lane.errors[rejection.kind] += 1
+            limiter.errors[rejection.kind] += 1
             log.info("%s: %s", describe(model), rejection.explanation)
             match rejection.kind:
                 case "no_cache_boundaries" if model.cache_boundaries:
-                    lane.takes_boundaries = False
+                    limiter.takes_boundaries = False
                 case "server_error":
                     if (server_errors := server_errors + 1) >= SERVER_ERRORS_MAX:
                         return Failure("exhausted", f"{rejection.detail} (tried {server_errors} times)")
                     await anyio.sleep(min(rejection.wait_s or backoff_s(server_errors), model.timeout_s))
                 case "no_credit":
-                    self._run_dry(lane, attempt, rejection, model)
+                    self._run_dry(limiter, attempt, rejection, model)
                 case "rate_limited" | "overloaded" | "unreachable":
-                    self._hold_back(lane, attempt, rejection, model)
-                    rejections += lane.setbacks == 1  # the one before it got through
+                    self._hold_back(limiter, attempt, rejection, model)
+                    rejections += limiter.setbacks == 1  # the one before it got through
                     if rejections >= REJECTIONS_MAX:
                         return Failure("exhausted", f"{rejection.detail} (tried {rejections} times)")
                 case _:
-                    lane.paused = ""
-                    return _final(rejection, endpoint, lane)
+                    limiter.paused = ""
+                    return _final(rejection, endpoint, limiter)
 
-    def _run_dry(self, lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
+    def _run_dry(self, limiter: Limiter, attempt: Attempt, rejection: Rejection, model: Model) -> None:
         if not self._wait_for_credit:
-            lane.turn_away(Failure("unavailable", rejection.explanation))
+            limiter.turn_away(Failure("unavailable", rejection.explanation))
             return
-        if not lane.paused:
+        if not limiter.paused:
             log.warning("%s is paused, %s", describe(model), rejection.explanation)
-        lane.paused = rejection.explanation
-        lane.shut(attempt, None)
+        limiter.paused = rejection.explanation
+        limiter.shut(attempt, None)
 
-    def _hold_back(self, lane: Lane, attempt: Attempt, rejection: Rejection, model: Model) -> None:
-        lane.shut(attempt, rejection.wait_s)
-        if lane.paused or not lane.setbacks:
+    def _hold_back(self, limiter: Limiter, attempt: Attempt, rejection: Rejection, model: Model) -> None:
+        limiter.shut(attempt, rejection.wait_s)
+        if limiter.paused or not limiter.setbacks:
             return
-        troubled_s = anyio.current_time() - lane.troubled_since
-        if troubled_s >= model.timeout_s or lane.setbacks >= self._setbacks_max(rejection, lane):
+        troubled_s = anyio.current_time() - limiter.troubled_since
+        if troubled_s >= model.timeout_s or limiter.setbacks >= self._setbacks_max(rejection, limiter):
             kind: Final = "unavailable" if rejection.kind == "unreachable" else "exhausted"
-            lane.turn_away(Failure(kind, f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
+            limiter.turn_away(Failure(kind, f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
 
-    def _setbacks_max(self, rejection: Rejection, lane: Lane) -> float:
+    def _setbacks_max(self, rejection: Rejection, limiter: Limiter) -> float:
         """A wrong address should be reported soon. A server that has worked is worth waiting for, most in a daemon."""
         if rejection.kind == "rate_limited" or rejection.wait_s:
             return math.inf
-        if not lane.proven:
+        if not limiter.proven:
             return 3 if rejection.kind == "unreachable" else 5
         return 6 if rejection.kind == "unreachable" and not self._wait_for_credit else math.inf
 
 
-def _final(rejection: Rejection, endpoint: Endpoint, lane: Lane) -> Failure:
+def _final(rejection: Rejection, endpoint: Endpoint, limiter: Limiter) -> Failure:
     if rejection.kind == "refused" or rejection.kind == "overflow":
         return Failure(rejection.kind, rejection.explanation)
     if rejection.kind == "unauthorized":
@@ -182,4 +182,4 @@ def _final(rejection: Rejection, endpoint: Endpoint, lane: Lane) -> Failure:
     if rejection.kind == "not_found":
         return Failure("unavailable", f"check the model's name and its address, {endpoint.url}. {rejection.detail}")
     # Once other turns have been answered, the fault lies in this conversation and need not end the audit.
-    return Failure("exhausted" if lane.proven else "unavailable", rejection.explanation)
+    return Failure("exhausted" if limiter.proven else "unavailable", rejection.explanation)

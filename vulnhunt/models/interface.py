@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from actors import Request
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 
 Protocol: TypeAlias = Literal["anthropic", "openai", "compatible"]
 Count: TypeAlias = Annotated[int, Meta(gt=0)]

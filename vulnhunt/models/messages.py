@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import orjson
 
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Call, Model, ModelTurn, Prompt, UserTurn
 from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, Wire, arguments_object, count
 

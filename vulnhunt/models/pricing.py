@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from msgspec.structs import replace
 
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Model, ModelTurn, Price, Prompt
 from vulnhunt.models.protocols import request_body
 

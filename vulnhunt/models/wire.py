@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import orjson
 
-from vulnhunt.method.run import Usage
+from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Call, Model, ModelTurn, Prompt
 
 Json: TypeAlias = dict[str, Any]

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.documents import MalformedError, parse
-from vulnhunt.method.formats.terms import visible
+from vulnhunt.formats.documents import MalformedError, parse
+from vulnhunt.formats.terms import visible
 
 FILE_BYTES_MAX = 256 << 20
 FOLDER_BYTES_MAX = 512 << 20

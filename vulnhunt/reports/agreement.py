@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import get_args
 
-from vulnhunt.method import proof
-from vulnhunt.method.classes import Library
-from vulnhunt.method.formats.shapes import quoted
-from vulnhunt.method.masking import MASK
-from vulnhunt.method.records import Confirmed, Record, Rejected
-from vulnhunt.method.run import Detail, FileCoverage, Reason, Run
-from vulnhunt.method.units import Check, Unit
-from vulnhunt.reports import layout
+from vulnhunt.formats import layout
+from vulnhunt.formats.records import Confirmed, Record, Rejected
+from vulnhunt.formats.run import Detail, FileCoverage, Reason, Run
+from vulnhunt.formats.shapes import quoted
+from vulnhunt.formats.units import Check, Unit
+from vulnhunt.method.contract import proof
+from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.masking import MASK
 
 _FINDINGS, _LEDGER = layout.FINDINGS.name(), layout.LEDGER.name()
 _UNFINISHED = frozenset(get_args(Reason))

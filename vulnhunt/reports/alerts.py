@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Alert
+from vulnhunt.formats.run import Alert
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports.placing import Placer, is_absolute
 
 SARIF_BYTES_MAX = 128 << 20

@@ -13,17 +13,17 @@ from sandbox.interface import Receipt
 from vulnhunt import __version__
 from vulnhunt.agents.library import load_library
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.documents import FILE_BYTES_MAX, limit_errors
-from vulnhunt.method.formats.shapes import ERRORS_MAX, quoted
-from vulnhunt.method.formats.terms import is_path
-from vulnhunt.method.records import Record
-from vulnhunt.method.run import Run
-from vulnhunt.method.units import Unit
+from vulnhunt.formats.documents import FILE_BYTES_MAX, limit_errors
+from vulnhunt.formats.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, REPORT, SARIF, Format
+from vulnhunt.formats.records import Record
+from vulnhunt.formats.run import Run
+from vulnhunt.formats.shapes import ERRORS_MAX, quoted
+from vulnhunt.formats.terms import is_path
+from vulnhunt.formats.units import Unit
 from vulnhunt.reports import agreement, reading
 from vulnhunt.reports.access import Folder, FolderError
 from vulnhunt.reports.excerpts import excerpt_errors
 from vulnhunt.reports.folder import render_reports
-from vulnhunt.reports.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, REPORT, SARIF, Format
 from vulnhunt.reports.sarif import claims_of, render_sarif
 
 _BOM_NOTE = "The file starts with a byte order mark, which security-audit-skill's own validators refuse."

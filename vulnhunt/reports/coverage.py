@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from vulnhunt.method.run import FileCoverage, Run
-from vulnhunt.method.units import Unit
+from vulnhunt.formats.run import FileCoverage, Run
+from vulnhunt.formats.units import Unit
 from vulnhunt.reports.wording import count, plain
 
 Outcome: TypeAlias = Literal[

@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vulnhunt.method.run import Alert, Earlier, Metadata, Run, Usage
+from vulnhunt.formats.layout import FINDINGS, LEDGER, count_parts
+from vulnhunt.formats.run import Alert, Earlier, Metadata, Run, Usage
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
 from vulnhunt.reports.entries import Entry, entries_of
-from vulnhunt.reports.layout import FINDINGS, LEDGER, count_parts
 from vulnhunt.reports.wording import count, plain, sentence, some
 
 _NO_MODEL = "No model took part."

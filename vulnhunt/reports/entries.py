@@ -6,10 +6,10 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from vulnhunt.method.classes import OF_CODE, OF_ENTRY_POINTS
-from vulnhunt.method.records import LEVELS, Confirmed, NeedsValidation, Record
-from vulnhunt.method.run import Detail, Run, Triage
-from vulnhunt.method.weaknesses import class_of, family_of
+from vulnhunt.formats.records import LEVELS, Confirmed, NeedsValidation, Record
+from vulnhunt.formats.run import Detail, Run, Triage
+from vulnhunt.method.target.classes import OF_CODE, OF_ENTRY_POINTS
+from vulnhunt.method.target.weaknesses import class_of, family_of
 from vulnhunt.reports.wording import EARLIER, sentence
 
 _LETTERS = {"confirmed": "F", "needs_validation": "L", "rejected": "R"}

@@ -4,11 +4,11 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vulnhunt.method.formats.shapes import quoted
-from vulnhunt.method.masking import MASK
-from vulnhunt.method.run import Excerpt, Run
+from vulnhunt.formats.layout import DETAILS, FILES
+from vulnhunt.formats.run import Excerpt, Run
+from vulnhunt.formats.shapes import quoted
+from vulnhunt.method.target.masking import MASK
 from vulnhunt.reports.access import Folder, FolderError
-from vulnhunt.reports.layout import DETAILS, FILES
 from vulnhunt.source.text import decode, split_lines
 
 _CUT = "…"

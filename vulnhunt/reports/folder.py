@@ -2,10 +2,10 @@
 
 import msgspec
 
-from vulnhunt.method.formats.documents import encode, limit_errors, parse
-from vulnhunt.method.run import Run
+from vulnhunt.formats.documents import encode, limit_errors, parse
+from vulnhunt.formats.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, PAGE, REPORT, SARIF, Format, count_parts
+from vulnhunt.formats.run import Run
 from vulnhunt.reports.html import render_html
-from vulnhunt.reports.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, PAGE, REPORT, SARIF, Format, count_parts
 from vulnhunt.reports.markdown import render_markdown
 from vulnhunt.reports.sarif import render_sarif
 

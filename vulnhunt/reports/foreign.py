@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Metadata, Profile, Reason, Run
-from vulnhunt.method.survey import SourceRef
+from vulnhunt.formats.layout import FINDINGS, LEDGER, METADATA, Format
+from vulnhunt.formats.run import Metadata, Profile, Reason, Run, SourceRef
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports.access import Folder, FolderError
-from vulnhunt.reports.layout import FINDINGS, LEDGER, METADATA, Format
 from vulnhunt.reports.reading import as_records, as_units, is_ours, load_run, other_shape, part_names
 
 FILE_BYTES_MAX = 32 << 20

@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from vulnhunt.method.run import Run
+from vulnhunt.formats.run import Run
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.maps import file_tree, grids
 from vulnhunt.reports.templating import environment

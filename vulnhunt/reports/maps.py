@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from vulnhunt.method.classes import OF_CODE, OF_ENTRY_POINTS, ORDINARY
-from vulnhunt.method.run import FileCoverage
-from vulnhunt.method.units import Unit
+from vulnhunt.formats.run import FileCoverage
+from vulnhunt.formats.units import Unit
+from vulnhunt.method.target.classes import OF_CODE, OF_ENTRY_POINTS, ORDINARY
 from vulnhunt.reports.coverage import Outcome, why_left
 from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.entries import Entry

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import jinja2
 
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Run
+from vulnhunt.formats.run import Run
+from vulnhunt.formats.terms import visible
 from vulnhunt.reports import wording
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.entries import Passage

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.documents import FILE_BYTES_MAX, limit_errors
-from vulnhunt.method.formats.shapes import quoted
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.records import Record
-from vulnhunt.method.run import FORMAT_VERSION, Detail, FileCoverage, Metadata, Run
-from vulnhunt.method.units import Unit
+from vulnhunt.formats.documents import FILE_BYTES_MAX, limit_errors
+from vulnhunt.formats.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, Format
+from vulnhunt.formats.records import Record
+from vulnhunt.formats.run import FORMAT_VERSION, Detail, FileCoverage, Metadata, Run
+from vulnhunt.formats.shapes import quoted
+from vulnhunt.formats.terms import visible
+from vulnhunt.formats.units import Unit
 from vulnhunt.reports.access import Folder, FolderError
-from vulnhunt.reports.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, Format
 
 PARTS_MAX = 100
 

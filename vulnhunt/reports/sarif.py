@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
-from vulnhunt.method.formats.documents import encode
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.records import LEVELS, Confirmed, Evidence, NeedsValidation, Rejected, Step
-from vulnhunt.method.run import Detail, Run
+from vulnhunt.formats.documents import encode
+from vulnhunt.formats.records import LEVELS, Confirmed, Evidence, NeedsValidation, Rejected, Step
+from vulnhunt.formats.run import Detail, Run
+from vulnhunt.formats.terms import visible
 
 FINGERPRINT_KEY = "vulnhunt/v1"
 RESULTS_MAX = 25_000

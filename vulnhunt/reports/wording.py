@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sandbox.interface import Receipt, Reproduction
-from vulnhunt.method.assignments import Role
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Reason, Usage
-from vulnhunt.method.units import PriorStatus
+from vulnhunt.formats.run import Reason, Role, Usage
+from vulnhunt.formats.terms import visible
+from vulnhunt.formats.units import PriorStatus
 
 
 class Ending(NamedTuple):

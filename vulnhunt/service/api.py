@@ -1,11 +1,11 @@
-"""The socket's routes. Each asks the caller's `Counter`, so none can forget whose request it is.
+"""The socket's routes. Each asks the caller's `LocalService`, so none can forget whose request it is.
 
 They run on the socket's own thread: see `relay`.
 """
 
 import logging
 import re
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Annotated, Any, TypeAlias, TypeVar
@@ -18,9 +18,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method.run import RunStatus
+from vulnhunt.formats.run import RunStatus
 from vulnhunt.service.access import Rules
-from vulnhunt.service.counter import Counter
+from vulnhunt.service.local import LocalService
 from vulnhunt.service.metrics import CONTENT_TYPE, exposition
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Forbidden
@@ -62,7 +62,7 @@ class Api:
         self._rules = rules
         self._request_s = runtime.config.fleet.request_s
         self._reading: dict[str, anyio.Semaphore] = {}
-        self._answered = Tally[int]()
+        self._answered = Counter[int]()
         routes: dict[str, dict[str, Route]] = {
             _RUN: {"GET": self._status},
             "/v1/audits": {"GET": self._list, "POST": self._submit},
@@ -84,7 +84,7 @@ class Api:
 
     async def __call__(self, request: web.BaseRequest, peer: Reader) -> web.StreamResponse:
         try:
-            response = await self._route(request, Counter(self._runtime, (self._rules, self._rules.caller(peer))))
+            response = await self._route(request, LocalService(self._runtime, (self._rules, self._rules.caller(peer))))
         except _Rejected as error:
             response = _error(error.status, error.code, str(error))
             response.headers.update(error.headers)
@@ -100,69 +100,71 @@ class Api:
             await self._send(request, response)
         return response
 
-    async def _route(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+    async def _route(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         for pattern, methods in self._routes:
             if found := pattern.fullmatch(request.path):
                 if request.method not in methods:
                     allowed = ", ".join(methods)
                     raise _Rejected(405, "method_not_allowed", f"This route takes {allowed}.", Allow=allowed)
-                return await methods[request.method](request, desk, *found.groups())
+                return await methods[request.method](request, service, *found.groups())
         raise _Rejected(404, "not_found", "There is no such route. Runs are under /v1/audits.")
 
-    async def _submit(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
-        sent: Order | tuple[Order, ...] = _decode(await self._body(request, desk), Order | Orders, Order)
+    async def _submit(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        sent: Order | tuple[Order, ...] = _decode(await self._body(request, service), Order | Orders, Order)
         orders, many = ((sent,), False) if isinstance(sent, Order) else (sent, True)
         if (key := request.headers.get("Idempotency-Key")) is not None:
             if many or not 0 < len(key) <= 200 or not key.isascii() or orders[0].idempotency_key not in (None, key):
                 raise InputError("Idempotency-Key takes 1 to 200 ASCII characters, for one order with no other key.")
             orders = (replace(orders[0], idempotency_key=key),)
-        statuses = await self._relay(lambda: desk.submit(*orders))
+        statuses = await self._relay(lambda: service.submit(*orders))
         return _json(statuses if many else statuses[0], 201)
 
-    async def _list(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+    async def _list(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         page = _query(request, _Page)
-        runs = await self._relay(lambda: desk.runs(run_status=page.run_status, before=page.before, limit=page.limit))
+        runs = await self._relay(lambda: service.runs(run_status=page.run_status, before=page.before, limit=page.limit))
         response = _json(runs)
         if len(runs) == page.limit:
             response.headers["Link"] = f'<{request.rel_url.update_query(before=runs[-1].run_id)}>; rel="next"'
         return response
 
-    async def _status(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        return _json(desk.recent(run_id) or await self._relay(lambda: desk.status(run_id)))
+    async def _status(self, _: web.BaseRequest, service: LocalService, run_id: str) -> web.StreamResponse:
+        return _json(service.recent(run_id) or await self._relay(lambda: service.status(run_id)))
 
-    async def _cancel(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        status = await self._relay(lambda: desk.cancel(run_id))
-        log.info("cancellation asked for", extra={"run_id": run_id, "user": desk.user})
+    async def _cancel(self, _: web.BaseRequest, service: LocalService, run_id: str) -> web.StreamResponse:
+        status = await self._relay(lambda: service.cancel(run_id))
+        log.info("cancellation asked for", extra={"run_id": run_id, "user": service.user})
         return _json(status)
 
-    async def _events(self, request: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
+    async def _events(self, request: web.BaseRequest, service: LocalService, run_id: str) -> web.StreamResponse:
         after = _query(request, _After).after
-        await self._status(request, desk, run_id)
-        lines = (msgspec.json.encode(news) + b"\n" async for news in self._relay.each(desk.follow(run_id, after)))
+        await self._status(request, service, run_id)
+        lines = (msgspec.json.encode(news) + b"\n" async for news in self._relay.each(service.follow(run_id, after)))
         return await self._stream(request, "application/x-ndjson", b"", lines)
 
-    async def _files(self, _: web.BaseRequest, desk: Counter, run_id: str) -> web.StreamResponse:
-        return _json(await self._relay(lambda: desk.files(run_id)))
+    async def _files(self, _: web.BaseRequest, service: LocalService, run_id: str) -> web.StreamResponse:
+        return _json(await self._relay(lambda: service.files(run_id)))
 
-    async def _file(self, request: web.BaseRequest, desk: Counter, run_id: str, path: str) -> web.StreamResponse:
-        chunks = self._relay.each(desk.read(run_id, path))
+    async def _file(
+        self, request: web.BaseRequest, service: LocalService, run_id: str, path: str
+    ) -> web.StreamResponse:
+        chunks = self._relay.each(service.read(run_id, path))
         return await self._stream(request, "application/octet-stream", await anext(chunks, b""), chunks)
 
-    async def _triage(self, request: web.BaseRequest, desk: Counter) -> web.StreamResponse:
-        decision = _decode(await self._body(request, desk), Decision, Decision)
-        return _json(await self._relay(lambda: desk.decide(decision)), 201)
+    async def _triage(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        decision = _decode(await self._body(request, service), Decision, Decision)
+        return _json(await self._relay(lambda: service.decide(decision)), 201)
 
-    async def _health(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
-        return _json(await desk.health())
+    async def _health(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        return _json(await service.health())
 
-    async def _metrics(self, _: web.BaseRequest, desk: Counter) -> web.StreamResponse:
+    async def _metrics(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         async def measure() -> bytes:
-            return exposition(self._runtime, await desk.health(), self._answered.copy())
+            return exposition(self._runtime, await service.health(), self._answered.copy())
 
         body = await self._relay(measure)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
-    async def _body(self, request: web.BaseRequest, desk: Counter) -> bytes:
+    async def _body(self, request: web.BaseRequest, service: LocalService) -> bytes:
         too_large = _Rejected(413, "too_large", f"A request's body is at most {BODY_BYTES_MAX >> 20} MiB.")
         if (request.content_length or 0) > BODY_BYTES_MAX:
             raise too_large
@@ -171,7 +173,7 @@ class Api:
         body = bytearray()
         try:
             with anyio.fail_after(self._request_s):
-                async with self._reading.setdefault(desk.user, anyio.Semaphore(_USER_BODIES_MAX)):
+                async with self._reading.setdefault(service.user, anyio.Semaphore(_USER_BODIES_MAX)):
                     while chunk := await request.content.readany():
                         body += chunk
                         if len(body) > BODY_BYTES_MAX:

@@ -8,11 +8,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.history import History
-from vulnhunt.method.survey import Manifest
+from vulnhunt.method.history.recall import History
+from vulnhunt.method.target.survey import Manifest
 from vulnhunt.reports.access import FOLDER_BYTES_MAX
 from vulnhunt.service.config import read_bytes
-from vulnhunt.service.earlier import history_of
+from vulnhunt.service.history import history_of
 from vulnhunt.source.access import Reader, open_folder
 
 _FILES_MAX = 1000

@@ -20,12 +20,12 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from vulnhunt.audit.messages import News, Status
 from vulnhunt.errors import InputError
-from vulnhunt.method.run import RunStatus, Triage
+from vulnhunt.formats.run import RunStatus, Triage
 from vulnhunt.service import places
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import ERRORS, Decision, Health, ServiceError, Stopping, Unreachable, no_run
+from vulnhunt.store.rows import News, Status
 
 T = TypeVar("T")
 

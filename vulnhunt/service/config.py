@@ -16,7 +16,7 @@ from msgspec import Meta, Struct, inspect
 from sandbox.settings import Settings
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method.run import Profile
+from vulnhunt.formats.run import Profile
 from vulnhunt.models.interface import Model
 
 FORMAT_VERSION = 1

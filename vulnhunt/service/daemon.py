@@ -17,12 +17,12 @@ from vulnhunt.service import places
 from vulnhunt.service.access import Rules, group_id
 from vulnhunt.service.api import Api
 from vulnhunt.service.config import Config
-from vulnhunt.service.counter import Counter
 from vulnhunt.service.listener import bound, listening
-from vulnhunt.service.processes import stop_signals
+from vulnhunt.service.local import LocalService
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime, open_runtime
 from vulnhunt.service.systemd import Notifier, activated_socket
+from vulnhunt.store.locks import stop_signals
 
 _DESCRIPTORS = 65_536
 _STATUS_S = 10.0
@@ -41,7 +41,7 @@ async def serve(config: Config) -> None:
             await runtime.measure_disk()
             api = Api(runtime, rules, Relay(tasks))
             with activated or _own_socket(config, rules) as listener:
-                address, resumed = listener.getsockname(), len(runtime.company.board.live)
+                address, resumed = listener.getsockname(), len(runtime.actors.board.live)
                 with listening(listener, api, api.serves, config.fleet.request_s):
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
                     notifier.say("READY=1", patience_s=30)
@@ -72,7 +72,7 @@ def _tune() -> None:
 async def _reassure(notifier: Notifier, runtime: Runtime) -> None:
     """From the loop itself, so that the watchdog notices when that is stuck."""
     while True:
-        health = await Counter(runtime).health()
+        health = await LocalService(runtime).health()
         status = f"STATUS={health.state}: {health.running} running, {health.queued} queued, {health.held} held"
         notifier.say(status, *(["WATCHDOG=1"] if notifier.watchdog_s else []))
         await anyio.sleep(min(notifier.watchdog_s / 3 or _STATUS_S, _STATUS_S))
@@ -80,15 +80,15 @@ async def _reassure(notifier: Notifier, runtime: Runtime) -> None:
 
 async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[signal.Signals]) -> None:
     """Agents that have begun are paid for, so they get time to finish. A second signal takes it away."""
-    drain_s, company = runtime.config.fleet.drain_s, runtime.company
+    drain_s, actors = runtime.config.fleet.drain_s, runtime.actors
     runtime.stopping = True
     notifier.say("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round((drain_s + 60) * 1e6)}", patience_s=5)
-    log.info("stopping: %d agents have %g s to finish", company.hunters.running + company.verifiers.running, drain_s)
+    log.info("stopping: %d agents have %g s to finish", actors.hunters.running + actors.verifiers.running, drain_s)
     async with anyio.create_task_group() as tasks:
         tasks.cancel_scope.deadline = anyio.current_time() + drain_s
 
         async def drain() -> None:
-            await company.drain()
+            await actors.drain()
             tasks.cancel_scope.cancel()
 
         tasks.start_soon(drain)

@@ -7,15 +7,14 @@ from pathlib import Path
 import anyio
 
 from vulnhunt import __version__
-from vulnhunt.audit.case import masker_of
-from vulnhunt.audit.messages import Admission
+from vulnhunt.audit.context import masker_of
 from vulnhunt.audit.offloading import now
-from vulnhunt.method.alerts import fit_to_store
-from vulnhunt.method.classes import Library
-from vulnhunt.method.formats.terms import visible
-from vulnhunt.method.run import Alert, Metadata
-from vulnhunt.method.state import Spec
-from vulnhunt.method.survey import Manifest
+from vulnhunt.formats.run import Alert, Metadata
+from vulnhunt.formats.terms import visible
+from vulnhunt.method.planning.alerts import fit_to_store
+from vulnhunt.method.state.rows import Spec
+from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.survey import Manifest
 from vulnhunt.models.specs import describe
 from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
 from vulnhunt.service.access import folder_of
@@ -32,6 +31,7 @@ from vulnhunt.source.snapshot import (
     take_snapshot,
     without_credentials,
 )
+from vulnhunt.store.rows import Admission
 
 
 def new_run_id() -> str:

@@ -42,20 +42,20 @@ class _Fleet(Collector):
         yield from self._machinery()
 
     def _audits(self) -> Iterator[Metric]:
-        health, company = self.health, self.runtime.company
-        shifts = {"hunters": company.hunters, "verifiers": company.verifiers}
+        health, actors = self.health, self.runtime.actors
+        shifts = {"hunters": actors.hunters, "verifiers": actors.verifiers}
         states = {"running": health.running, "queued": health.queued, "held": health.held}
         yield _family("info", "The version.", {health.version: 1}, "version")
         yield _family("admitting", "1 while new audits are taken.", health.state == "ok")
         yield _family("audits", "Audits in progress.", states | {"preparing": self.runtime.preparing}, "state")
-        endings = {"complete": 0, "internal_error": 0, **company.board.endings}
+        endings = {"complete": 0, "internal_error": 0, **actors.board.endings}
         yield _family("audits_ended_total", "Audits that ended, by `complete` or reason.", endings, "ending")
         yield _family("agents_running", "Agents at work.", {k: v.running for k, v in shifts.items()}, "pool")
         waiting = {name: max(0, shift.present - shift.running) for name, shift in shifts.items()}
         yield _family("agents_waiting", "Invocations that wait for a turn.", waiting, "pool")
 
     def _money(self) -> Iterator[Metric]:
-        totals, ceiling = self.runtime.company.board.totals, self.health.ceiling
+        totals, ceiling = self.runtime.actors.board.totals, self.health.ceiling
         yield _family("invocations_total", "Tickets issued.", totals["agents"])
         yield _family("tokens_total", "Input and output tokens.", totals["tokens"])
         yield _family("cost_dollars_total", "Money spent, at configured prices.", totals["microusd"] / 1e6)
@@ -72,17 +72,17 @@ class _Fleet(Collector):
             for state in self.health.models
         }
         for field, text in gauges.items():
-            values = {name: sum(_number(getattr(each, field)) for each in lanes) for name, lanes in names.items()}
+            values = {name: sum(_number(getattr(each, field)) for each in states) for name, states in names.items()}
             yield _family(f"model_{field}", text, values, "model")
-        for name, lanes in names.items():
-            for kind, count in sum((Counter(dict(each.errors)) for each in lanes), Counter[str]()).items():
+        for name, states in names.items():
+            for kind, count in sum((Counter(dict(each.errors)) for each in states), Counter[str]()).items():
                 errors.add_metric([name, kind], count)
         yield errors
 
     def _machinery(self) -> Iterator[Metric]:
         runtime = self.runtime
         actors, counts = runtime.supervisor.addresses, runtime.broker.counts
-        restarts = {each.name: each.restarts for each in actors} | {"conductors": runtime.company.board.restarts}
+        restarts = {each.name: each.restarts for each in actors} | {"conductors": runtime.actors.board.restarts}
         yield _family("mailbox_depth", "Letters waiting.", {each.name: each.depth for each in actors}, "actor")
         yield _family("restarts_total", "Restarts after a crash.", restarts, "actor")
         yield _family("sandboxes", "Containers now.", counts.live)

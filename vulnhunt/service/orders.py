@@ -9,11 +9,11 @@ from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method import budget
-from vulnhunt.method.classes import Library
-from vulnhunt.method.lines import is_under
-from vulnhunt.method.run import Profile
-from vulnhunt.method.survey import Manifest
+from vulnhunt.formats.run import Profile
+from vulnhunt.method.state import budget
+from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.lines import is_under
+from vulnhunt.method.target.survey import Manifest
 from vulnhunt.models.interface import Model
 from vulnhunt.models.specs import BUILTIN, describe, resolve
 from vulnhunt.service.config import Config, Count, Dollars

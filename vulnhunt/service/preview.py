@@ -10,15 +10,15 @@ from msgspec import Struct
 from actors import Address
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit import plans
-from vulnhunt.audit.case import Case, open_case
+from vulnhunt.audit.agents import Agents
+from vulnhunt.audit.context import Context, open_context
 from vulnhunt.audit.offloading import Threads
-from vulnhunt.audit.staff import Agents
-from vulnhunt.method import budget
-from vulnhunt.method.budget import Reserves, Stop
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.run import Profile, Usage
-from vulnhunt.method.state import Work
-from vulnhunt.method.units import Unit
+from vulnhunt.formats.run import Profile, Usage
+from vulnhunt.formats.units import Unit
+from vulnhunt.method.state import budget
+from vulnhunt.method.state.budget import Reserves, Stop
+from vulnhunt.method.state.rows import Work
+from vulnhunt.method.target.lines import Lines
 from vulnhunt.models.interface import Model
 from vulnhunt.models.pricing import BYTES_PER_TOKEN, priced
 from vulnhunt.service import places
@@ -65,19 +65,19 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     intake = Intake(config, library, places.home(), model_url)
     with tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
         admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user())
-        case = await open_case(admission, await open_source(Path(scratch, "snapshot")), library)
+        context = await open_context(admission, await open_source(Path(scratch, "snapshot")), library)
         nowhere = Address("no gateway", capacity=1)  # type: ignore[var-annotated]
         nowhere.close()
         hunter = Agents(nowhere, library, config.agents).agent(admission.model)
-        plan = await plans.draw_up(case, hunter, Threads(1))
-    spec, packs = admission.spec, plans.packs(case, hunter, plan.works)
+        plan = await plans.draw_up(context, hunter, Threads(1))
+    spec, packs = admission.spec, plans.packs(context, hunter, plan.works)
     refusal = budget.gate(spec.budget, spec.profile)
     reserves, affordable = Reserves(), len(packs)
     if spec.budget is not None:
         reserves, affordable = (
             (Reserves(), 0) if refusal else budget.first_wave(spec.budget, spec.profile, len(plan.carried))
         )
-    funded, usage = _spend(case, packs[:affordable]) if not refusal else (0, Usage())
+    funded, usage = _spend(context, packs[:affordable]) if not refusal else (0, Usage())
     lines_planned, unfunded = _lines(packs), _lines(packs[funded:])
     return Preview(
         repo=spec.repo,
@@ -88,8 +88,8 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
         max_cost_usd=admission.metadata.max_cost_usd,
         refusal=refusal,
         notices=(*admission.metadata.notices, *(() if refusal else plan.notices)),
-        files=len(case.source.files),
-        entry_points=len(case.source.survey.entry_points),
+        files=len(context.source.files),
+        entry_points=len(context.source.survey.entry_points),
         units_by_status=dict(Counter(work.unit.status for work in plan.works)),
         reconnaissance=budget.RECON_AGENTS,
         reserves=reserves,
@@ -125,9 +125,9 @@ def _conversation(model: Model | None, source_tokens: int = 0) -> Usage:
     return priced(model, usage)
 
 
-def _spend(case: Case, packs: Sequence[Sequence[Work]]) -> tuple[int, Usage]:
+def _spend(context: Context, packs: Sequence[Sequence[Work]]) -> tuple[int, Usage]:
     """How many of these hunters the money ceiling allows, and what the run would then use."""
-    admission, files = case.admission, case.source.files
+    admission, files = context.admission, context.source.files
     spec = admission.spec
     recon = sum([_conversation(admission.model)] * budget.RECON_AGENTS, Usage())
     hunting, funded = Usage(), 0

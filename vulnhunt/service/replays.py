@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from actors import Address
 from sandbox.interface import BrokerMessage, Lease, Receipt, Replay, Reproduction, SandboxError, Toolchain, Trial
 from vulnhunt.analyst.proof.unpinning import mishap, unpinned
-from vulnhunt.audit.case import masker_of
-from vulnhunt.method import following, proof, replaying
-from vulnhunt.method.comparing import Compared
-from vulnhunt.method.records import Confirmed
-from vulnhunt.method.run import Detail, Run
-from vulnhunt.method.target import Target
+from vulnhunt.audit.context import masker_of
+from vulnhunt.formats.records import Confirmed
+from vulnhunt.formats.run import Detail, Run
+from vulnhunt.method.contract import proof, replaying
+from vulnhunt.method.history import moves
+from vulnhunt.method.history.compare import Compared
+from vulnhunt.method.target.lookup import Target
 from vulnhunt.source.interface import Source
 
 _AT_ONCE = 4
@@ -33,8 +34,8 @@ class Replayer:
         self._snapshot = source.manifest.source_ref.snapshot
         self._changed = self._snapshot != run.metadata.source_ref.snapshot
         self._target = Target(source.manifest, source.survey)
-        hashes = following.hashes_of(run.files), following.hashes_of(source.manifest.files)
-        self._renames = following.Contents(*hashes).renames
+        hashes = moves.hashes_of(run.files), moves.hashes_of(source.manifest.files)
+        self._renames = moves.Contents(*hashes).renames
 
     async def replay(self, findings: Sequence[tuple[Confirmed, Detail]]) -> list[Replayed]:
         masker, turns = await masker_of(self._source), anyio.Semaphore(_AT_ONCE)
@@ -67,11 +68,11 @@ class Replayer:
     async def _answer(self, record: Confirmed, detail: Detail, receipts: list[Receipt]) -> tuple[replaying.Answer, str]:
         if detail.reproduction is None or proof.shortfalls(detail.receipts):
             return "could_not_run", "The run holds no proved reproduction of it. Check it with `vulnhunt validate`."
-        moves = self._renames | following.moves(record, detail, self._target, self._renames)
+        renamed = self._renames | moves.moves(record, detail, self._target, self._renames)
         functions = [detail.anchor.symbol, *(step.scope for step in record.trace)]
-        own = unpinned(detail.reproduction, functions, moves) if self._changed else None
+        own = unpinned(detail.reproduction, functions, renamed) if self._changed else None
         reproduction = own or detail.reproduction
-        traced = {moves.get(path, path) for path in following.cited_files(record)} & self._source.files.keys()
+        traced = {renamed.get(path, path) for path in moves.cited_files(record)} & self._source.files.keys()
         *trials, emptying = proof.trials(reproduction, traced)
 
         receipts += await self._run(record, reproduction, *trials)

@@ -15,25 +15,26 @@ from actors import ActorError, Refused, Supervisor
 from sandbox.broker import Broker
 from sandbox.interface import SandboxError
 from vulnhunt.agents.library import load_library
-from vulnhunt.audit.company import Company, World, spawn
+from vulnhunt.audit.agents import Agents
 from vulnhunt.audit.fleet import Cancel
-from vulnhunt.audit.folders import Folders
-from vulnhunt.audit.messages import PATIENCE_S, Find
+from vulnhunt.audit.messages import PATIENCE_S
 from vulnhunt.audit.offloading import Threads, now
-from vulnhunt.audit.staff import Agents
-from vulnhunt.audit.store import Money, Store
+from vulnhunt.audit.wiring import Actors, World, spawn
 from vulnhunt.errors import InputError
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import ModelState, States
 from vulnhunt.reports.folder import render
 from vulnhunt.service import places
-from vulnhunt.service.archive import Archive, open_archive
 from vulnhunt.service.config import Config
 from vulnhunt.service.intake import Intake
 from vulnhunt.service.places import DATABASE
-from vulnhunt.service.processes import DAEMON, Presence
+from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
 from vulnhunt.service.upkeep import Upkeep
 from vulnhunt.source.reader import open_source
+from vulnhunt.store.files import Folders
+from vulnhunt.store.locks import DAEMON, ProcessLock
+from vulnhunt.store.rows import Find
+from vulnhunt.store.sqlite import Money, Store
 
 _GLANCE_S = 0.5
 _UPKEEP_S = 300.0
@@ -49,12 +50,12 @@ def own_user() -> str:
 @dataclass(kw_only=True)
 class Runtime:
     config: Config
-    company: Company
+    actors: Actors
     supervisor: Supervisor
     broker: Broker
     intake: Intake
-    archive: Archive
-    presence: Presence
+    stored: StoredRuns
+    lock: ProcessLock
     upkeep: Upkeep
     tasks: TaskGroup  # for what must outlive a request
     stopping: bool = False
@@ -66,22 +67,22 @@ class Runtime:
 
     @property
     def is_daemon(self) -> bool:
-        return self.presence.name == DAEMON
+        return self.lock.name == DAEMON
 
     async def glance(self) -> None:
-        self.money = await self.archive.query(lambda store: store.money(now()[:10]))
+        self.money = await self.stored.query(lambda store: store.money(now()[:10]))
         with suppress(ActorError):
-            self.models = await self.company.stage.gateway.ask(States(), timeout_s=_SETTLE_S)
+            self.models = await self.actors.stage.gateway.ask(States(), timeout_s=_SETTLE_S)
         with suppress(OSError, Refused, ActorError):
             await self.measure_disk()
-            for run_id in await anyio.to_thread.run_sync(self.presence.cancellations):
-                if run_id in self.company.board.live:
-                    await self.company.fleet.ask(Cancel(run_id), timeout_s=_SETTLE_S)
-                await anyio.to_thread.run_sync(self.presence.acknowledge, run_id)
+            for run_id in await anyio.to_thread.run_sync(self.lock.cancellations):
+                if run_id in self.actors.board.live:
+                    await self.actors.fleet.ask(Cancel(run_id), timeout_s=_SETTLE_S)
+                await anyio.to_thread.run_sync(self.lock.acknowledge, run_id)
 
     async def measure_disk(self) -> None:
         def least() -> int:
-            spaces = (os.statvfs(self.archive.home / name) for name in (".", "snapshots", "runs"))
+            spaces = (os.statvfs(self.stored.home / name) for name in (".", "snapshots", "runs"))
             return min(each.f_bavail * each.f_frsize if each.f_favail or not each.f_files else 0 for each in spaces)
 
         self.free_bytes = await anyio.to_thread.run_sync(least)
@@ -104,7 +105,7 @@ class Runtime:
             await anyio.sleep(_UPKEEP_S)
 
 
-def _enter_home(process: str) -> tuple[Path, Presence]:
+def _enter_home(process: str) -> tuple[Path, ProcessLock]:
     home = places.home()
     try:
         home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -113,7 +114,7 @@ def _enter_home(process: str) -> tuple[Path, Presence]:
             (home / name).mkdir(exist_ok=True, mode=0o700)
         if not (home / DATABASE).exists():
             (home / DATABASE).touch(mode=0o600)
-        return home, Presence(home, process)
+        return home, ProcessLock(home, process)
     except OSError as error:
         raise InputError(f"Cannot use the state folder {home}: {error.strerror}. Set VULNHUNT_HOME.") from None
     except SandboxError:
@@ -125,10 +126,10 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
     library, fleet = load_library(config.class_files), config.fleet
     process = DAEMON if daemon else f"local-{secrets.token_hex(6)}"
     with ExitStack() as opened:
-        home, presence = _enter_home(process)
-        opened.callback(presence.close)
+        home, lock = _enter_home(process)
+        opened.callback(lock.close)
         store = opened.enter_context(closing(Store(str(home / DATABASE))))
-        archive = opened.enter_context(open_archive(home))
+        stored = opened.enter_context(open_stored_runs(home))
         folders, broker = Folders(home, render), Broker(home / "sandbox", config.sandbox, owner=process)
         world = World(
             process=process,
@@ -150,19 +151,19 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
             daily_microusd=None if fleet.daily_cost is None else round(fleet.daily_cost * 1e6),
         )
         async with Supervisor() as supervisor, anyio.create_task_group() as tasks:
-            company = spawn(supervisor, world)
-            await company.stage.keeper.ask(Find(limit=0), timeout_s=PATIENCE_S)  # by now the board is filled
+            actors = spawn(supervisor, world)
+            await actors.stage.keeper.ask(Find(limit=0), timeout_s=PATIENCE_S)  # by now the board is filled
             runtime = Runtime(
                 config=config,
-                company=company,
+                actors=actors,
                 supervisor=supervisor,
                 broker=broker,
                 intake=Intake(config, library, home, model_url),
-                archive=archive,
-                presence=presence,
-                upkeep=Upkeep(company, archive, presence, config.retention),
+                stored=stored,
+                lock=lock,
+                upkeep=Upkeep(actors, stored, lock, config.retention),
                 tasks=tasks,
-                money=await archive.query(lambda store: store.money(now()[:10])),
+                money=await stored.query(lambda store: store.money(now()[:10])),
             )
             tasks.start_soon(runtime._keep_glancing)
             tasks.start_soon(runtime._keep_up, kept_up := anyio.Event())

@@ -11,16 +11,17 @@ import anyio
 
 from actors import ActorError, Refused
 from sandbox.interface import SandboxError
-from vulnhunt.audit.company import Company
 from vulnhunt.audit.fleet import End, needs_snapshot
-from vulnhunt.audit.messages import PATIENCE_S, Find, Prune, Status
-from vulnhunt.audit.store import Store
+from vulnhunt.audit.messages import PATIENCE_S, Prune
+from vulnhunt.audit.wiring import Actors
 from vulnhunt.errors import InputError
-from vulnhunt.method.budget import Stop
-from vulnhunt.service.archive import Archive
+from vulnhunt.method.state.budget import Stop
 from vulnhunt.service.config import Retention
-from vulnhunt.service.desk import run_id_of
-from vulnhunt.service.processes import Presence
+from vulnhunt.service.interface import run_id_of
+from vulnhunt.service.stored_runs import StoredRuns
+from vulnhunt.store.locks import ProcessLock
+from vulnhunt.store.rows import Find, Status
+from vulnhunt.store.sqlite import Store
 
 KILLED = Stop(
     "internal_error",
@@ -31,12 +32,12 @@ log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, company: Company, archive: Archive, presence: Presence, retention: Retention) -> None:
-        self._company = company
-        self._archive = archive
-        self._presence = presence
+    def __init__(self, actors: Actors, stored: StoredRuns, lock: ProcessLock, retention: Retention) -> None:
+        self._actors = actors
+        self._stored = stored
+        self._lock = lock
         self._retention = retention
-        self._folders = company.stage.folders
+        self._folders = actors.stage.folders
 
     async def go_round(self) -> None:
         """What cannot be done now, as on a full disk, is left to the next round."""
@@ -49,31 +50,31 @@ class Upkeep:
     async def end_for(self, process: str, run_id: str, stop: Stop) -> None:
         """Act for a process that is gone, under its own lock. Does nothing if it is back, or another acts for it."""
         try:
-            presence = await anyio.to_thread.run_sync(Presence, self._folders.home, process)
+            lock = await anyio.to_thread.run_sync(ProcessLock, self._folders.home, process)
         except SandboxError:
             return
-        with closing(presence):
-            await self._company.fleet.ask(End(run_id, stop), timeout_s=PATIENCE_S)
+        with closing(lock):
+            await self._actors.fleet.ask(End(run_id, stop), timeout_s=PATIENCE_S)
 
     async def _end_abandoned(self) -> None:
-        for run_id, process in (await self._archive.abandoned()).items():
+        for run_id, process in (await self._stored.abandoned()).items():
             await self.end_for(process, run_id, KILLED)
 
     async def _prune(self) -> None:
-        await self._company.stage.keeper.ask(Prune(_ago(self._retention.transcript_days)), timeout_s=PATIENCE_S)
+        await self._actors.stage.keeper.ask(Prune(_ago(self._retention.transcript_days)), timeout_s=PATIENCE_S)
 
     async def _sweep(self) -> None:
         home = self._folders.home
         # In this order: a snapshot is claimed before it exists, and stays claimed until its run is stored.
         snapshots = await anyio.to_thread.run_sync(os.listdir, home / "snapshots")
-        claimed = await anyio.to_thread.run_sync(self._presence.claimed)
+        claimed = await anyio.to_thread.run_sync(self._lock.claimed)
         transcripts = await anyio.to_thread.run_sync(os.listdir, home / "transcripts")
 
         def look_up(store: Store) -> dict[str, Status]:
             names = (name for name in {*snapshots, *transcripts} if name.isascii())
             return {name: status for name in names for status in store.find(Find(run_id=name))}
 
-        known = await self._archive.query(look_up)
+        known = await self._stored.query(look_up)
         if orphans := {name for name in snapshots if name not in known and name not in claimed}:
             await anyio.to_thread.run_sync(self._withdraw, orphans)
         snapshots_since, transcripts_since = _ago(self._retention.snapshot_days), _ago(self._retention.transcript_days)

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Mapping
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.survey import Diff, Range
+from vulnhunt.method.target.survey import Diff, Range
 from vulnhunt.source.git import Blob, Repository
 from vulnhunt.source.text import decode, read_text
 from vulnhunt.source.tree import TEXT_BYTES_MAX, Tree, shown

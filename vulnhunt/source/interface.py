@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from vulnhunt.method.survey import Manifest, Survey, Symbol, TargetFile
+from vulnhunt.method.target.survey import Manifest, Survey, Symbol, TargetFile
 
 
 class SourceError(Exception):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from vulnhunt.method.lines import Lines
-from vulnhunt.method.survey import Diff, Range
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import Diff, Range
 from vulnhunt.source.interface import Source
 from vulnhunt.source.purposes import classify
 

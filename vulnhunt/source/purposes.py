@@ -2,7 +2,7 @@
 
 import re
 
-from vulnhunt.method.survey import Purpose
+from vulnhunt.method.target.survey import Purpose
 
 
 def _by_suffix(table: str) -> dict[str, str]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from vulnhunt.method.survey import Range, Survey, Symbol
+from vulnhunt.method.target.survey import Range, Survey, Symbol
 
 _NAMESAKES_MAX = 3
 _NEIGHBOURS_MAX = 20

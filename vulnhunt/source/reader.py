@@ -17,7 +17,7 @@ from anyio.lowlevel import RunVar
 
 from vulnhunt import __version__
 from vulnhunt.errors import suggestion
-from vulnhunt.method.survey import Manifest, Survey, Symbol, TargetFile
+from vulnhunt.method.target.survey import Manifest, Survey, Symbol, TargetFile
 from vulnhunt.source.interface import Hit, Source, SourceError
 from vulnhunt.source.searching import search_files
 from vulnhunt.source.snapshot import read_manifest

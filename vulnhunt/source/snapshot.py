@@ -13,7 +13,8 @@ import msgspec
 from anyio.lowlevel import RunVar
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.survey import Diff, Manifest, SourceRef
+from vulnhunt.formats.run import SourceRef
+from vulnhunt.method.target.survey import Diff, Manifest
 from vulnhunt.source.access import Reader, open_folder
 from vulnhunt.source.changes import Hashes, describe, parse_diff
 from vulnhunt.source.git import Repository, find_repository

@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from vulnhunt.errors import InputError
-from vulnhunt.method.formats.terms import is_path
-from vulnhunt.method.survey import TargetFile
+from vulnhunt.formats.terms import is_path
+from vulnhunt.method.target.survey import TargetFile
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.text import decode, is_binary
 

@@ -16,7 +16,7 @@ from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Program, Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.target.survey import EntryPoint
 
 STEPS_MAX = 100_000  # from one handler
 NAMESAKES_MAX = 2

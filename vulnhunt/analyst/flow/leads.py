@@ -15,7 +15,7 @@ from vulnhunt.analyst.flow.program import Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.target.survey import EntryPoint
 
 _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from msgspec import Struct
 
 from vulnhunt.analyst.proof.shapes import path_of
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.interface import Source
 
 _MAKES_APPLICATION = {

@@ -9,7 +9,7 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
-from vulnhunt.method.records import Level
+from vulnhunt.formats.records import Level
 
 # Both belong to the harness, inside the sandbox.
 OUTSIDE = "/tmp/outside"

@@ -10,8 +10,8 @@ from vulnhunt.analyst.interface import Lead, Sink
 from vulnhunt.analyst.proof.launches import Launch
 from vulnhunt.analyst.proof.markers import Marker
 from vulnhunt.analyst.proof.wording import count, cut, listing
-from vulnhunt.method.records import LEVELS, Condition, Confidence, Level, Score, Severity
-from vulnhunt.method.submissions import Checked, Confirm
+from vulnhunt.formats.records import LEVELS, Condition, Confidence, Level, Score, Severity
+from vulnhunt.method.contract.submissions import Checked, Confirm
 
 _TRY_IT = "Try it on a local copy with dummy data, or audit with a model as the verifier (--verifier-model)."
 

@@ -14,9 +14,9 @@ from vulnhunt.analyst.proof import markers
 from vulnhunt.analyst.proof.launches import Launch, account_pages, launches
 from vulnhunt.analyst.proof.outcomes import Blocked, Report, blocked_by, confirmation, lacking
 from vulnhunt.analyst.proof.shapes import Code, shapes
-from vulnhunt.method.assignments import Briefing
-from vulnhunt.method.submissions import Checked, Confirm
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.contract.assignments import Briefing
+from vulnhunt.method.contract.submissions import Checked, Confirm
+from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.interface import Source, SourceError
 
 __all__ = ["Blocked", "is_own", "prove"]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from vulnhunt.analyst.interface import Input, Lead
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.target.survey import EntryPoint
 
 Shape: TypeAlias = dict[str, Any]
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut
 from vulnhunt.analyst.roles.leads import Leads
-from vulnhunt.method.assignments import Briefing, Criticise
-from vulnhunt.method.classes import INJECTION
-from vulnhunt.method.submissions import Critique, Surface
+from vulnhunt.method.contract.assignments import Briefing, Criticise
+from vulnhunt.method.contract.submissions import Critique, Surface
+from vulnhunt.method.target.classes import INJECTION
 from vulnhunt.source.interface import Source
 
 SURFACES_MAX = 100

@@ -8,9 +8,9 @@ from vulnhunt.agents.interface import Tools
 from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut, listing
 from vulnhunt.analyst.roles.leads import Leads, claim_of, is_analysed, languages
-from vulnhunt.method.assignments import HuntUnits, UnitBrief
-from vulnhunt.method.formats.terms import is_prose
-from vulnhunt.method.submissions import Answer, Checked, Claim, Found, Hunt
+from vulnhunt.formats.terms import is_prose
+from vulnhunt.method.contract.assignments import HuntUnits, UnitBrief
+from vulnhunt.method.contract.submissions import Answer, Checked, Claim, Found, Hunt
 from vulnhunt.source.interface import Source
 
 _CANDIDATES_MAX = 500

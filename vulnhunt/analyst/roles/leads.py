@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from vulnhunt.agents.interface import Tools
 from vulnhunt.analyst.interface import Analysis, Lead, Place
 from vulnhunt.analyst.proof.wording import LINE_MAX, cut
-from vulnhunt.method.assignments import UnitBrief
-from vulnhunt.method.planning import AUDITED
-from vulnhunt.method.submissions import Cite, Claim
-from vulnhunt.method.survey import Range
+from vulnhunt.method.contract.assignments import UnitBrief
+from vulnhunt.method.contract.submissions import Cite, Claim
+from vulnhunt.method.planning.planner import AUDITED
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Source
 
 _TRACE_MAX = 40

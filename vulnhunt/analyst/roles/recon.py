@@ -7,10 +7,10 @@ from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut, listing
 from vulnhunt.analyst.roles.critic import SURFACES_MAX, is_audited, surfaces_of
 from vulnhunt.analyst.roles.leads import Leads
-from vulnhunt.method.assignments import Briefing, Reconnoitre
-from vulnhunt.method.classes import OF_CODE, OF_CONFIGURATION, OF_ENTRY_POINTS, OF_TEMPLATES
-from vulnhunt.method.submissions import Recon
-from vulnhunt.method.survey import EntryPoint
+from vulnhunt.method.contract.assignments import Briefing, Reconnoitre
+from vulnhunt.method.contract.submissions import Recon
+from vulnhunt.method.target.classes import OF_CODE, OF_CONFIGURATION, OF_ENTRY_POINTS, OF_TEMPLATES
+from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.interface import Source
 
 _MANIFESTS = {"pyproject.toml", "setup.py", "requirements.txt", "Pipfile", "package.json", "go.mod", "Cargo.toml"}

@@ -11,12 +11,12 @@ from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.prover import Blocked, is_own, prove
 from vulnhunt.analyst.proof.wording import cut
 from vulnhunt.analyst.roles.leads import Leads, claim_of
-from vulnhunt.method.assignments import ReviewRecord, Validate
-from vulnhunt.method.proof import shortfalls
-from vulnhunt.method.records import ValidationPlan
-from vulnhunt.method.submissions import Checked, Claim, Confirm, Review, Suspect, Uphold, Validation
-from vulnhunt.method.survey import Range
-from vulnhunt.method.weaknesses import OTHER, family_of
+from vulnhunt.formats.records import ValidationPlan
+from vulnhunt.method.contract.assignments import ReviewRecord, Validate
+from vulnhunt.method.contract.proof import shortfalls
+from vulnhunt.method.contract.submissions import Checked, Claim, Confirm, Review, Suspect, Uphold, Validation
+from vulnhunt.method.target.survey import Range
+from vulnhunt.method.target.weaknesses import OTHER, family_of
 
 NO_RULE = "The built-in analyst has no rule that derives this claim from the source, so it cannot judge it."
 _FOREIGN_REPRODUCTION = "The built-in analyst cannot judge a reproduction that it did not write."

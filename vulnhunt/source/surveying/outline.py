@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ast_grep_py import SgNode
 
-from vulnhunt.method.survey import Range, Symbol
+from vulnhunt.method.target.survey import Range, Symbol
 from vulnhunt.source.surveying.grammars import DEFINING_CALLS, GRAMMARS
 
 NAME_LENGTH_MAX = 300

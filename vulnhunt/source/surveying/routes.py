@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from vulnhunt.method.survey import EntryKind, EntryPoint, Range
+from vulnhunt.method.target.survey import EntryKind, EntryPoint, Range
 from vulnhunt.source.surveying.outline import printable
 from vulnhunt.source.surveying.terms import Term
 

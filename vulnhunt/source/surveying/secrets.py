@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vulnhunt.method.survey import Secret, TargetFile
+from vulnhunt.method.target.survey import Secret, TargetFile
 from vulnhunt.source.text import read_text, split_lines
 
 # kind: (texts one of which it holds, its shape)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ast_grep_py import SgRoot
 
-from vulnhunt.method.survey import EntryPoint, Symbol, TargetFile
+from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
 from vulnhunt.source.surveying import chained_entries, go_module, python_entries, python_module, script_module
 from vulnhunt.source.surveying.outline import outline
 from vulnhunt.source.surveying.project import Project

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from vulnhunt.method.survey import EntryPoint, Manifest, Secret, Survey, Symbol
+from vulnhunt.method.target.survey import EntryPoint, Manifest, Secret, Survey, Symbol
 from vulnhunt.source.surveying.grammars import GRAMMARS
 from vulnhunt.source.surveying.secrets import find_secrets
 from vulnhunt.source.surveying.single import link, parse_file

@@ -1,0 +1,82 @@
+"""The toolchains that `sandbox build` made, and which target each is for. All of it blocks.
+
+A toolchain's folder never changes, since running containers have it mounted and receipts name it. A new build of the
+same target makes a new one, and moves the pointer from the hash of its manifests.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from sandbox import host, manifests
+from sandbox.engine import Environment
+from sandbox.interface import SandboxError, Toolchain
+
+NAME = re.compile(r"built-[0-9a-f]{12}")
+PYTHON_PREFIX = "/opt/packages"
+
+
+class _Record(msgspec.Struct, frozen=True):
+    toolchain: Toolchain
+    interpreter: str  # the wheels fit no other
+
+
+def put(state: Path, staged: Path, toolchain: Toolchain, digests: Iterable[str]) -> Toolchain:
+    """Name the toolchain in `staged` by its content, and make it the one for targets with these manifests."""
+    interpreter = host.python().name
+    name = f"built-{sha256(msgspec.json.encode((toolchain, interpreter))).hexdigest()[:12]}"
+    toolchain = replace(toolchain, name=name)
+    (staged / "toolchain.json").write_bytes(msgspec.json.encode(_Record(toolchain, interpreter)))
+    for folder in ("toolchains", "targets"):
+        (state / folder).mkdir(exist_ok=True)
+    try:
+        staged.rename(state / "toolchains" / name)
+    except OSError:
+        if not (state / "toolchains" / name / "toolchain.json").exists():
+            raise
+    for digest in digests:
+        (pointer := staged.with_name("pointer")).write_text(name)
+        pointer.replace(state / "targets" / digest)
+    return toolchain
+
+
+def name_for(state: Path, target: str | None) -> str | None:
+    """What was built for the target's manifests, if it can still be used."""
+    if target is None or not (state / "targets").exists():
+        return None
+    try:
+        name = (state / "targets" / manifests.read(Path(target)).digest).read_text()
+        _record(state, name)
+    except (FileNotFoundError, SandboxError):
+        return None
+    return name
+
+
+def environment(state: Path, name: str, base: Environment) -> Environment:
+    """The host's environment with the packages added."""
+    folder, env = state / "toolchains" / name, dict(base.env)
+    # As the user site, packages come after the standard library and before the host's. Node finds /node_modules from
+    # every folder, for `import` as well as `require`.
+    env |= {"PYTHONUSERBASE": PYTHON_PREFIX, "PATH": f"{env['PATH']}:{PYTHON_PREFIX}/bin:/node_modules/.bin"}
+    places = ((folder / "python", PYTHON_PREFIX), (folder / "node" / "node_modules", "/node_modules"))
+    mounts = tuple((str(path), at) for path, at in places if os.path.isdir(path))
+    built = _record(state, name).toolchain
+    names = dict(built.packages)
+    beneath = tuple(package for package in base.toolchain.packages if package[0] not in names)
+    toolchain = replace(built, tools=base.toolchain.tools, packages=built.packages + beneath)
+    return replace(base, toolchain=toolchain, mounts=base.mounts + mounts, env=tuple(env.items()))
+
+
+def _record(state: Path, name: str) -> _Record:
+    try:
+        record = msgspec.json.decode((state / "toolchains" / name / "toolchain.json").read_bytes(), type=_Record)
+    except (OSError, msgspec.DecodeError):
+        raise SandboxError(f"the toolchain {name} is not here: run `vulnhunt sandbox build TARGET`") from None
+    if record.interpreter != host.python().name:
+        raise SandboxError(f"{name} was built for {record.interpreter}: run `vulnhunt sandbox build TARGET` again")
+    return record

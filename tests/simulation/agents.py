@@ -1,0 +1,176 @@
+"""Agents that behave in every way that a model can, honestly or not, through the real tools, gates and gateway."""
+
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from sandbox.interface import Reproduction
+from vulnhunt.agents.interface import AgentFailed, Capacity, ToolError
+from vulnhunt.formats import records
+from vulnhunt.method.contract import assignments
+from vulnhunt.method.contract import submissions as said
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import Range
+from vulnhunt.models import pricing
+from vulnhunt.models.interface import Complete, Failure, Prompt, UserTurn
+
+PROMPT = Prompt(tools=(), system=(), turns=(UserTurn(text="go"),))
+FAULTS = {"refused": "refused", "unavailable": "model_unavailable"}
+
+
+class SimulatedAgents:
+    """The staff of a simulation, and the truth about what its agents did."""
+
+    def __init__(self, random, mischief, units_per_hunter):
+        self.units_per_hunter = units_per_hunter
+        self.random = random
+        self.mischief = mischief
+        self.gateway = None
+        self.started = Counter()  # invocations, by run
+        self.read = defaultdict(Lines)  # by run
+
+    def __call__(self, gateway):
+        self.gateway = gateway
+        return self
+
+    def agent(self, model):
+        return _Agent(self, model)
+
+    async def hints(self, source):
+        return ()
+
+    def slips(self):
+        return self.random.random() < self.mischief
+
+
+def check(paths, run=None):
+    return said.Checked(paths=tuple(dict.fromkeys(paths)), invariant="It holds.", result="Seen.", run=run)
+
+
+def claim_on(path, line, text):
+    cite = said.Cite(path, line, text.strip(), "Input is used here.")
+    return said.Claim(
+        title=text.strip(),
+        description="A defect.",
+        cwe=89,
+        attacker="Anyone.",
+        affected="Users.",
+        root_cause=cite,
+        trace=(cite,),
+    )
+
+
+class _Agent:
+    def __init__(self, cast, model):
+        self._cast = cast
+        self._model = model
+        self.capacity = Capacity(units=cast.units_per_hunter, source_bytes=10_000)
+
+    async def declines(self, source, units):
+        return {}
+
+    async def work(self, assignment, tools):
+        cast, run_id = self._cast, tools.source.root.parent.name
+        cast.started[run_id] += 1
+        await tools.hold(pricing.worst_case_microusd(self._model, PROMPT))
+        outcome = await cast.gateway.ask(Complete(model=self._model, prompt=PROMPT, group=run_id), timeout_s=3600)
+        await tools.charge(outcome.usage)
+        if isinstance(outcome, Failure):
+            raise AgentFailed(FAULTS.get(outcome.kind, "failed"), outcome.detail)
+        if cast.slips() and cast.slips():
+            if cast.random.random() < 0.5:
+                raise RuntimeError("a bug in an agent")
+            return None
+        make = {
+            assignments.Reconnoitre: self._recon,
+            assignments.HuntUnits: self._hunt,
+            assignments.Criticise: self._critique,
+        }.get(type(assignment), self._judge)
+        while True:  # the third discarded result raises AgentFailed
+            try:
+                return await tools.submit(await make(assignment, tools, run_id))
+            except ToolError:
+                continue
+
+    def _surfaces(self, tools):
+        if not self._cast.slips():
+            return ()
+        symbol = self._cast.random.choice(tools.source.survey.symbols)
+        name = self._cast.random.choice(["Wildcard", "Injection", "Obvious things"])
+        return (said.Surface(file=symbol.range.path, symbol=symbol.name, attack_class=name, reason="Look."),)
+
+    async def _recon(self, assignment, tools, run_id):
+        focus = (said.Focus(next(iter(tools.source.files)), "What is this?"),) if self._cast.slips() else ()
+        return said.Recon(summary="A small service.", surfaces=self._surfaces(tools), focus=focus)
+
+    async def _hunt(self, assignment, tools, run_id):
+        cast, answers, found = self._cast, [], []
+        run = None
+        if tools.briefing.toolchain and cast.slips():
+            try:
+                run, _ = await tools.run("true")
+            except ToolError:
+                run = None
+        for unit in assignment.units:
+            if cast.slips() and cast.slips():
+                answers.append(said.Answer(units=(unit.handle,), status="not_reached"))
+                continue
+            claims = []
+            for each in () if cast.slips() and cast.slips() else unit.ranges:
+                cast.read[run_id].add(each)
+                for line, text in enumerate(await tools.read(each), each.first):
+                    if "defect" in text and unit.attack_class.endswith("#Injection"):
+                        claims.append(claim_on(each.path, line, text))
+            found += [said.Found((unit.handle,), claim) for claim in claims]
+            blocked = not claims and cast.slips() and cast.slips()
+            answers.append(
+                said.Answer(
+                    units=(unit.handle,),
+                    status="candidate" if claims else "blocked" if blocked else "covered",
+                    checks=(check((each.path for each in unit.ranges), run),),
+                    unresolved=("Something is unclear.",) * blocked,
+                )
+            )
+        return said.Hunt(answers=tuple(answers), candidates=tuple(found), surfaces=self._surfaces(tools))
+
+    async def _critique(self, assignment, tools, run_id):
+        cast = self._cast
+        reopen = (said.Reopen(cast.random.choice(assignment.units).handle, "Again."),) if cast.slips() else ()
+        return said.Critique(assessment="Compared.", missing=self._surfaces(tools), reopen=reopen)
+
+    async def _judge(self, assignment, tools, run_id):
+        cast, claim = self._cast, assignment.claim
+        path = claim.root_cause.file
+        text = await tools.read(Range(path, 1, 1000))
+        cast.read[run_id].add(Range(path, 1, len(text)))
+        checks = (check([path]),)
+        others = (claim_on(path, 1, text[0]),) if cast.slips() and cast.slips() else ()
+        reviewing = isinstance(assignment, assignments.ReviewRecord)
+        if reviewing and not cast.slips():
+            return said.Review(said.Uphold(checks=checks), others)
+        if "false" in claim.title and not cast.slips():
+            verdict = said.Reject(checks=checks, reason="It cannot happen.")
+        elif tools.briefing.toolchain and ("real" in claim.title or cast.slips()) and cast.random.random() < 0.8:
+            verdict = confirm(checks, "honest" if "real" in claim.title else "echo broke")
+        else:
+            plan = records.ValidationPlan(local="Try it.")
+            verdict = said.Suspect(checks=checks, blockers=("It was not run.",), validation_plan=plan)
+        if not isinstance(verdict, said.Reject) and cast.slips():
+            verdict = replace(verdict, claim=replace(claim, attacker=f"Caller {cast.random.randrange(9)}."))
+        return (said.Review if reviewing else said.Validation)(verdict, others)
+
+
+def confirm(checks, command):
+    score = records.Score("high", "Shown.")
+    return said.Confirm(
+        checks=checks,
+        reproduction=Reproduction(
+            command=command, benign_input="benign", hostile_input="hostile", ran_text="ran", failure_text="broke"
+        ),
+        observed_result="It broke.",
+        intended_behavior="It holds.",
+        fix="Bind the value.",
+        regression_case="It no longer breaks.",
+        severity=records.Severity(score, score, "high"),
+        confidence=records.Confidence("high", "Replayed."),
+    )

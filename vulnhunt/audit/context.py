@@ -1,0 +1,54 @@
+"""What all the agents of one run have in common. None of it changes, and all of it can be made again."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vulnhunt.method.contract.assignments import Briefing
+from vulnhunt.method.planning.planner import Planner
+from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.lines import paths_of
+from vulnhunt.method.target.lookup import Target
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.source.interface import Source
+from vulnhunt.source.mentions import mentions
+from vulnhunt.source.reach import reaching
+from vulnhunt.store.rows import Admission
+
+_SCOPE_PATHS_MAX = 200
+
+
+class Context(Struct, frozen=True, kw_only=True):
+    admission: Admission
+    source: Source
+    planner: Planner
+    masker: Masker
+    briefing: Briefing
+
+    @property
+    def run_id(self) -> str:
+        return self.admission.run_id
+
+
+async def text_of(source: Source, paths: Iterable[str]) -> dict[str, Sequence[str]]:
+    return {path: await source.lines(path) for path in sorted(set(paths)) if path in source.files}
+
+
+async def masker_of(source: Source) -> Masker:
+    secrets = source.survey.secrets
+    return Masker().with_secrets(secrets, await text_of(source, (each.path for each in secrets)))
+
+
+async def open_context(admission: Admission, source: Source, library: Library) -> Context:
+    spec, diff, survey = admission.spec, source.manifest.diff, source.survey
+    changed = None if diff is None else (*diff.changed, *await mentions(source, diff))
+    changed = changed and (*changed, *reaching(survey, changed))
+    masker = await masker_of(source)
+    # A route is part of its unit's label, and a webhook's is often its token.
+    entries = tuple(replace(each, route=masker.text(each.route)) for each in survey.entry_points)
+    planner = Planner(spec, Target(source.manifest, replace(survey, entry_points=entries)), library, changed)
+    in_diff = (paths_of(planner.scope.ranges()) or (*diff.deleted, *diff.skipped)) if diff else ()
+    scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
+    briefing = Briefing(facts=spec.facts, scope=scope)
+    return Context(admission=admission, source=source, planner=planner, masker=masker, briefing=briefing)

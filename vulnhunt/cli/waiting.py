@@ -1,0 +1,144 @@
+"""Seeing audits through from a terminal: handing them in, relaying their news, and cancelling them on Ctrl-C."""
+
+import secrets
+import signal
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+
+import anyio
+from msgspec.structs import replace
+
+from sandbox.interface import SandboxError
+from vulnhunt.cli.console import err, print_error
+from vulnhunt.cli.progress import Progress
+from vulnhunt.errors import InputError
+from vulnhunt.service.interface import Service, unfinished
+from vulnhunt.service.orders import Order
+from vulnhunt.service.protocol import PAGE_MAX, ServiceError, Unreachable
+from vulnhunt.source.urls import without_credentials
+from vulnhunt.store.locks import stop_signals
+from vulnhunt.store.rows import Status
+
+_STREAMS_MAX = 16  # news is stored, so a run that is followed late loses none
+_SUBMITS_MAX = 4
+_CANCELS_MAX = 32
+
+
+class Attendance:
+    def __init__(self, service: Service, progress: Progress) -> None:
+        self._desk = service
+        self._progress = progress
+        self._runs: dict[int, Status] = {}  # by the place of the order
+        self._submitting = anyio.CancelScope()
+        self._submitted = anyio.Event()
+        self._explained = {"", "queued"}
+        self.refused = 0
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [status for _, status in sorted(self._runs.items())]
+
+    async def submit(self, orders: Sequence[Order], keep_going: bool) -> None:
+        orders = [replace(order, idempotency_key=secrets.token_hex(16)) for order in orders]
+        with self._submitting:
+            if keep_going:
+                await self._submit_each(orders)
+            else:
+                self._runs = dict(enumerate(await self._desk.submit(*orders)))
+        if self._submitting.cancelled_caught:
+            await self._find_accepted(orders)
+        self._submitted.set()
+        self.refused = len(orders) - len(self._runs)
+        for status in self.statuses:
+            self._explain(status)
+
+    def _explain(self, status: Status) -> None:
+        """Each reason once, also with no terminal, so that a log says why nothing happens."""
+        if status.waiting not in self._explained:
+            self._explained.add(status.waiting)
+            self._progress.say(status, f"Waiting: {status.waiting}")
+
+    async def _find_accepted(self, orders: Sequence[Order]) -> None:
+        """A daemon that had begun to store the orders goes on without us, and those runs must be cancelled too."""
+        places, known = {order.idempotency_key: index for index, order in enumerate(orders)}, -1
+        while known < (known := len(self._runs)):
+            await anyio.sleep(0.5)
+            for status in await unfinished(self._desk):
+                if status.idempotency_key in places:
+                    self._runs[places[status.idempotency_key]] = status
+
+    async def _submit_each(self, orders: Sequence[Order]) -> None:
+        errors: list[Exception] = []
+
+        async def take_turns(waiting: Iterator[tuple[int, Order]]) -> None:
+            for index, order in waiting:
+                try:
+                    (self._runs[index],) = await self._desk.submit(order)
+                except Unreachable:
+                    raise
+                except (InputError, SandboxError, ServiceError) as error:
+                    errors.append(error)
+                    print_error(f"{without_credentials(order.target)} is not audited. {error}")
+
+        async with anyio.create_task_group() as tasks:
+            waiting = enumerate(orders)
+            for _ in range(_SUBMITS_MAX):
+                tasks.start_soon(take_turns, waiting)
+        if not self._runs:
+            raise type(errors[0])("No target could be audited.")
+
+    async def wait(self) -> None:
+        async def follow(waiting: Iterator[tuple[int, Status]]) -> None:
+            for index, status in waiting:
+                async for news in self._desk.follow(status.run_id):
+                    self._progress.say(status, news.text)
+                self._runs[index] = await self._desk.status(status.run_id)
+
+        async with anyio.create_task_group() as display:
+            display.start_soon(self._refresh)
+            async with anyio.create_task_group() as followers:
+                waiting = iter(sorted(self._runs.items()))
+                for _ in range(_STREAMS_MAX):
+                    followers.start_soon(follow, waiting)
+            display.cancel_scope.cancel()
+
+    async def _refresh(self) -> None:
+        while self._runs:
+            await anyio.sleep((0.25 if err.is_terminal else 2) + len(self._runs) / 200)
+            listed = await self._desk.runs(run_status="in_progress", limit=PAGE_MAX) if len(self._runs) > 1 else ()
+            known = {status.run_id: status for status in listed}
+            for index, before in list(self._runs.items()):
+                if before.run_status == "in_progress" and (before.run_id in known or len(listed) < PAGE_MAX):
+                    status = known.get(before.run_id) or await self._desk.status(before.run_id)
+                    if self._runs[index].run_status == "in_progress":
+                        self._runs[index] = status
+                    self._explain(status)
+            self._progress.show(self.statuses)
+
+    @asynccontextmanager
+    async def cancelling_on_signal(self) -> AsyncIterator[None]:
+        async def cancel_each(waiting: Iterator[Status]) -> None:
+            for status in waiting:
+                await self._desk.cancel(status.run_id)
+
+        async def cancel() -> None:
+            await self._submitted.wait()
+            waiting = reversed(self.statuses)  # or each one that stops would make room for the next to start
+            for _ in range(_CANCELS_MAX):
+                tasks.start_soon(cancel_each, waiting)
+
+        async def listen(signals: AsyncIterator[signal.Signals]) -> None:
+            await anext(signals)
+            self._progress.say(None, "Cancelling. The report will say what was done.")
+            self._submitting.cancel()
+            tasks.start_soon(cancel)
+            # A terminal that closes sends more than one signal, so only a second Ctrl-C gives up waiting.
+            while await anext(signals) != signal.SIGINT:
+                pass
+            raise ServiceError("Interrupted again. `vulnhunt status` shows whether the cancellation was stored.")
+
+        with anyio.open_signal_receiver(*stop_signals()) as signals:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(listen, signals)
+                yield
+                tasks.cancel_scope.cancel()

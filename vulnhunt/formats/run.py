@@ -1,0 +1,240 @@
+"""A run as its folder holds it. Every report is derived from a `Run`, so prose and JSON cannot disagree."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from sandbox.interface import Receipt, Reproduction, Toolchain
+from vulnhunt.formats.records import Closed, Level, Record
+from vulnhunt.formats.units import PriorStatus, Unit
+
+FORMAT_VERSION = 1
+
+Role: TypeAlias = Literal["recon", "hunter", "critic", "verifier", "reviewer"]
+Profile: TypeAlias = Literal["quick", "standard", "deep"]
+RunStatus: TypeAlias = Literal["in_progress", "complete", "incomplete"]
+Fate: TypeAlias = Literal["fixed", "disproved", "only_a_lead", "not_looked_at_again"]
+Reason: TypeAlias = Literal[
+    "budget_cannot_fund_reconnaissance_and_reserves",
+    "budget_cannot_reserve_critics_and_validation",
+    "critic_budget_exhausted",
+    "validation_budget_exhausted",
+    "cost_ceiling_reached",
+    "wave_cap_reached",
+    "nothing_examined",
+    "model_unavailable",
+    "agent_failures",
+    "cancelled",
+    "internal_error",
+]
+
+
+class SourceRef(Struct, frozen=True, kw_only=True):
+    snapshot: str  # a hash of every path and content
+    commit: str | None = None
+    dirty: bool = False
+    remote: str | None = None
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """Tokens and what they cost. Cached and cache-written tokens are parts of `input_tokens`."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    cost_microusd: int = 0
+    estimated: bool = False  # some of it was not reported by the server
+    unpriced: bool = False  # some of it has no known price, so the cost is too low
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            requests=self.requests + other.requests,
+            input_tokens=self.input_tokens + other.input_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost_microusd=self.cost_microusd + other.cost_microusd,
+            estimated=self.estimated or other.estimated,
+            unpriced=self.unpriced or other.unpriced,
+        )
+
+
+class Spending(Struct, frozen=True, kw_only=True):
+    """What one phase used."""
+
+    role: Role
+    model: str
+    agents: int
+    failed: int
+    usage: Usage
+
+
+class Unvalidated(Struct, frozen=True, kw_only=True):
+    """A candidate with no independent verdict. It is in the ledger and never in findings.json."""
+
+    fingerprint: str
+    title: str
+    file: str
+    line: int
+    reason: str
+
+
+class Hardening(Closed, frozen=True):
+    """A missing good practice that harms nobody by itself."""
+
+    file: str
+    note: Annotated[str, Meta(min_length=1, max_length=2000)]
+
+
+class Alert(Struct, frozen=True, kw_only=True):
+    """Another scanner's alert, and what became of it."""
+
+    tool: str
+    rule: str
+    file: str
+    line: int
+    message: str
+    cwe: int | None = None
+    fingerprint: str | None = None  # of the record that is its verdict
+    outcome: str = ""  # that verdict, or why it has none
+
+
+class Triage(Struct, frozen=True, kw_only=True):
+    fingerprint: str = ""
+    state: Literal["false-positive", "accepted", "open"]
+    reason: str
+    author: str
+    decided_at: str
+    until: str | None = None
+    code: str = ""  # the anchor's, when decided
+    reopened: str = ""  # why the decision no longer holds
+
+    @property
+    def suppresses(self) -> bool:
+        return self.state != "open" and not self.reopened
+
+
+class Earlier(Struct, frozen=True, kw_only=True):
+    """A finding or lead of an earlier run that this run does not report as strongly, and what became of it."""
+
+    fingerprint: str
+    title: str
+    file: str
+    line: int
+    severity: Level | None  # None for a lead
+    recorded_in: str  # a run id
+    code: str = ""  # as in an anchor; empty if the root cause is no longer to be found
+    fate: Fate = "not_looked_at_again"
+    reason: str = ""
+    closed_in: str = ""  # the run that found it fixed or disproved it
+    in_scope: bool = False
+    predates_change: bool = False
+    triage: Triage | None = None
+
+
+class Metadata(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    vulnhunt_version: str
+    run_id: str
+    repo: str
+    target: str
+    source_ref: SourceRef
+    profile: Profile
+    scope_paths: tuple[str, ...] = ()
+    domain: str | None = None
+    diff: str | None = None
+    budget: int | None = None
+    max_cost_usd: float | None = None
+    agents_spent: int = 0
+    agents_planned: int = 0  # what the first ledger would have needed, before any candidate
+    spending: tuple[Spending, ...] = ()
+    model: str = "builtin"
+    verifier_model: str = "builtin"
+    toolchain: Toolchain | None = None
+    no_sandbox: str = ""  # why the run is source-only
+    sandbox_faults: int = 0  # verifiers that the sandbox failed, so that a lead might have been confirmed
+    execution_policy: str = "sandboxed-source-and-local-only"
+    selected_companion_files: tuple[str, ...] = ()
+    operator_class_files: tuple[str, ...] = ()
+    operator_facts: tuple[tuple[str, str], ...] = ()
+    prior_run_paths: tuple[str, ...] = ()
+    shared_file_owners: tuple[str, ...] = ("ledger-keeper",)
+    started_at: str
+    ended_at: str | None = None
+    run_status: RunStatus = "in_progress"
+    incomplete_reason: Reason | None = None
+    incomplete_detail: str = ""
+    partial: bool = False
+    partial_reasons: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()  # what the run said as it went, such as an unreadable earlier ledger
+    waves: int = 0
+    coverage_clean: bool = False  # only the final critic's agreement sets it
+    critic_assessment: str = ""  # of the last critic that answered
+    unvalidated: tuple[Unvalidated, ...] = ()
+    earlier: tuple[Earlier, ...] = ()
+    hardening: tuple[Hardening, ...] = ()
+    alerts: tuple[Alert, ...] = ()
+    artifacts: tuple[tuple[str, str], ...] = ()  # (path in the run folder, SHA-256)
+
+
+class FileCoverage(Struct, frozen=True, kw_only=True):
+    path: str
+    state: Literal["read", "partly_read", "not_read", "skipped"]
+    reason: str
+    sha256: str = ""
+    lines: int = 0
+    lines_read: int = 0
+
+
+class Excerpt(Struct, frozen=True, kw_only=True):
+    """A cited line in its context, with secrets masked and very long lines cut."""
+
+    file: str
+    line: int
+    first: int  # the number of lines[0]
+    lines: tuple[str, ...]
+
+
+class Anchor(Struct, frozen=True, kw_only=True):
+    """What a fingerprint is made from, kept so that a later run can recognise the root cause."""
+
+    file: str
+    line: int
+    symbol: str
+    family: str
+    statement: str  # a hash of the normalised statement
+    ordinal: int
+    code: str  # a hash of the normalised enclosing symbol
+
+
+class Detail(Struct, frozen=True, kw_only=True):
+    """What findings.json has no key for."""
+
+    fingerprint: str
+    cwe: int
+    anchor: Anchor
+    attacker: str
+    affected: str
+    excerpts: tuple[Excerpt, ...]
+    finders: tuple[str, ...]
+    verifiers: tuple[str, ...]
+    facts: tuple[str, ...] = ()
+    reproduction: Reproduction | None = None
+    receipts: tuple[Receipt, ...] = ()
+    receipt_paths: tuple[str, ...] = ()  # each receipt is also this artifact, as JSON
+    regression_case: str = ""
+    reviewed: tuple[str, ...] = ()  # the files that its verdict rests on
+    prior_status: PriorStatus = "none"
+    predates_change: bool = False  # in a --diff run: known at the base, and no worse now
+    triage: Triage | None = None
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    metadata: Metadata
+    architecture: str = ""  # plain text: paragraphs, and headings that start with "## "
+    ledger: tuple[Unit, ...] = ()  # in coverage_id order
+    files: tuple[FileCoverage, ...] = ()
+    findings: tuple[Record, ...] = ()  # in fingerprint order
+    details: tuple[Detail, ...] = ()  # one for each record, in the same order

@@ -1,0 +1,191 @@
+"""The Evidence rules: a submission is held to what the tools recorded, and discarded whole if it says more."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from vulnhunt.formats.records import LEVELS
+from vulnhunt.formats.terms import is_path, is_prose
+from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnits, Reconnoitre, ReviewRecord, Validate
+from vulnhunt.method.contract.submissions import (
+    Checked,
+    Cite,
+    Claim,
+    Confirm,
+    Critique,
+    Hunt,
+    Recon,
+    Review,
+    Submission,
+    Suspect,
+    Validation,
+)
+from vulnhunt.method.target.lines import Lines, paths_of
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import TargetFile
+
+_QUOTE_CHARS_MIN = 4
+_REPRODUCTION_CHARS_MAX = 200_000
+_MAY_BE_BLANK = frozenset({"symbol", "reproduction", "fixed_code"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """What the tools recorded of one agent."""
+
+    files: Mapping[str, TargetFile]
+    served: Lines
+    text: Mapping[str, Sequence[str]]  # of each file that the submission cites and that was served
+    runs: int
+    facts: Collection[str]
+    masker: Masker
+    no_sandbox: str
+
+
+def claims_in(submission: Submission) -> list[Claim]:
+    """Those that the agent wrote itself."""
+    match submission:
+        case Hunt():
+            return [found.claim for found in submission.candidates]
+        case Validation() | Review():
+            corrected = getattr(submission.result, "claim", None)
+            return [*([corrected] if corrected else []), *submission.other_defects]
+    return []
+
+
+def problems(assignment: Assignment, submission: Submission, witness: Witness) -> Iterator[str]:
+    yield from _blanks(submission, "result")
+    for claim in claims_in(submission):
+        yield from _claim(claim, witness)
+    match assignment, submission:
+        case Reconnoitre(), Recon():
+            pass
+        case HuntUnits(), Hunt():
+            yield from _hunt(assignment, submission, witness)
+        case Criticise(), Critique():
+            known = {unit.handle for unit in assignment.units}
+            yield from (f"There is no unit {each.unit!r}." for each in submission.reopen if each.unit not in known)
+        case (Validate(), Validation()) | (ReviewRecord(), Review()):
+            assert isinstance(assignment, Validate | ReviewRecord) and isinstance(submission, Validation | Review)
+            yield from _judgement(assignment.claim, submission, witness)
+        case _:
+            yield "That is not the kind of result that this assignment takes."
+
+
+def _blanks(value: object, name: str) -> Iterator[str]:
+    if isinstance(value, str) and not is_prose(value):
+        yield f"{name} is blank."
+    elif isinstance(value, tuple):
+        for each in value:
+            yield from _blanks(each, name)
+    elif isinstance(value, Struct):
+        for field in value.__struct_fields__:
+            if field not in _MAY_BE_BLANK:
+                yield from _blanks(getattr(value, field), field)
+
+
+def _claim(claim: Claim, witness: Witness) -> Iterator[str]:
+    for cite in claim.cites:
+        if problem := _unseen(cite, witness) or _misquoted(cite, witness):
+            yield problem
+    yield from (f"The operator stated no fact {fact!r}." for fact in claim.facts if fact not in witness.facts)
+    places = [(cite.file, cite.line, cite.description) for cite in claim.trace]
+    if len(set(places)) < len(places):
+        yield f"The trace of {claim.title!r} repeats a step."
+
+
+def _unseen(cite: Cite, witness: Witness) -> str | None:
+    if cite.file not in witness.files:
+        return f"There is no file {cite.file!r}."
+    if cite.line > witness.files[cite.file].lines:
+        return f"{cite.file}:{cite.line} does not exist: the file has {witness.files[cite.file].lines} lines."
+    if not witness.served.has(cite.file, cite.line):
+        return f"You were not shown {cite.file}:{cite.line}. Read it first."
+    return None
+
+
+def _misquoted(cite: Cite, witness: Witness) -> str | None:
+    line = witness.text[cite.file][cite.line - 1]
+    quote = "".join(cite.quote.split())
+    for form in ("".join(each.split()) for each in (line, witness.masker.text(line))):
+        if quote in form and len(quote) >= min(_QUOTE_CHARS_MIN, len(form)):
+            return None
+    return f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}, or the quote is too short."
+
+
+def _checks(checks: Iterable[Checked], witness: Witness) -> Iterator[str]:
+    runs: Counter[int] = Counter()
+    for check in checks:
+        for path in check.paths:
+            if not witness.served.count(path):
+                yield f"A check names {path!r}, of which you were shown no line."
+        if check.run is not None:
+            runs[check.run] += 1
+    for number, times in runs.items():
+        if not 1 <= number <= witness.runs:
+            yield f"A check cites run {number}, but you made {witness.runs} runs."
+        elif times > 1:
+            yield f"Run {number} is cited by {times} checks of one answer. Cite it once."
+
+
+def _hunt(assignment: HuntUnits, hunt: Hunt, witness: Witness) -> Iterator[str]:
+    own = {unit.handle: unit for unit in assignment.units}
+    answered = Counter(handle for answer in hunt.answers for handle in answer.units)
+    claimed = {handle for found in hunt.candidates for handle in found.units}
+    if foreign := sorted((answered.keys() | claimed) - own.keys()):
+        yield f"These units are not yours: {', '.join(foreign)}."
+    if miscounted := [handle for handle in own if answered[handle] != 1]:
+        yield f"Answer each of your units exactly once. You did not for: {', '.join(miscounted)}."
+    yield from (f"There is no file {each.file!r}." for each in hunt.hardening if each.file not in witness.files)
+    for answer in hunt.answers:
+        names = ", ".join(answer.units[:8])
+        yield from _checks(answer.checks, witness)
+        if answer.status != "not_reached" and not answer.checks:
+            yield f"{names}: {answer.status} needs at least one check."
+        if answer.status == "blocked" and not answer.unresolved:
+            yield f"{names}: blocked needs `unresolved` to say what stopped you."
+        if answer.status == "covered" and answer.unresolved:
+            yield f"{names}: a unit with something unresolved is blocked, not covered."
+        checked = {path for check in answer.checks for path in check.paths}
+        for unit in (own[handle] for handle in answer.units if handle in own):
+            if (answer.status == "candidate") != (unit.handle in claimed):
+                yield f"{unit.handle}: a unit's status is candidate exactly when one of `candidates` names it."
+            if answer.status != "covered":
+                continue
+            if unread := witness.served.lacks(unit.ranges):
+                where = ", ".join(f"{each.path}:{each.first}-{each.last}" for each in unread[:5])
+                yield f"{unit.handle} is not covered: you were not shown {where}."
+            elif checked and checked.isdisjoint(paths_of(unit.ranges)):
+                yield f"{unit.handle}: no check names its source, such as {unit.ranges[0].path}."
+
+
+def _judgement(claim: Claim, submission: Validation | Review, witness: Witness) -> Iterator[str]:
+    result = submission.result
+    yield from _checks(result.checks, witness)
+    if getattr(result, "claim", None) is None:
+        yield from filter(None, (_unseen(cite, witness) for cite in claim.cites))
+    if isinstance(result, Suspect) and not (result.validation_plan.local or result.validation_plan.deployment):
+        yield "validation_plan needs `local` or `deployment`."
+    if isinstance(result, Confirm):
+        yield from _confirmation(result, witness)
+
+
+def _confirmation(confirm: Confirm, witness: Witness) -> Iterator[str]:
+    if witness.no_sandbox:
+        yield f"Nothing can be confirmed without a sandbox ({witness.no_sandbox}). Use needs_validation."
+    if LEVELS.index(confirm.severity.overall_severity) > LEVELS.index(confirm.severity.impact.score):
+        yield "overall_severity is above the impact."
+    yield from (
+        f"{each.file_name!r} is no relative path." for each in confirm.code_changes if not is_path(each.file_name)
+    )
+    made = confirm.reproduction
+    texts = (made.command, made.benign_input, made.hostile_input, made.ran_text, made.failure_text)
+    whole = "\n".join((*texts, *(file.content for file in made.files)))
+    if len(whole) > _REPRODUCTION_CHARS_MAX:
+        yield f"The reproduction is longer than {_REPRODUCTION_CHARS_MAX} characters."
+    if not all(map(is_prose, (made.command, made.ran_text, made.failure_text))):
+        yield "The reproduction's command, ran_text and failure_text must not be blank."
+    if witness.masker.holds_distinctive(whole):
+        yield "The reproduction holds a secret from the source. Have it read the value from the target instead."

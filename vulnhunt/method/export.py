@@ -1,0 +1,133 @@
+"""From an audit's state to the run that its folder holds."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from vulnhunt.formats.run import FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
+from vulnhunt.method.history import diffs, outcomes, triage
+from vulnhunt.method.planning import alerts
+from vulnhunt.method.state import endings
+from vulnhunt.method.state.ledger import distinct
+from vulnhunt.method.state.rows import ROLES, View
+from vulnhunt.method.state.verdicts import finding_of
+from vulnhunt.method.target.classes import ORDINARY
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import Manifest
+
+
+def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mapping[str, Triage]) -> Run:
+    """`accepted` is the metadata as it was written at acceptance."""
+    metadata = metadata_of(accepted, view)
+    findings = [finding_of(candidate) for candidate in view.candidates if candidate.stage == "final"]
+    at_base = {each.earlier.fingerprint: each.at_base for each in view.progress.recalled}
+    changed = Lines(manifest.diff.changed if manifest.diff else ())
+
+    def decided(fingerprint: str, code: str) -> Triage | None:
+        decision = decisions.get(fingerprint)
+        return decision and triage.as_of(decision, code, metadata.ended_at or "")
+
+    details = (
+        replace(
+            detail,
+            triage=decided(detail.fingerprint, detail.anchor.code),
+            predates_change=diffs.predates(record, at_base.get(record.fingerprint), changed),
+        )
+        if record.verdict != "rejected"
+        else detail
+        for record, detail in findings
+    )
+    return Run(
+        metadata=replace(
+            metadata,
+            partial_reasons=(*metadata.partial_reasons, *diffs.left_out(manifest, view.works)),
+            earlier=tuple(replace(each, triage=decided(each.fingerprint, each.code)) for each in metadata.earlier),
+        ),
+        architecture=view.progress.architecture,
+        ledger=tuple(sorted((work.unit for work in view.works), key=lambda unit: unit.coverage_id)),
+        files=tuple(_files(view, manifest)),
+        findings=tuple(record for record, _ in findings),
+        details=tuple(details),
+    )
+
+
+def metadata_of(accepted: Metadata, view: View) -> Metadata:
+    progress, ending = view.progress, view.progress.ending
+    reasons = tuple(endings.partial_reasons(view.spec, progress, view.works))
+    faults = [each.sandbox_fault for each in view.tickets if each.sandbox_fault and each.role != "hunter"]
+    failed = (
+        [f"The sandbox failed {len(faults)} verifiers, so some leads could not be tried: {faults[0]}"] if faults else []
+    )
+    class_files = (work.unit.canonical_refs.attack_class.partition("#")[0] for work in view.works)
+    return replace(
+        accepted,
+        agents_spent=len(view.tickets),
+        agents_planned=progress.agents_planned,
+        spending=tuple(_spending(view)),
+        toolchain=progress.toolchain,
+        no_sandbox=progress.no_sandbox,
+        selected_companion_files=tuple(sorted(set(class_files) - {ORDINARY})),
+        ended_at=progress.ended_at,
+        run_status="incomplete" if ending else "complete",
+        incomplete_reason=ending.reason if ending else None,
+        incomplete_detail=ending.detail if ending else "",
+        partial=bool(reasons),
+        partial_reasons=reasons,
+        notices=(*accepted.notices, *progress.notices, *failed),
+        sandbox_faults=len(faults),
+        waves=progress.wave,
+        coverage_clean=endings.coverage_clean(progress, view.works),
+        critic_assessment=progress.critic_assessment,
+        unvalidated=tuple(_unvalidated(view)),
+        earlier=tuple(outcomes.conclude(view, accepted.run_id)),
+        hardening=distinct(note for ticket in view.tickets for note in ticket.hardening),
+        alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
+        artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),
+    )
+
+
+def _unvalidated(view: View) -> Iterator[Unvalidated]:
+    for candidate in view.candidates:
+        if candidate.abandoned:
+            claim = candidate.located.claim
+            yield Unvalidated(
+                fingerprint=candidate.fingerprint,
+                title=claim.title,
+                file=claim.root_cause.file,
+                line=claim.root_cause.line,
+                reason=candidate.abandoned.detail,
+            )
+
+
+def _spending(view: View) -> Iterator[Spending]:
+    for role in ROLES:
+        if tickets := [ticket for ticket in view.tickets if ticket.role == role]:
+            yield Spending(
+                role=role,
+                model=view.spec.verifier_model if role in ("verifier", "reviewer") else view.spec.model,
+                agents=len(tickets),
+                failed=sum(ticket.state != "done" for ticket in tickets),
+                usage=sum((ticket.usage for ticket in tickets), Usage()),
+            )
+
+
+def _files(view: View, manifest: Manifest) -> Iterator[FileCoverage]:
+    # What an agent was shown counts only if it went on to give a result.
+    served = Lines(lines for ticket in view.tickets if ticket.state == "done" for lines in ticket.served)
+    why_not: dict[str, str] = {}
+    for work in sorted(view.works, key=endings.in_scope):
+        if work.unit.unresolved:
+            why_not |= dict.fromkeys(work.unit.starting_paths, work.unit.unresolved[0])
+    for file in manifest.files:
+        read = served.count(file.path)
+        counted = FileCoverage(
+            path=file.path, state="skipped", reason="", sha256=file.sha256, lines=file.lines, lines_read=read
+        )
+        if file.skipped or not file.lines:
+            yield replace(counted, reason=file.skipped or "It is empty.")
+        elif read:
+            state = "read" if read >= file.lines else "partly_read"
+            yield replace(counted, state=state, reason=f"{read} of {file.lines} lines were read.")
+        else:
+            fallback = "It is not source or configuration." if file.purpose == "other" else "No agent was given it."
+            yield replace(counted, state="not_read", reason=why_not.get(file.path, fallback))

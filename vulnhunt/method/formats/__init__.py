@@ -1,1 +1,0 @@
-"""The rules of findings.json and coverage-ledger.json, as pure checks."""

@@ -1,0 +1,1 @@
+"""What earlier runs mean for this one."""

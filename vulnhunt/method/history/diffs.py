@@ -1,0 +1,58 @@
+"""What is particular to a --diff run: what of the change it left out, and which findings the change did not bring."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from vulnhunt.formats.records import LEVELS, Confirmed, Record
+from vulnhunt.method.planning.planner import AUDITED
+from vulnhunt.method.state.budget import Stop
+from vulnhunt.method.state.rows import AtBase, Work
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import Diff, Manifest
+
+_NAMED_MAX = 5
+
+
+def named(paths: Iterable[str]) -> str:
+    names = sorted(set(paths))
+    return ", ".join(names[:_NAMED_MAX]) + (f" and {len(names) - _NAMED_MAX:,} more" if names[_NAMED_MAX:] else "")
+
+
+def unreadable_source(diff: Diff | None, is_wanted: Callable[[str], bool]) -> Iterator[Stop]:
+    """A changed picture is only disclosed. Changed source that nobody can read must not pass a gate."""
+    if paths := [path for path in (diff.skipped if diff else ()) if is_wanted(path)]:
+        yield Stop("nothing_examined", f"Changed source could not be read: {named(paths)}.")
+
+
+def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:
+    """As reasons for a partial pass."""
+    if (diff := manifest.diff) is None:
+        return
+    purposes = {file.path: file.purpose for file in manifest.files}
+    planned = (work.unit for work in works if work.unit.status not in ("out_of_scope", "not_applicable"))
+    missed = {each.path for each in diff.changed} - {path for unit in planned for path in unit.starting_paths}
+    groups = {
+        "deleted files were not examined, only the code that names them": diff.deleted,
+        "changed files could not be read": diff.skipped,
+        "changed tests were not examined": [path for path in missed if purposes[path] == "test"],
+        "changed vendored or generated code was not examined": [
+            path for path in missed if purposes[path] == "vendored"
+        ],
+        "changed source outside the scope was not examined": [path for path in missed if purposes[path] in AUDITED],
+        "changed files that are not source were not examined": [path for path in missed if purposes[path] == "other"],
+    }
+    yield from (f"{words}: {named(paths)}" for words, paths in groups.items() if paths)
+    if not (diff.changed or diff.deleted or diff.skipped):
+        yield "no line differs from the base of the diff, so there was nothing to examine"
+
+
+def predates(record: Record, at_base: AtBase | None, changed: Lines) -> bool:
+    """Whether it was known at the base, and the change has neither edited its trace nor made it worse."""
+    if at_base is None or record.trace[0].scope != at_base.entry:
+        return False
+    if any(changed.has(step.file, step.line) for step in record.trace) or changed.has(
+        record.evidence[0].file, record.evidence[0].line
+    ):
+        return False
+    if not isinstance(record, Confirmed):
+        return True
+    return at_base.severity in LEVELS[LEVELS.index(record.severity.overall_severity) :]

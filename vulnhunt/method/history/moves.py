@@ -1,0 +1,68 @@
+"""Where the files and lines that an earlier record cites are today."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from vulnhunt.formats.records import Record, Step
+from vulnhunt.formats.run import Anchor, Detail, FileCoverage
+from vulnhunt.method.target.fingerprints import MODULE, line_of, name_at
+from vulnhunt.method.target.lookup import Target
+from vulnhunt.method.target.survey import TargetFile
+
+
+def hashes_of(files: Iterable[FileCoverage | TargetFile]) -> dict[str, str]:
+    return {file.path: file.sha256 for file in files if file.sha256}
+
+
+def cited_files(record: Record) -> list[str]:
+    return sorted({step.file for step in record.trace} | {each.file for each in record.evidence})
+
+
+class Contents:
+    """Compares the files of two moments by their hashes."""
+
+    def __init__(self, then: Mapping[str, str], now: Mapping[str, str]) -> None:
+        self._then, self._now = then, now
+        self.arrived = frozenset(now.keys() - then.keys())
+        by_hash: dict[str, list[str]] = defaultdict(list)
+        for path in self.arrived:
+            by_hash[now[path]].append(path)
+        left = (path for path in then if path not in now)
+        self.renames = {path: new[0] for path in left if len(new := by_hash.get(then[path], [])) == 1}
+
+    def is_gone(self, path: str) -> bool:
+        return path not in self._now
+
+    def same(self, paths: Iterable[str]) -> bool:
+        return all(path in self.renames or self._then.get(path, "?") == self._now.get(path) for path in paths)
+
+
+def moves(record: Record, detail: Detail | None, target: Target, renames: Mapping[str, str]) -> dict[str, str]:
+    """The new names of a record's files. One that was edited too is known by being the only home of its symbol."""
+    moved = {path: renames[path] for path in cited_files(record) if path in renames}
+    symbols = [(step.file, step.scope) for step in reversed(record.trace)]
+    for path, name in [(detail.anchor.file, detail.anchor.symbol), *symbols] if detail else ():
+        if path not in moved and not target.has(path, name) and len(homes := target.homes(name)) == 1:
+            moved[path] = homes[0]
+    return moved
+
+
+def root_cause_now(anchor: Anchor, lines: Sequence[str], target: Target) -> int | None:
+    """Its line in `anchor.file`, if its statement still stands: in its symbol, or in another if that one is gone."""
+    symbols = target.symbols(anchor.file)
+    names = [anchor.symbol] if target.has(anchor.file, anchor.symbol) else [MODULE, *(each.name for each in symbols)]
+    return next(filter(None, (line_of(anchor, lines, symbols, name) for name in dict.fromkeys(names))), None)
+
+
+def step_now(step: Step, path: str, detail: Detail, lines: Sequence[str], target: Target) -> Step | None:
+    """The step on the nearest line of `path` that reads as its own did."""
+    for excerpt in detail.excerpts:
+        if (excerpt.file, excerpt.line) == (step.file, step.line):
+            old = [each.strip() for each in excerpt.lines[excerpt.line - excerpt.first :][:1]]
+            alike = (number for number, line in enumerate(lines, 1) if line.strip() in old)
+            symbols = target.symbols(path)
+            line = min(alike, key=lambda n: (name_at(symbols, n) != step.scope, abs(n - step.line)), default=None)
+            return replace(step, file=path, line=line) if line else None
+    return None

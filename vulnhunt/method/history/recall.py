@@ -1,0 +1,230 @@
+"""What earlier runs knew, judged against today's snapshot by file contents and never by commit."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandbox.interface import Reproduction
+from vulnhunt.formats.records import Confirmed, Level, Record, Rejected
+from vulnhunt.formats.run import Anchor, Detail, Earlier, Run
+from vulnhunt.formats.units import PriorStatus, Refs, Unit
+from vulnhunt.method.contract.submissions import Claim
+from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
+from vulnhunt.method.state.rows import BUILTIN, AtBase
+from vulnhunt.method.target.survey import Diff, Manifest
+
+CARRIED = "finding/"  # how the surface of a unit begins that exists only to verify an earlier record
+
+_GAPS: dict[str, PriorStatus] = {
+    "blocked": "prior_blocked",
+    "out_of_scope": "prior_out_of_scope",
+    "not_applicable": "prior_out_of_scope",
+}
+# Of a unit with several root causes, the first of these that one of them has is the unit's.
+URGENCY: tuple[PriorStatus, ...] = (
+    "prior_confirmed_changed_source",
+    "prior_confirmed_same_source",
+    "prior_needs_validation",
+    "prior_rejected_claim_changed",
+)
+
+
+class Cause(Struct, frozen=True, kw_only=True):
+    """The latest record of one root cause. One from the original skill has no detail, and no hashes to go by."""
+
+    record: Record
+    detail: Detail | None
+    run_id: str
+    same_source: bool
+    # A confirmation stands until it is rejected or fixed: a run that could make only a lead of it undoes nothing.
+    severity: Level | None
+    reproduction: Reproduction | None
+    by_rules: bool  # the built-in analyst has derived it, so that its silence means something
+    classes: tuple[str, ...]  # of the units on which it was found
+    renames: tuple[tuple[str, str], ...] = ()  # its files that now have another name and the same content
+    at_base: AtBase | None = None
+    closed: Earlier | None = None  # a later run's word that it is fixed or disproved
+    closed_on_same_source: bool = False
+
+    @property
+    def status(self) -> PriorStatus:
+        if self.severity:
+            return "prior_confirmed_same_source" if self.same_source else "prior_confirmed_changed_source"
+        return "prior_rejected_claim_changed" if isinstance(self.record, Rejected) else "prior_needs_validation"
+
+    def path(self, old: str) -> str:
+        return dict(self.renames).get(old, old)
+
+    def disproof(self, claim: Claim) -> tuple[Record, Detail] | None:
+        """The rejection, if this is the very claim that was rejected: the same trace through the same source."""
+        if isinstance(self.record, Rejected) and self.detail and self.same_source and not self.renames:
+            ends = [(step.file, step.line) for step in (self.record.trace[0], self.record.trace[-1])]
+            # So today's finder has been served every file that the record cites.
+            same_files = set(cited_files(self.record)) == {cite.file for cite in claim.cites}
+            if same_files and ends == [(cite.file, cite.line) for cite in (claim.trace[0], claim.trace[-1])]:
+                return self.record, self.detail
+        return None
+
+
+class Seen(Struct, frozen=True):
+    """What was last known of a unit."""
+
+    key: str
+    status: PriorStatus
+    paths: tuple[str, ...] = ()
+    thorough: bool = False  # a model covered it, with a second critic's opinion
+
+
+class History(Struct, frozen=True, kw_only=True, dict=True):
+    paths: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
+    units: tuple[Seen, ...] = ()
+    unsettled: tuple[Earlier, ...] = ()  # that an earlier run still listed, from a run that is not at hand
+
+    @property
+    def unseen(self) -> PriorStatus:
+        return "new" if self.paths else "none"
+
+    @cached_property
+    def _by_fingerprint(self) -> Mapping[str, Cause]:
+        return {cause.record.fingerprint: cause for cause in self.causes}
+
+    @cached_property
+    def _by_key(self) -> Mapping[str, Seen]:
+        return {each.key: each for each in self.units}
+
+    @cached_property
+    def _by_sink(self) -> Mapping[tuple[str, int], str]:
+        records = (cause.record for cause in self.causes if cause.detail is None)
+        return {(record.trace[-1].file, record.trace[-1].line): record.fingerprint for record in records}
+
+    @cached_property
+    def anchors(self) -> Mapping[str, Anchor]:
+        return {
+            cause.record.fingerprint: replace(cause.detail.anchor, file=cause.path(cause.detail.anchor.file))
+            for cause in self.causes
+            if cause.detail
+        }
+
+    def cause(self, fingerprint: str) -> Cause | None:
+        return self._by_fingerprint.get(fingerprint)
+
+    def fingerprint_at(self, anchor: Anchor) -> str | None:
+        """That of a record with no anchor whose sink is this line."""
+        return self._by_sink.get((anchor.file, anchor.line))
+
+    def seen(self, unit: Unit) -> Seen | None:
+        refs = unit.canonical_refs
+        keys = (_key(refs), _key(replace(refs, lifecycle=None)), *_gap_keys(unit))
+        return next(filter(None, map(self._by_key.get, keys)), None)
+
+
+def _key(refs: Refs) -> str:
+    """The subsystem follows from the surface, and is named otherwise by a quick run."""
+    return replace(refs, subsystem="").coverage_id
+
+
+def _gap_keys(unit: Unit) -> Iterator[str]:
+    """A scoped run and the original skill divide the source in their own ways, so their gaps go by file."""
+    return (f"{unit.canonical_refs.attack_class} in {path}" for path in unit.starting_paths)
+
+
+def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
+    """Fold earlier runs, oldest first. A run that did not look at something leaves what was known of it."""
+    now = hashes_of(manifest.files)
+    causes: dict[str, Cause] = {}
+    seen: dict[str, Seen] = {}
+    listed: dict[str, Earlier] = {}
+    for _, run in earlier:
+        contents = Contents(hashes_of(run.files), now)
+        listed |= {each.fingerprint: each for each in run.metadata.earlier}
+        causes |= {cause.record.fingerprint: cause for cause in _causes(run, contents, causes, manifest.diff)}
+        for each in run.metadata.earlier:
+            if each.closed_in == run.metadata.run_id and (cause := causes.get(each.fingerprint)):
+                same = contents.same(cited_files(cause.record))
+                at_base = None if _saw_base(run, manifest.diff) else cause.at_base
+                causes[each.fingerprint] = replace(cause, closed=each, closed_on_same_source=same, at_base=at_base)
+        for unit in run.ledger:
+            _note(seen, unit, run, contents, causes)
+    return History(
+        paths=tuple(path for path, _ in earlier),
+        causes=tuple(causes.values()),
+        units=tuple(seen.values()),
+        unsettled=tuple(each for key, each in listed.items() if key not in causes and not each.closed_in),
+    )
+
+
+def _saw_base(run: Run, diff: Diff | None) -> bool:
+    """Whether the run had every file that today's change touches as the base has it."""
+    if diff is None or not run.files:
+        return False
+    then = hashes_of(run.files)
+    return all(then.get(path, "") == sha256 for path, sha256 in diff.before) and then.keys() >= set(diff.deleted)
+
+
+def _causes(run: Run, contents: Contents, known: Mapping[str, Cause], diff: Diff | None) -> Iterator[Cause]:
+    metadata, saw_base = run.metadata, _saw_base(run, diff)
+    details = {detail.fingerprint: detail for detail in run.details}
+    weakened = {each.fingerprint: each.severity for each in metadata.earlier if each.fate == "only_a_lead"}
+    classes: dict[str, set[str]] = defaultdict(set)
+    for unit in run.ledger:
+        for fingerprint in unit.result_fingerprints:
+            classes[fingerprint].add(unit.canonical_refs.attack_class)
+    for record in run.findings:
+        detail, old = details.get(record.fingerprint), known.get(record.fingerprint)
+        severity = weakened.get(record.fingerprint)
+        if isinstance(record, Confirmed):
+            severity = record.severity.overall_severity
+        found_by_rules = metadata.model == BUILTIN and detail and detail.finders
+        proved_by_rules = metadata.verifier_model == BUILTIN and isinstance(record, Confirmed)
+        at_base = old.at_base if old else None
+        if saw_base:
+            at_base = None if isinstance(record, Rejected) else AtBase(severity, record.trace[0].scope)
+        paths = cited_files(record)
+        yield Cause(
+            record=record,
+            detail=detail,
+            run_id=metadata.run_id,
+            # A guard that made a verifier reject a claim is often in a file that the claim does not cite.
+            same_source=contents.same((*paths, *(detail.reviewed if detail else ()))),
+            severity=severity,
+            reproduction=(detail.reproduction if detail else None) or (old.reproduction if old else None),
+            by_rules=bool(found_by_rules or proved_by_rules or (old and old.by_rules)),
+            classes=tuple(sorted(classes[record.fingerprint])),
+            renames=tuple((path, contents.renames[path]) for path in paths if path in contents.renames),
+            at_base=at_base,
+        )
+
+
+def _note(seen: dict[str, Seen], unit: Unit, run: Run, contents: Contents, causes: Mapping[str, Cause]) -> None:
+    key, status = _key(unit.canonical_refs), _status(unit, contents, causes)
+    old = seen.get(key)
+    if unit.status in ("covered", "candidate", "blocked") or unit.attempts or old is None:
+        # The analyst's rules are a small part of a class, and a quick pass had no second opinion.
+        thorough = run.metadata.model != BUILTIN and run.metadata.profile != "quick"
+        new = Seen(key, status, unit.starting_paths, thorough)
+        seen[key] = old if old and old == replace(new, thorough=True) else new
+    elif unit.status == "deferred" and old.status == "prior_out_of_scope":
+        seen[key] = Seen(key, status)
+    for each in _gap_keys(unit) if unit.status == "out_of_scope" or not run.files else ():
+        if unit.status in ("out_of_scope", "deferred", "blocked"):
+            seen[each] = Seen(each, status)
+
+
+def _status(unit: Unit, contents: Contents, causes: Mapping[str, Cause]) -> PriorStatus:
+    if unit.status not in ("covered", "candidate"):
+        return _GAPS.get(unit.status, "prior_deferred")
+    own = [causes.get(fingerprint) for fingerprint in unit.result_fingerprints]
+    statuses = {
+        cause.status for cause in own if cause and not (isinstance(cause.record, Rejected) and cause.same_source)
+    }
+    for status in URGENCY:
+        if status in statuses:
+            return status
+    if unit.unresolved or None in own:
+        return "prior_deferred"
+    same = contents.same((*unit.starting_paths, *unit.reviewed_paths))
+    return "prior_covered_same_source" if same else "prior_covered_changed_source"

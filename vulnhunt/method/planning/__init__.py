@@ -1,0 +1,1 @@
+"""From a surveyed target to units, and from units to hunters."""

@@ -1,0 +1,261 @@
+"""The state of one audit. These structs are the rows of the database, so a change to one needs a migration."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from sandbox.interface import Receipt, Toolchain
+from vulnhunt.formats.records import Level, Record
+from vulnhunt.formats.run import Alert, Anchor, Detail, Earlier, Excerpt, Hardening, Profile, Reason, Role, Usage
+from vulnhunt.formats.units import Check, PriorStatus, Unit
+from vulnhunt.method.contract.submissions import Claim, Recon, Verdict
+from vulnhunt.method.state.budget import RECON_AGENTS, Account, Reserves, Stop
+from vulnhunt.method.target.survey import Range
+
+Phase: TypeAlias = Literal[
+    "accepted", "reconnaissance", "planning", "hunting", "critic", "final_critic", "validation", "reporting", "ended"
+]
+Fault: TypeAlias = Literal["failed", "refused", "model_unavailable", "cost_ceiling", "lost"]
+
+BUILTIN = "builtin"
+ROLES: tuple[Role, ...] = ("recon", "hunter", "critic", "verifier", "reviewer")
+
+# Work is given up after three failed agents. One lost to a crash is less likely to be the work's fault.
+STRIKES: dict[Fault, int] = {"lost": 1, "failed": 5, "refused": 15, "cost_ceiling": 0, "model_unavailable": 0}
+STRIKES_MAX = 15
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """What a run was asked to do."""
+
+    target: str
+    repo: str
+    profile: Profile = "standard"
+    budget: int | None = None
+    max_cost_microusd: int | None = None
+    waves_max: int = 5
+    scope: tuple[str, ...] = ()
+    domain: str | None = None
+    diff: str | None = None
+    model: str = BUILTIN
+    verifier_model: str = BUILTIN
+    toolchain: str | None = None
+    no_sandbox: str = ""  # why none is to be used
+    facts: tuple[tuple[str, str], ...] = ()
+    alerts: tuple[Alert, ...] = ()
+
+
+class AtBase(Struct, frozen=True):
+    """How a finding stood before the change that a --diff run audits."""
+
+    severity: Level | None
+    entry: str  # the symbol where its trace began
+
+
+class Recalled(Struct, frozen=True, kw_only=True):
+    """An earlier finding or lead, and what today's source says of it."""
+
+    earlier: Earlier
+    source: Literal["same", "changed", "rewritten", "deleted", "unknown"] = "unknown"
+    by_rules: bool = False  # the built-in analyst has derived it
+    units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
+    at_base: AtBase | None = None
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    phase: Phase = "accepted"
+    toolchain: Toolchain | None = None
+    no_sandbox: str = ""
+    notices: tuple[str, ...] = ()
+    architecture: str = ""
+    recalled: tuple[Recalled, ...] = ()
+    agents_planned: int = 0
+    wave: int = 0
+    reserves: Reserves = Reserves()
+    final_critic_agreed: bool = False
+    critic_assessment: str = ""
+    gaps: tuple[Stop, ...] = ()  # those that belong to no unit or candidate
+    unreadable: str = ""  # names source in scope that was skipped, and so has no unit
+    ending: Stop | None = None
+    ended_at: str | None = None
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """A unit, and what is needed to assign it."""
+
+    unit: Unit
+    ranges: tuple[Range, ...]
+    rank: tuple[int, ...]  # lower goes first
+    cluster: str = ""  # units of one cluster share source
+    handle: str = ""  # a short name for agents; the keeper gives it
+    notes: tuple[str, ...] = ()
+    strikes: int = 0
+    last_fault: str = ""
+    apart: bool = False  # it was refused among other surfaces, so its next hunter gets only its own
+    # Why it is deferred. Only a `Reason` makes the run incomplete.
+    excuse: Reason | Literal["no_rules", "unchanged", "quick", "carried"] | None = None
+
+
+class Located(Struct, frozen=True, kw_only=True):
+    """A claim that passed the evidence rules, with what the snapshot says of its lines."""
+
+    claim: Claim
+    fingerprint: str
+    anchor: Anchor
+    scopes: tuple[str, ...]  # the symbol around each step of the trace
+    excerpts: tuple[Excerpt, ...]
+    prior_status: PriorStatus = "none"
+    disproved: tuple[Record, Detail] | None = None  # an earlier rejection of this claim on this same source
+
+
+class Candidate(Struct, frozen=True, kw_only=True):
+    located: Located
+    units: tuple[str, ...]  # handles
+    stage: Literal["proposed", "validating", "drafted", "reviewing", "final", "abandoned"] = "proposed"
+    finders: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    artifacts: tuple[tuple[str, str], ...] = ()
+    verdict: Verdict | None = None
+    receipts: tuple[Receipt, ...] = ()
+    receipt_paths: tuple[str, ...] = ()
+    verifiers: tuple[str, ...] = ()
+    set_aside: bool = False  # its record check is paid for
+    generation: int = 0  # how many verifiers lie between it and a hunter
+    strikes: int = 0
+    last_fault: str = ""
+    abandoned: Stop | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.located.fingerprint
+
+
+class Ticket(Struct, frozen=True, kw_only=True):
+    """The right to one invocation. Its id is the agent's."""
+
+    id: str
+    role: Role
+    wave: int
+    subject: tuple[str, ...]  # a topic, a critic's phase, units' handles or a fingerprint
+    state: Literal["open", "done"] | Fault = "open"
+    detail: str = ""
+    usage: Usage = Usage()
+    held_microusd: int = 0
+    served: tuple[Range, ...] = ()
+    artifacts: tuple[tuple[str, str], ...] = ()  # (path, SHA-256)
+    sandbox_fault: str = ""  # why its last command or replay could not be run
+    recon: Recon | None = None
+    hardening: tuple[Hardening, ...] = ()
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """Rows to insert or replace, all or none, and a line for those who watch."""
+
+    progress: Progress | None = None
+    works: tuple[Work, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    tickets: tuple[Ticket, ...] = ()
+    news: tuple[str, ...] = ()
+
+
+class View(Struct, frozen=True, kw_only=True):
+    """The whole state at one moment."""
+
+    spec: Spec
+    progress: Progress
+    account: Account
+    works: tuple[Work, ...]
+    candidates: tuple[Candidate, ...]
+    tickets: tuple[Ticket, ...]
+
+
+class Audit:
+    """The keeper's working copy. Totals are kept up as rows change, so no update costs more on a larger ledger."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.progress = Progress()
+        self.works: dict[str, Work] = {}
+        self.handles: dict[str, str] = {}  # by coverage_id
+        self.candidates: dict[str, Candidate] = {}
+        self.tickets: dict[str, Ticket] = {}
+        self.tally: Counter[str] = Counter()
+
+    def apply(self, change: Change) -> None:
+        self.progress = change.progress or self.progress
+        for work in change.works:
+            self._recount(self.works.get(work.handle), work)
+            self.works[work.handle] = work
+            self.handles[work.unit.coverage_id] = work.handle
+        for candidate in change.candidates:
+            self._recount(self.candidates.get(candidate.fingerprint), candidate)
+            self.candidates[candidate.fingerprint] = candidate
+        for ticket in change.tickets:
+            self._recount(self.tickets.get(ticket.id), ticket)
+            self.tickets[ticket.id] = ticket
+
+    def _recount(self, old: Work | Candidate | Ticket | None, new: Work | Candidate | Ticket) -> None:
+        for key, amount in _counts(old) if old else ():
+            self.tally[key] -= amount
+        for key, amount in _counts(new):
+            self.tally[key] += amount
+
+    def account(self) -> Account:
+        tally = self.tally
+        return Account(
+            profile=self.spec.profile,
+            budget=self.spec.budget,
+            spent=len(self.tickets),
+            reserves=self.progress.reserves,
+            recon_unstarted=RECON_AGENTS - sum(tally[f"topic:{topic}"] > 0 for topic in TOPICS),
+            waiting=tally["stage:proposed"],
+            set_aside=tally["set_aside"],
+            max_cost_microusd=self.spec.max_cost_microusd,
+            cost_microusd=tally["cost"],
+            held_microusd=tally["held"],
+            recon_microusd=tally["money:recon"],
+            hunters_microusd=tally["money:hunter"],
+            priced_out=tuple(role for role in ROLES if tally[f"cost_ceiling:{role}"]),
+            model_lost=any(tally[f"model_unavailable:{role}"] for role in ROLES),
+        )
+
+    def view(self) -> View:
+        return View(
+            spec=self.spec,
+            progress=self.progress,
+            account=self.account(),
+            works=tuple(self.works.values()),
+            candidates=tuple(candidate for _, candidate in sorted(self.candidates.items())),
+            tickets=tuple(self.tickets.values()),
+        )
+
+
+TOPICS = ("product", "principals", "surfaces", "execution")
+
+
+def verdict_of(candidate: Candidate) -> str:
+    """The name of a final candidate's verdict. One with none of its own is an earlier run's rejection."""
+    return str(candidate.verdict.__struct_config__.tag) if candidate.verdict else "rejected"
+
+
+def _counts(row: Work | Candidate | Ticket) -> Iterator[tuple[str, int]]:
+    match row:
+        case Work():
+            yield f"unit:{row.unit.status}", 1
+        case Candidate():
+            yield f"stage:{row.stage}", 1
+            yield "set_aside", row.set_aside
+            if row.stage == "final":
+                yield f"verdict:{verdict_of(row)}", 1
+        case Ticket():
+            yield f"role:{row.role}", 1
+            yield f"{row.state}:{row.role}", 1
+            yield "open", row.state == "open"
+            yield "tokens", row.usage.input_tokens + row.usage.output_tokens
+            yield "cost", row.usage.cost_microusd
+            yield "held", row.held_microusd
+            yield f"money:{row.role}", row.usage.cost_microusd + row.held_microusd
+            if row.role == "recon":
+                yield f"topic:{row.subject[0]}", 1

@@ -1,0 +1,104 @@
+"""From a claim and a verdict to a record, and when a replacement needs yet another pair of eyes."""
+
+from vulnhunt.formats import records
+from vulnhunt.formats.records import Record
+from vulnhunt.formats.run import Detail
+from vulnhunt.method.contract.submissions import Claim, Confirm, Reject, Suspect, Verdict
+from vulnhunt.method.state.ledger import distinct
+from vulnhunt.method.state.rows import Candidate, Located
+
+_STRENGTH = {Reject: 0, Suspect: 1, Confirm: 2}
+
+
+def needs_another_check(old_claim: Claim, old: Verdict, new_claim: Claim, new: Verdict) -> bool:
+    """Whether a reviewer's replacement says anything that no second agent has checked."""
+    if isinstance(new, Reject):
+        return False
+    if _STRENGTH[type(new)] > _STRENGTH[type(old)] or _substance(old_claim) != _substance(new_claim):
+        return True
+    if isinstance(old, Confirm) and isinstance(new, Confirm):
+        return any(
+            getattr(old, name) != getattr(new, name)
+            for name in ("reproduction", "observed_result", "severity", "conditions")
+        )
+    return False
+
+
+def _substance(claim: Claim) -> object:
+    places = tuple((cite.file, cite.line) for cite in claim.cites)
+    return places, claim.root_cause.description, claim.cwe, claim.attacker, claim.affected
+
+
+def record_of(located: Located, verdict: Verdict) -> Record:
+    claim = located.claim
+    cause = claim.root_cause
+    last = len(claim.trace) - 1
+    trace = tuple(
+        records.Step(
+            "sink" if index == last else "propagation" if index else "entrypoint",
+            cite.file,
+            cite.line,
+            scope,
+            cite.description,
+        )
+        for index, (cite, scope) in enumerate(zip(claim.trace, located.scopes, strict=True))
+    )
+    evidence = (records.Evidence(cause.file, cause.line, cause.description),)
+    head = (located.fingerprint, claim.title, claim.description, distinct(trace), evidence)
+    match verdict:
+        case Reject():
+            return records.Rejected(*head, cause.description, verdict.reason)
+        case Suspect():
+            return records.NeedsValidation(
+                *head, cause.description, distinct(verdict.blockers), verdict.validation_plan
+            )
+        case Confirm():
+            return records.Confirmed(
+                *head,
+                root_cause=cause.description,
+                intended_behavior=verdict.intended_behavior,
+                conditions=distinct(verdict.conditions),
+                execution=_execution(claim, verdict),
+                remediation=records.Remediation(verdict.fix, verdict.code_changes),
+                severity=verdict.severity,
+                confidence=verdict.confidence,
+            )
+
+
+def _execution(claim: Claim, verdict: Confirm) -> records.Execution:
+    reproduction = verdict.reproduction
+    names = ", ".join(file.path for file in reproduction.files)
+    return records.Execution(
+        attacker_perspective=claim.attacker,
+        payloads=(reproduction.hostile_input,),
+        instructions=(
+            *([f"In the sandbox, write these files of finding-details.json to /scratch: {names}"] if names else []),
+            f"With the payload as its input, run: {reproduction.command}",
+        ),
+        observed_result=verdict.observed_result,
+    )
+
+
+def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
+    """What a final candidate puts into findings.json and finding-details.json."""
+    located, verdict = candidate.located, candidate.verdict
+    if verdict is None:
+        assert located.disproved is not None, "a final candidate has a verdict, today's or an earlier run's"
+        return located.disproved
+    return record_of(located, verdict), Detail(
+        fingerprint=located.fingerprint,
+        cwe=located.claim.cwe,
+        anchor=located.anchor,
+        attacker=located.claim.attacker,
+        affected=located.claim.affected,
+        excerpts=located.excerpts,
+        finders=candidate.finders,
+        verifiers=candidate.verifiers,
+        facts=located.claim.facts,
+        reproduction=verdict.reproduction if isinstance(verdict, Confirm) else None,
+        receipts=candidate.receipts,
+        receipt_paths=candidate.receipt_paths,
+        regression_case=verdict.regression_case if isinstance(verdict, Confirm) else "",
+        reviewed=distinct(path for check in verdict.checks for path in check.paths),
+        prior_status=located.prior_status,
+    )

@@ -1,0 +1,55 @@
+"""Sets of source lines, as one bit mask a file."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from vulnhunt.method.target.survey import Range
+
+
+def _mask(lines: Range) -> int:
+    return ((1 << lines.lines) - 1) << lines.first
+
+
+class Lines:
+    def __init__(self, ranges: Iterable[Range] = ()) -> None:
+        self._masks: dict[str, int] = {}
+        for each in ranges:
+            self.add(each)
+
+    def add(self, lines: Range) -> None:
+        if lines.lines > 0:
+            self._masks[lines.path] = self._masks.get(lines.path, 0) | _mask(lines)
+
+    def has(self, path: str, line: int) -> bool:
+        return bool(self._masks.get(path, 0) >> line & 1)
+
+    def count(self, path: str) -> int:
+        return self._masks.get(path, 0).bit_count()
+
+    def touches(self, lines: Range) -> bool:
+        return bool(self._masks.get(lines.path, 0) & _mask(lines))
+
+    def within(self, ranges: Iterable[Range]) -> tuple[Range, ...]:
+        """The parts of `ranges` that are in this set."""
+        return tuple(part for each in ranges for part in _runs(each.path, _mask(each) & self._masks.get(each.path, 0)))
+
+    def lacks(self, ranges: Iterable[Range]) -> tuple[Range, ...]:
+        """The parts of `ranges` that are not in this set."""
+        return tuple(part for each in ranges for part in _runs(each.path, _mask(each) & ~self._masks.get(each.path, 0)))
+
+    def ranges(self) -> tuple[Range, ...]:
+        return tuple(part for path, mask in sorted(self._masks.items()) for part in _runs(path, mask))
+
+
+def _runs(path: str, mask: int) -> Iterator[Range]:
+    for run in re.finditer("1+", f"{mask:b}"[::-1]):
+        yield Range(path, run.start(), run.end() - 1)
+
+
+def paths_of(ranges: Iterable[Range]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.path for each in ranges))
+
+
+def is_under(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or inside it. Everything is under ""."""
+    return not folder or path == folder or path.startswith(f"{folder}/")

@@ -1,0 +1,62 @@
+"""Looking things up in a surveyed target."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from vulnhunt.errors import suggestion
+from vulnhunt.method.target.fingerprints import MODULE
+from vulnhunt.method.target.survey import EntryPoint, Manifest, Range, Survey, Symbol
+
+
+class Unresolved(Exception):
+    """An agent named something that the target or the library does not have."""
+
+
+class Target:
+    def __init__(self, manifest: Manifest, survey: Survey) -> None:
+        self.manifest = manifest
+        self.survey = survey
+        self.files = {file.path: file for file in manifest.files if file.skipped is None and file.lines}
+        self._symbols: dict[str, list[Symbol]] = defaultdict(list)
+        for symbol in survey.symbols:
+            self._symbols[symbol.range.path].append(symbol)
+        self._entries = {(entry.range.path, entry.symbol): entry for entry in survey.entry_points}
+
+    def symbols(self, path: str) -> Sequence[Symbol]:
+        return self._symbols.get(path, ())
+
+    def entry(self, path: str, symbol: str) -> EntryPoint | None:
+        return self._entries.get((path, symbol))
+
+    def has(self, path: str, symbol: str = MODULE) -> bool:
+        return path in self.files and (symbol == MODULE or any(each.name == symbol for each in self.symbols(path)))
+
+    def homes(self, symbol: str) -> Sequence[str]:
+        """The files that define it."""
+        return self._homes.get(symbol, ())
+
+    @cached_property
+    def _homes(self) -> dict[str, list[str]]:
+        homes = defaultdict(list)
+        for name, path in dict.fromkeys((each.name, each.range.path) for each in self.survey.symbols):
+            homes[name].append(path)
+        return homes
+
+    def whole(self, path: str) -> Range:
+        if path not in self.files:
+            raise Unresolved(f"There is no readable file {path!r}.{suggestion(path, self.files)}")
+        return Range(path, 1, self.files[path].lines)
+
+    def resolve(self, path: str, symbol: str) -> tuple[str, Range]:
+        """A symbol's full name and lines. Where the survey knows no symbols, the whole file stands for any."""
+        whole, symbols = self.whole(path), self.symbols(path)
+        if entry := self.entry(path, symbol):
+            return symbol, entry.range
+        if not symbol or symbol == MODULE or not symbols:
+            return "", whole
+        exact = [each for each in symbols if each.name == symbol]
+        for each in exact or [each for each in symbols if each.name.endswith(f".{symbol}")]:
+            return each.name, each.range
+        hint = suggestion(symbol, (each.name for each in symbols))
+        raise Unresolved(f"{path} has no symbol {symbol!r}.{hint} Leave the symbol out for the whole file.")

@@ -1,0 +1,164 @@
+"""The limits of one model, shared by every audit that uses it.
+
+A request first takes one of `concurrency` seats, which go to the groups in turn, and keeps it through its retries.
+Each attempt then passes the gate. When the server pushes back, the gate shuts for everyone, and reopens for a single
+request. Each request that the model starts on lets two more through, so the load doubles back and never storms.
+"""
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from vulnhunt.models.interface import Failure, Model, ModelState
+from vulnhunt.models.specs import describe
+
+BACKOFF_S = 0.5
+BACKOFF_MAX_S = 30.0
+
+
+def backoff_s(failures: int) -> float:
+    return min(BACKOFF_S * 2.0 ** min(failures - 1, 16), BACKOFF_MAX_S) * random.uniform(0.75, 1)
+
+
+class Limiter:
+    def __init__(self, model: Model) -> None:
+        self.errors = Counter[str]()
+        self.paused = ""
+        self.proven = False  # a real turn has been answered, so the settings are right
+        self.takes_boundaries = True
+        self.setbacks = 0  # times the gate has shut since the model last started on a request
+        self.troubled_since = 0.0
+        self.round = 0  # counts the times the gate has shut
+        self.verdicts = 0  # counts the times that everyone waiting was turned away
+        self._verdict = Failure("exhausted", "")
+        self._name = describe(model)
+        self._seats = model.concurrency
+        self._spacing_s = 0.0
+        self._seated = 0
+        self._present = 0
+        self._in_flight = 0
+        self._queues: dict[str, deque[anyio.Event]] = {}
+        self._gate = anyio.Lock(fast_acquire=True)
+        self._changed: anyio.Event | None = None
+        self._shut_until = -math.inf
+        self._next_start = -math.inf
+        self._window = math.inf
+        self._unanswered = 0
+
+    def tighten(self, model: Model) -> None:
+        """Two entries of the configuration may name one model. The stricter limits hold for both."""
+        self._seats = min(self._seats, model.concurrency)
+        if model.requests_per_minute:
+            self._spacing_s = max(self._spacing_s, 60 / model.requests_per_minute)
+
+    def state(self) -> ModelState:
+        return ModelState(
+            model=self._name,
+            in_flight=self._in_flight,
+            waiting=self._present - self._in_flight,
+            paused=self.paused,
+            errors=tuple(sorted(self.errors.items())),
+        )
+
+    @asynccontextmanager
+    async def seat(self, group: str) -> AsyncIterator[None]:
+        called = anyio.Event()
+        self._queues.setdefault(group, deque()).append(called)
+        self._present += 1
+        self._call_next()
+        try:
+            if not called.is_set():
+                await called.wait()
+            yield
+        finally:
+            self._present -= 1
+            if called.is_set():
+                self._seated -= 1
+                self._call_next()
+            else:
+                self._queues[group].remove(called)
+                if not self._queues[group]:
+                    del self._queues[group]
+
+    def _call_next(self) -> None:
+        while self._queues and self._seated < self._seats:
+            group = next(iter(self._queues))
+            queue = self._queues.pop(group)
+            queue.popleft().set()
+            self._seated += 1
+            if queue:
+                self._queues[group] = queue
+
+    async def admit(self, verdicts_seen: int, patience_s: float) -> "Attempt | Failure":
+        """Wait until a request may be sent, or until there is no point. An attempt must be closed."""
+        async with self._gate:
+            while self.verdicts == verdicts_seen:
+                now = anyio.current_time()
+                if self._shut_until - now > patience_s and not self.paused:
+                    wait_s = self._shut_until - now
+                    return Failure("exhausted", f"the server asks for a wait of {wait_s:.0f} s, more than timeout_s")
+                opens = max(self._shut_until, self._next_start)
+                if now >= opens and self._unanswered < self._window:
+                    self._next_start = now + self._spacing_s
+                    return Attempt(self)
+                self._changed = anyio.Event()
+                with anyio.CancelScope(deadline=opens if now < opens else math.inf):
+                    await self._changed.wait()
+        return self._verdict
+
+    def shut(self, attempt: "Attempt", wait_s: float | None) -> None:
+        """Hold everyone back. Requests that were sent together and bounce together are one setback."""
+        now = anyio.current_time()
+        if attempt.round == self.round:
+            self.troubled_since = self.troubled_since if self.setbacks else now
+            self.round += 1
+            self.setbacks += 1
+            self._window = 1
+            wait_s = wait_s or backoff_s(self.setbacks)
+        if wait_s:
+            self._shut_until = max(self._shut_until, now + wait_s)
+        self._notify()
+
+    def turn_away(self, failure: Failure) -> None:
+        """Answer everyone who waits with `failure`, so that each need not find it out. Later requests try afresh."""
+        self._verdict = failure
+        self.verdicts += 1
+        self.setbacks = 0
+        self._notify()
+
+    def _notify(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+
+
+class Attempt:
+    """One request between the gate and the end of its reply."""
+
+    def __init__(self, limiter: Limiter) -> None:
+        self.round = limiter.round
+        self._limiter = limiter
+        self._unanswered = True
+        limiter._unanswered += 1
+        limiter._in_flight += 1
+
+    def begin(self) -> None:
+        """The model has started on it. That is news only if it was sent since the gate last shut."""
+        limiter = self._limiter
+        if self.round == limiter.round:
+            limiter.paused, limiter.setbacks = "", 0
+            limiter._window += 1
+        self._answer()
+
+    def close(self) -> None:
+        self._limiter._in_flight -= 1
+        self._answer()
+
+    def _answer(self) -> None:
+        if self._unanswered:
+            self._unanswered = False
+            self._limiter._unanswered -= 1
+            self._limiter._notify()

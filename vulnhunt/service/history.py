@@ -1,0 +1,87 @@
+"""Finding and reading the earlier runs that a new one adds to. These functions block."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vulnhunt.errors import InputError
+from vulnhunt.formats.layout import DETAILS, METADATA
+from vulnhunt.formats.run import Detail, Metadata, Run
+from vulnhunt.method.history.recall import History, recall
+from vulnhunt.method.target.fingerprints import named_by
+from vulnhunt.method.target.survey import Manifest
+from vulnhunt.reports.access import Folder
+from vulnhunt.reports.foreign import read_earlier
+from vulnhunt.reports.reading import convert
+
+# Of whole runs, and again of scoped ones, so that a day of pull requests does not push out last night's audit.
+RUNS_MAX = 10
+_FOLDERS_MAX = 2000
+
+
+def run_folders(repository: Path) -> list[Path]:
+    """Newest first."""
+    names = os.listdir(repository) if repository.is_dir() else []
+    numbers = (int(name[4:]) for name in names if name.startswith("run-") and name[4:].isdecimal())
+    return [repository / f"run-{number}" for number in sorted(numbers, reverse=True)]
+
+
+def history_of(repository: Path, named: Sequence[Path], manifest: Manifest) -> tuple[History, list[str]]:
+    """With what could not be read. A folder that the user named must be readable."""
+    notices: list[str] = []
+    runs = {str(folder): run for folder, run in reversed(list(_latest(repository, notices)))}
+    for folder in named:
+        run = read_earlier(folder)
+        if all(run.metadata.run_id != each.metadata.run_id or not each.files for each in runs.values()):
+            runs[str(folder)] = run
+        if not run.metadata.vulnhunt_version:
+            notices += (f"{folder}: {notice}" for notice in run.metadata.notices)
+    # Another tool's run has no hashes, so what ours say of the same thing is better known.
+    in_order = sorted(runs.items(), key=lambda each: (bool(each[1].files), each[1].metadata.started_at))
+    return recall(in_order, manifest), notices
+
+
+def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, str]:
+    """The fingerprint that `given` stands for, and its code as the latest run to look had it."""
+    codes: dict[str, str] = {}
+    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+        with suppress(InputError):
+            opened = Folder(folder)
+            earlier = convert(METADATA, opened.json(METADATA), Metadata).earlier
+            details = convert(DETAILS, opened.json(DETAILS), dict[str, Detail])
+            own = {each.fingerprint: each.code for each in earlier if not each.closed_in}
+            codes = own | {key: detail.anchor.code for key, detail in details.items()} | codes
+        if given in codes:
+            break
+    if not codes:
+        raise InputError(f"No run of {repo} here has a finding. Audit it first, or name its identity with --repo-id.")
+    fingerprint = named_by(given, codes, f"the runs of {repo}")
+    return fingerprint, codes[fingerprint]
+
+
+def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
+    room = {True: RUNS_MAX, False: RUNS_MAX}
+    owed: set[str] = set()  # the runs that recorded what later ones have left unsettled, however old they are
+    met: set[str] = set()
+    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+        try:
+            metadata = convert(METADATA, Folder(folder).json(METADATA), Metadata)
+            wanted = room[_scoped(metadata)] > 0 or metadata.run_id in owed
+            owed.discard(metadata.run_id)
+            if metadata.run_status != "in_progress" and metadata.agents_spent and wanted:
+                room[_scoped(metadata)] -= 1
+                owed |= {
+                    each.recorded_in for each in metadata.earlier if not each.closed_in and each.fingerprint not in met
+                }
+                met |= {each.fingerprint for each in metadata.earlier}
+                yield folder, read_earlier(folder)
+        except InputError as error:
+            if len(notices) < RUNS_MAX:
+                notices.append(f"The earlier {folder.name} could not be read, so its work may be repeated: {error}")
+        if room[False] <= 0 and not owed:
+            return
+
+
+def _scoped(metadata: Metadata) -> bool:
+    return bool(metadata.scope_paths or metadata.domain or metadata.diff)

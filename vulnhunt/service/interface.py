@@ -1,0 +1,168 @@
+"""What a command asks for, whether the daemon answers or the actors run in the command's own process.
+
+    async with open_service() as service:              # or open_reading(), to look only
+        status = await service.status(run_id)
+        async with run_folder(service, status) as folder: ...
+        await service.decide(Decision(...))
+
+The caller's faults are `InputError`s, and the service's are `ServiceError`s. Targets are absolute paths or git URLs.
+"""
+
+import os
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Protocol
+
+import anyio
+import msgspec
+
+from vulnhunt.errors import InputError
+from vulnhunt.formats.run import RunStatus, Triage
+from vulnhunt.formats.terms import is_path
+from vulnhunt.service import config, places
+from vulnhunt.service.orders import Order
+from vulnhunt.service.protocol import PAGE_MAX, Decision, Health, ServiceError
+from vulnhunt.store.rows import News, Status
+
+METADATA = "run-metadata.json"
+
+
+class Reading(Protocol):
+    async def status(self, run_id: str) -> Status:
+        """Raises `NotFound`."""
+
+    async def runs(
+        self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
+    ) -> tuple[Status, ...]:
+        """Those that the caller may see, newest first, from the one before the run id `before`."""
+
+    async def files(self, run_id: str) -> tuple[str, ...]:
+        """The paths in the run's folder."""
+
+    def read(self, run_id: str, path: str) -> AsyncGenerator[bytes]: ...
+
+    async def health(self) -> Health | None:
+        """None if no process is there to ask."""
+
+
+class Service(Reading, Protocol):
+    async def submit(self, *orders: Order) -> tuple[Status, ...]:
+        """If one order is bad, none is started. A run that is accepted will reach an ending."""
+
+    def follow(self, run_id: str, after: int = 0) -> AsyncGenerator[News]:
+        """The run's news after that sequence number, until it has ended."""
+
+    async def cancel(self, run_id: str) -> Status:
+        """Once this returns, the run has ended or can only end as cancelled. Its report may still be to come."""
+
+    async def decide(self, decision: Decision) -> Triage:
+        """Record it for the caller's identity of the repository, whose runs must have the fingerprint."""
+
+
+@asynccontextmanager
+async def open_service(*, local: bool = False, model_url: str | None = None) -> AsyncIterator[Service]:
+    """The daemon if its socket answers, and otherwise the same actors here."""
+    if not local and model_url is None and (socket := places.daemon_socket()):
+        from vulnhunt.service.client import Client
+
+        async with Client(socket) as client:
+            yield client
+    else:
+        from vulnhunt.service.local import LocalService
+        from vulnhunt.service.runtime import open_runtime
+
+        async with open_runtime(config.load(), model_url=model_url) as runtime:
+            yield LocalService(runtime)
+
+
+@asynccontextmanager
+async def open_reading(*, local: bool = False) -> AsyncIterator[Reading]:
+    """With no daemon, this reads the state folder, and starts actors only to end the runs of a killed process."""
+    if not local and (socket := places.daemon_socket()):
+        from vulnhunt.service.client import Client
+
+        async with Client(socket) as client:
+            yield client
+    else:
+        from vulnhunt.service.stored_runs import open_stored_runs
+
+        with open_stored_runs(places.home()) as stored:
+            if await stored.abandoned():
+                async with open_service(local=True):
+                    pass
+            yield stored
+
+
+async def unfinished(service: Reading) -> list[Status]:
+    """Every run in progress, newest first."""
+    found = list(await service.runs(run_status="in_progress", limit=PAGE_MAX))
+    page = len(found)
+    while page == PAGE_MAX:
+        page = len(more := await service.runs(run_status="in_progress", before=found[-1].run_id, limit=PAGE_MAX))
+        found += more
+    return found
+
+
+def run_id_of(run: str) -> str:
+    """From a run id or a run folder."""
+    if "/" not in run and not os.path.isdir(run):
+        return run
+    content = config.read_bytes(Path(run, METADATA), "the run's metadata", 64 << 20)
+    try:
+        return msgspec.json.decode(content, type=_Named).run_id
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{run} is not a run folder: in {METADATA}, {error}.") from None
+
+
+class _Named(msgspec.Struct):
+    run_id: str
+
+
+def is_at_hand(status: Status) -> bool:
+    """Whether this process can read the run's own folder, which another user's daemon keeps to itself."""
+    try:
+        return run_id_of(status.output_dir) == status.run_id
+    except InputError:
+        return False
+
+
+def snapshot_of(status: Status) -> Path | None:
+    """The run's snapshot, unless it is gone or this process may not read it."""
+    folder = Path(status.output_dir).parents[2] / "snapshots" / status.run_id
+    return folder if os.access(folder / "manifest.json", os.R_OK) else None
+
+
+@asynccontextmanager
+async def run_folder(service: Reading, status: Status) -> AsyncIterator[Path]:
+    """The run's own folder, or else a copy that lasts as long as the block."""
+    if is_at_hand(status):
+        yield Path(status.output_dir)
+    else:
+        with tempfile.TemporaryDirectory(prefix="vulnhunt-") as scratch:
+            await fetch(service, status.run_id, Path(scratch))
+            yield Path(scratch)
+
+
+async def fetch(desk: Reading, run_id: str, folder: Path) -> None:
+    """Copy the run's files. The metadata is read first and written last, so it never says more than the rest holds."""
+    metadata = b"".join([chunk async for chunk in desk.read(run_id, METADATA)])
+    try:
+        await anyio.Path(folder).mkdir(parents=True, exist_ok=True)
+        for path in await desk.files(run_id):
+            if not is_path(path):
+                raise ServiceError(f"The daemon lists {path!r}, which is no path inside a run folder.")
+            if path != METADATA:
+                await anyio.Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                async with (
+                    await anyio.open_file(folder / path, "wb") as file,
+                    aclosing(desk.read(run_id, path)) as read,
+                ):
+                    async for chunk in read:
+                        await file.write(chunk)
+        await anyio.Path(folder, METADATA).write_bytes(metadata)
+    except OSError as error:
+        raise ServiceError(
+            f"Cannot write to {folder}: {error.strerror}. `vulnhunt status {run_id} --out DIR` copies the run again."
+        ) from None

@@ -1,0 +1,206 @@
+"""The runtime as one caller may use it. The routes of the socket and a one-off command both call this."""
+
+import os
+import tempfile
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+import anyio
+from msgspec.structs import replace
+
+from actors import Crashed, TimedOut
+from vulnhunt import __version__
+from vulnhunt.audit.fleet import CANCELLED, Cancel
+from vulnhunt.audit.messages import PATIENCE_S, Decide, Elsewhere, Follow
+from vulnhunt.audit.offloading import now
+from vulnhunt.errors import InputError
+from vulnhunt.formats.run import RunStatus, Triage
+from vulnhunt.service.access import Caller, Rules, folder_of, user_name
+from vulnhunt.service.history import root_cause_named
+from vulnhunt.service.orders import Order
+from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
+from vulnhunt.service.runtime import Runtime, own_user
+from vulnhunt.service.stored_runs import files_of, read_file
+from vulnhunt.service.submit import Submission, explained, shortage
+from vulnhunt.source.git import find_repository
+from vulnhunt.source.identity import identify
+from vulnhunt.source.urls import is_git_url, parse_git_url
+from vulnhunt.store import locks
+from vulnhunt.store.rows import Find, News, Status
+from vulnhunt.store.sqlite import Store
+
+_POLL_S = 0.25
+_CANCEL_S = 30.0
+
+
+class LocalService:
+    """With no `client`, the caller is this process's own user, whom only the file system limits."""
+
+    def __init__(self, runtime: Runtime, client: tuple[Rules, Caller] | None = None) -> None:
+        self._runtime = runtime
+        self._board = runtime.actors.board
+        self._keeper = runtime.actors.stage.keeper
+        self._client = client
+        self.user = client[1].user if client else own_user()
+        self._reader = client[1].reader if client else None
+        self._only_of = self.user if client and not client[1].operator else None
+
+    async def submit(self, *orders: Order) -> tuple[Status, ...]:
+        if self._client:
+            await anyio.to_thread.run_sync(self._client[0].check, orders, self._client[1])
+        with explained():
+            statuses = await Submission(self._runtime, self.user, self._reader).submit(orders)
+        return tuple(replace(each, waiting=HELD) if each.held else each for each in statuses)
+
+    async def status(self, run_id: str) -> Status:
+        return self.recent(run_id) or self._if_allowed(await self._runtime.stored.status(run_id))
+
+    def recent(self, run_id: str) -> Status | None:
+        """A run of this process, unless it ended long ago. Any thread may ask."""
+        status = self._board.get(run_id)
+        return status and self._if_allowed(status)
+
+    def _if_allowed(self, status: Status) -> Status:
+        if self._only_of not in (None, status.user):
+            raise no_run(status.run_id)
+        return self._as_it_stands(status)
+
+    async def runs(
+        self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
+    ) -> tuple[Status, ...]:
+        stored = self._runtime.stored
+        found = await stored.find(Find(user=self._only_of, run_status=run_status, before=before, limit=limit))
+        if any(each.run_status == "in_progress" and not self._board.get(each.run_id) for each in found):
+            found = await stored.explained(found)
+        return tuple(map(self._as_it_stands, found))
+
+    def _as_it_stands(self, status: Status) -> Status:
+        board = self._board
+        if status.run_id not in board.live or status.run_status != "in_progress":
+            return status
+        if why := board.full or board.stuck.get(status.run_id, ""):
+            return replace(status, waiting=why)
+        if status.run_id not in board.conducting and status.phase != "reporting":
+            return replace(status, waiting=HELD if status.held else "queued")
+        for model in self._runtime.models:
+            if model.paused and model.model in (status.model, status.verifier_model):
+                return replace(status, waiting=f"{model.model} is paused, {model.paused}")
+        return status
+
+    async def follow(self, run_id: str, after: int = 0) -> AsyncGenerator[News]:
+        await self.status(run_id)
+        is_daemon = self._runtime.is_daemon
+        while True:
+            if not is_daemon and (why := self._board.full or self._board.stuck.get(run_id)):
+                raise DiskFull(
+                    f"{why} The audit has stopped, with no result. Once there is room, "
+                    f"`vulnhunt status {run_id}` ends it as incomplete, with a report of what was stored."
+                )
+            try:
+                news = await self._keeper.ask(Follow(run_id, after), timeout_s=PATIENCE_S if is_daemon else 1.0)
+            except TimedOut:
+                continue
+            except (Elsewhere, Crashed):
+                await anyio.sleep(_POLL_S)
+                continue
+            if not news:
+                return
+            for each in news:
+                if each.seq > after:
+                    after = each.seq
+                    yield each
+
+    async def cancel(self, run_id: str) -> Status:
+        if (status := await self.status(run_id)).run_status != "in_progress":
+            return status
+        if self._board.full:
+            raise DiskFull(f"The cancellation cannot be stored. {self._board.full} Until then no audit moves.")
+        with explained(), anyio.move_on_after(_CANCEL_S):
+            if run_id in self._board.live:
+                await self._runtime.actors.fleet.ask(Cancel(run_id), timeout_s=PATIENCE_S)
+            else:
+                await self._cancel_elsewhere(run_id)
+            return await self.status(run_id)
+        raise ServiceError(f"The cancellation of {run_id} was not stored within {_CANCEL_S:g} s. Try again.")
+
+    async def _cancel_elsewhere(self, run_id: str) -> None:
+        """A run has one keeper. A live process is left a note, and for one that is gone we stand in."""
+        stored = self._runtime.stored
+        while process := (await stored.query(Store.unfinished)).get(run_id):
+            if await anyio.to_thread.run_sync(locks.alive, stored.home, [process]):
+                await anyio.to_thread.run_sync(locks.ask_to_cancel, stored.home, process, run_id)
+                await anyio.sleep(_POLL_S)
+            else:
+                await self._runtime.upkeep.end_for(process, run_id, CANCELLED)
+
+    async def files(self, run_id: str) -> tuple[str, ...]:
+        return await files_of(await self.status(run_id))
+
+    async def read(self, run_id: str, path: str) -> AsyncGenerator[bytes]:
+        async for chunk in read_file(await self.status(run_id), path):
+            yield chunk
+
+    async def health(self) -> Health:
+        """It waits for nothing, and any thread may ask."""
+        runtime, live = self._runtime, self._board.live.copy()
+        held = sum(status.held for status in live.values())
+        running = sum(each.run_id in self._board.conducting or each.phase == "reporting" for each in live.values())
+        detail = shortage(runtime)
+        return Health(
+            version=__version__,
+            state="stopping" if runtime.stopping else "disk_full" if detail else "ok",
+            detail=detail,
+            running=running,
+            queued=max(0, len(live) - running - held),
+            held=held,
+            ceiling=Ceiling(
+                day=now()[:10],
+                limit_usd=runtime.config.fleet.daily_cost,
+                spent_usd=runtime.money.spent / 1e6,
+                set_aside_usd=runtime.money.set_aside / 1e6,
+            ),
+            models=runtime.models,
+        )
+
+    async def decide(self, decision: Decision) -> Triage:
+        if self._board.full:
+            raise DiskFull(self._board.full)
+        with explained():
+            repo_folder, triage = await anyio.to_thread.run_sync(self._triage, decision)
+            await self._keeper.ask(Decide(repo_folder, triage.fingerprint, triage), timeout_s=PATIENCE_S)
+        return triage
+
+    def _triage(self, decision: Decision) -> tuple[str, Triage]:
+        if self._client:
+            self._client[0].check_target(decision.target, self._client[1])
+        repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
+        repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
+        runs = self._runtime.stored.home / "runs" / repo_folder
+        try:
+            fingerprint, code = root_cause_named(runs, repo, decision.fingerprint)
+        except InputError as error:
+            raise NotFound(str(error)) from None
+        return repo_folder, Triage(
+            fingerprint=fingerprint,
+            state=decision.state,
+            reason=decision.reason,
+            author=user_name(self.user),
+            decided_at=now(),
+            until=decision.until.isoformat() if decision.until else None,
+            code=code,
+        )
+
+    def _remote(self, target: str) -> str | None:
+        url = parse_git_url(target) if is_git_url(target) else None
+        if url and url.scheme != "file":
+            return None
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                path = os.path.realpath(url.path if url else target)
+                repository = find_repository(path, Path(scratch), self._reader, bare_too=bool(url))
+                # As in a snapshot: a work tree that ignores the folder disowns it.
+                if repository and repository.prefix and not repository.tracked() and repository.ignored(["."]):
+                    return None
+                return repository.remote if repository else None
+        except OSError:
+            raise InputError(f"The target {target!r} does not exist, or is not a folder that you can read.") from None
