@@ -88,7 +88,7 @@ def test_a_faulty_file_is_named_with_its_fault(tmp_path, content, error):
 
 def test_a_path_that_is_no_class_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "PIPE.md")
-    for name, error in (("GONE.md", "cannot be read"), ("PIPE.md", "not a regular file"), ("a.txt", "end in .md")):
+    for name, error in (("GONE.md", "No such file"), ("PIPE.md", "not a regular file"), ("a.txt", "end in .md")):
         with pytest.raises(InputError, match=error):
             load_library([tmp_path / name])
     with pytest.raises(InputError, match="already a domain"):

@@ -54,7 +54,7 @@ def test_rule_1_a_broken_rule_exits_1_and_says_where(tmp_path, validate):
         (b"[{]", 1, "line 1, column 3"),
         (b'{"findings": []}', 1, "unrelated format"),
         (b'[{"verdict": "rejected", "reason": "No."}]', 1, "older findings format"),
-        (b"[" + b"0," * 3_000_000 + b"0]", 1, "the limit is 5,242,880"),
+        (b"[" + b"0," * 3_000_000 + b"0]", 1, "larger than 5 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -153,7 +153,7 @@ def rewrite(old, new):
         (RECEIPT, lambda path: path.unlink(), "artifact .*receipt-hostile.json: is missing"),
         (RECEIPT, rewrite("dummy", "other"), "does not have the hash"),
         (RECEIPT, link_to_a_copy, "is a link"),
-        ("agents", link_to_a_copy, "is a link"),
+        ("agents", link_to_a_copy, "behind a link"),
         ("finding-details.json", rewrite("milk, eggs", "bread"), "differs from its artifact"),
         ("run-metadata.json", rewrite(RECEIPT, "../outside"), "not a path inside"),
         ("run-metadata.json", rewrite("_version", "_v"), "vulnhunt did not write"),

@@ -115,7 +115,7 @@ def test_a_damaged_folder_is_refused_with_the_cause(folder, name, change, messag
         (os.mkfifo, "not a regular file"),
         (os.mkdir, "not a regular file"),
         (lambda path: None, "is missing"),
-        (lambda path: (path.touch(), os.truncate(path, 1 << 40)), "the limit is 268,435,456"),
+        (lambda path: (path.touch(), os.truncate(path, 1 << 40)), "larger than 256 MiB"),
         (lambda path: path.write_text("[" * 100_000), "nested"),
     ],
 )

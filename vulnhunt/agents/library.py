@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vulnhunt.errors import InputError
 from vulnhunt.method.target.classes import COMPANION_BLOCKS, ORDINARY, AttackClass, Domain, Library
+from vulnhunt.source.access import read_bytes
 
 FILE_BYTES_MAX = 256 << 10
 SECTION_CHARS_MAX = 8000
@@ -55,15 +56,7 @@ def _read(path: Path) -> Domain:
             f"class file {path}: its name becomes the domain's, so it must end in .md and hold only "
             "letters, digits, '.', '_' and '-'."
         )
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"class file {path} is not a regular file.")
-        with path.open("rb") as file:
-            raw = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise InputError(f"class file {path} cannot be read: {error.strerror}.") from None
-    if len(raw) > FILE_BYTES_MAX:
-        raise InputError(f"class file {path} is larger than {FILE_BYTES_MAX >> 10} KiB. Split it into several domains.")
+    raw = read_bytes(path, "the class file", FILE_BYTES_MAX, pipe=False)
     try:
         return _parse(f"{path.stem}.md", _decode(raw))
     except ValueError as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from vulnhunt.agents import digest, listings
 from vulnhunt.agents.interface import AgentFailed, Tools
 from vulnhunt.agents.limits import size
-from vulnhunt.agents.reader import Reader, enclosing, merged, plain_path
+from vulnhunt.agents.reader import Reader, merged, plain_path
 from vulnhunt.agents.texts import one_line, phrase, render, span
 from vulnhunt.formats.terms import visible
 from vulnhunt.method.contract.assignments import (
@@ -20,6 +20,7 @@ from vulnhunt.method.contract.assignments import (
 )
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.classes import AttackClass, Library
+from vulnhunt.method.target.fingerprints import enclosing
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import Diff, Range, TargetFile
 
@@ -173,7 +174,7 @@ class Opening:
         def around(lines: int) -> list[Range]:
             return [Range(cite.file, cite.line - lines, cite.line + lines) for cite in claim.cites]
 
-        found = (enclosing(self._source, cite.file, cite.line) for cite in claim.cites)
+        found = (enclosing(self._source.symbols(cite.file), cite.line) for cite in claim.cites)
         symbols = [each.range for each in found if each and each.range.lines <= _SYMBOL_LINES_MAX]
         files = (self._source.files[cite.file] for cite in claim.cites)
         short = [Range(each.path, 1, each.lines) for each in files if each.lines <= _SYMBOL_LINES_MAX]

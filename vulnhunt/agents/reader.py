@@ -8,8 +8,9 @@ from vulnhunt.agents.limits import size
 from vulnhunt.agents.texts import span
 from vulnhunt.errors import suggestion
 from vulnhunt.formats.terms import visible
+from vulnhunt.method.target.fingerprints import enclosing
 from vulnhunt.method.target.lines import Lines
-from vulnhunt.method.target.survey import Range, Symbol
+from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Hit, Source
 
 HITS_MAX = 100
@@ -29,10 +30,6 @@ def merged(ranges: Iterable[Range], gap: int = 3) -> list[Range]:
         else:
             result.append(each)
     return result
-
-
-def enclosing(source: Source, path: str, line: int) -> Symbol | None:
-    return next((each for each in reversed(source.symbols(path)) if each.range.holds(path, line)), None)
 
 
 def plain_path(path: str) -> str:
@@ -100,7 +97,7 @@ class Reader:
         parts: list[str] = []
         place, shown = "", 0
         for hit in hits[:HITS_MAX]:
-            symbol = enclosing(self._source, hit.path, hit.line)
+            symbol = enclosing(self._source.symbols(hit.path), hit.line)
             here = f"== {visible(hit.path)}"
             if symbol:
                 here = f"== {span(symbol.range)} {visible(symbol.name)}"

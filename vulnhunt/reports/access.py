@@ -2,20 +2,20 @@
 
 import codecs
 import errno
-import hashlib
 import os
-import stat
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from vulnhunt.errors import InputError
 from vulnhunt.formats.documents import MalformedError, parse
 from vulnhunt.formats.terms import visible
+from vulnhunt.source.access import Reader, cause_of, open_folder
 
 FILE_BYTES_MAX = 256 << 20
 FOLDER_BYTES_MAX = 512 << 20
 ARTIFACT_BYTES_MAX = 1 << 30
+
+_CAUSES = {errno.ENOENT: "is missing", errno.ELOOP: "is a link", errno.ENOTDIR: "lies behind a link or a file"}
 
 
 class FolderError(InputError):
@@ -28,21 +28,29 @@ class FolderError(InputError):
 
 
 class Folder:
-    """The folder itself may be reached through a link; nothing below it may be one."""
+    """Read as `reader` could. The folder itself may be reached through a link; nothing below it may be one."""
 
-    def __init__(self, path: Path) -> None:
-        try:
-            if not stat.S_ISDIR(path.stat().st_mode):
-                raise InputError(f"{path} is not a folder. Name the run folder, which holds findings.json.")
-            self.names = frozenset(os.listdir(path))
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        self.path = path
+    def __init__(self, path: Path, reader: Reader | None = None) -> None:
+        self.path, self._real, self._reader = path, os.path.realpath(path), reader
         self._bytes_left = FOLDER_BYTES_MAX
+        try:
+            with open_folder(self._real, reader) as folder:
+                self.names = frozenset(folder.names())
+        except OSError as error:
+            advice = " Name the run folder, which holds findings.json." * (error.errno == errno.ENOTDIR and not reader)
+            raise InputError(f"Cannot read {path}: {cause_of(error, reader)}.{advice}") from None
 
     def read(self, name: str, bytes_max: int = FILE_BYTES_MAX) -> bytes:
-        with self._open(name, bytes_max) as file:
-            return file.read(bytes_max)
+        if "\0" in name or {"", ".", ".."}.intersection(name.split("/")):
+            raise FolderError(f"{visible(name)}: is not a path inside the folder")
+        try:
+            with open_folder(self._real, self._reader) as folder:
+                return folder.content(name, bytes_max)
+        except OSError as error:
+            cause = None if self._reader else _CAUSES.get(error.errno or 0)
+            raise FolderError(f"{visible(name)}: {cause or cause_of(error, self._reader)}") from None
+        except UnicodeEncodeError:
+            raise FolderError(f"{visible(name)}: is not a possible file name") from None
 
     def json(self, name: str, bytes_max: int = FILE_BYTES_MAX) -> Any:
         return self.decode(name, self.read(name, bytes_max))
@@ -55,37 +63,3 @@ class Folder:
             return parse(content.removeprefix(codecs.BOM_UTF8))
         except MalformedError as error:
             raise FolderError(f"{name}: {error}") from None
-
-    def sha256(self, name: str) -> str:
-        with self._open(name, ARTIFACT_BYTES_MAX) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    def _open(self, name: str, bytes_max: int) -> BufferedReader:
-        parts = name.split("/")
-        if "\0" in name or {"", ".", ".."}.intersection(parts):
-            raise FolderError(f"{visible(name)}: is not a path inside the folder")
-        try:
-            descriptor = self._walk(parts)
-        except OSError as error:
-            causes = {errno.ENOENT: "is missing", errno.ELOOP: "is a link, or lies behind one"}
-            cause = causes.get(error.errno or 0, f"cannot be read ({error.strerror})")
-            raise FolderError(f"{visible(name)}: {cause}") from None
-        except UnicodeEncodeError:
-            raise FolderError(f"{visible(name)}: is not a possible file name") from None
-        status = os.fstat(descriptor)
-        if stat.S_ISREG(status.st_mode) and status.st_size <= bytes_max:
-            return os.fdopen(descriptor, "rb")
-        os.close(descriptor)
-        if stat.S_ISREG(status.st_mode):
-            raise FolderError(f"{visible(name)}: has {status.st_size:,} bytes, and the limit is {bytes_max:,}")
-        raise FolderError(f"{visible(name)}: is not a regular file")
-
-    def _walk(self, parts: list[str]) -> int:
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        for part in parts:
-            parent = descriptor
-            try:
-                descriptor = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=parent)
-            finally:
-                os.close(parent)
-        return descriptor

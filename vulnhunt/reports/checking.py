@@ -1,6 +1,7 @@
 """What `vulnhunt validate` checks, in a findings file, a ledger or a whole run folder."""
 
 import codecs
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ from vulnhunt.formats.shapes import ERRORS_MAX, quoted
 from vulnhunt.formats.terms import is_path
 from vulnhunt.formats.units import Unit
 from vulnhunt.reports import agreement, reading
-from vulnhunt.reports.access import Folder, FolderError
+from vulnhunt.reports.access import ARTIFACT_BYTES_MAX, Folder, FolderError
 from vulnhunt.reports.excerpts import excerpt_errors
 from vulnhunt.reports.folder import render_reports
 from vulnhunt.reports.sarif import claims_of, render_sarif
@@ -196,7 +197,7 @@ def _cited_artifacts(ledger: Iterable[Unit]) -> dict[str, str | None]:
 def _artifact_errors(folder: Folder, hashes: dict[str, str | None]) -> Iterator[str]:
     for path, recorded in hashes.items():
         try:
-            if recorded not in (folder.sha256(path), None):
+            if recorded not in (hashlib.sha256(folder.read(path, ARTIFACT_BYTES_MAX)).hexdigest(), None):
                 yield f"{quoted(path)}: does not have the hash that {METADATA} records"
         except FolderError as error:
             yield f"the artifact {error}"

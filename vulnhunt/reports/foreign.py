@@ -14,6 +14,7 @@ from vulnhunt.formats.run import Metadata, Profile, Reason, Run, SourceRef
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports.access import Folder, FolderError
 from vulnhunt.reports.reading import as_records, as_units, is_ours, load_run, other_shape, part_names
+from vulnhunt.source.access import Reader
 
 FILE_BYTES_MAX = 32 << 20
 ITEMS_MAX = 100_000
@@ -23,12 +24,12 @@ _DIRTY = re.compile(r"(?<!not )\bdirty\b(?!\W{0,3}(?:false|no)\b)", re.IGNORECAS
 _PATH_KEYS = ("file", "file_name", "artifact", "starting_paths", "reviewed_paths")
 
 
-def read_earlier(folder: Path) -> Run:
+def read_earlier(folder: Path, reader: Reader | None = None) -> Run:
     """A run with a ledger, or an `InputError` that says why there is none.
 
     Another tool's run has no details, no files and an empty `vulnhunt_version`. Its `notices` are for the user.
     """
-    opened = Folder(folder)
+    opened = Folder(folder, reader)
     try:
         stated = opened.json(METADATA) if METADATA in opened.names else {}
         run = load_run(opened) if is_ours(stated) else _foreign_run(opened, stated)

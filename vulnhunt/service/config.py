@@ -18,6 +18,7 @@ from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.formats.run import Profile
 from vulnhunt.models.interface import Model
+from vulnhunt.source.access import read_bytes
 
 FORMAT_VERSION = 1
 BYTES_MAX = 4 << 20
@@ -127,17 +128,6 @@ def read_text(file: Path, what: str, bytes_max: int) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"Line {line} of {what} {file} is not UTF-8. Save the file as UTF-8.") from None
-
-
-def read_bytes(file: Path, what: str, bytes_max: int) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(bytes_max + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {what} {file}: {error.strerror}.") from None
-    if len(content) > bytes_max:
-        raise InputError(f"Cannot read {what} {file}: it is larger than {bytes_max >> 20} MiB.")
-    return content
 
 
 def _check_keys(value: object, expected: inspect.Type, where: str) -> None:

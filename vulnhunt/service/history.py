@@ -14,6 +14,7 @@ from vulnhunt.method.target.survey import Manifest
 from vulnhunt.reports.access import Folder
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.reading import convert
+from vulnhunt.source.access import Reader
 
 # Of whole runs, and again of scoped ones, so that a day of pull requests does not push out last night's audit.
 RUNS_MAX = 10
@@ -27,12 +28,14 @@ def run_folders(repository: Path) -> list[Path]:
     return [repository / f"run-{number}" for number in sorted(numbers, reverse=True)]
 
 
-def history_of(repository: Path, named: Sequence[Path], manifest: Manifest) -> tuple[History, list[str]]:
-    """With what could not be read. A folder that the user named must be readable."""
+def history_of(
+    repository: Path, named: Sequence[str], manifest: Manifest, reader: Reader | None
+) -> tuple[History, list[str]]:
+    """With what could not be read. A folder that the user named must be readable, by the `reader` if there is one."""
     notices: list[str] = []
     runs = {str(folder): run for folder, run in reversed(list(_latest(repository, notices)))}
-    for folder in named:
-        run = read_earlier(folder)
+    for folder in map(Path, named):
+        run = read_earlier(folder, reader)
         if all(run.metadata.run_id != each.metadata.run_id or not each.files for each in runs.values()):
             runs[str(folder)] = run
         if not run.metadata.vulnhunt_version:

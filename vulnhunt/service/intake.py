@@ -18,10 +18,11 @@ from vulnhunt.method.target.survey import Manifest
 from vulnhunt.models.specs import describe
 from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
 from vulnhunt.service.access import folder_of
-from vulnhunt.service.attachments import history_as, read_as
 from vulnhunt.service.config import Config
+from vulnhunt.service.history import history_of
 from vulnhunt.service.orders import Order, domain_of, scope_of, terms_of
 from vulnhunt.service.places import refuse_inside
+from vulnhunt.source.access import read_bytes
 from vulnhunt.source.identity import identify
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import (
@@ -57,9 +58,7 @@ class Intake:
         )
         try:
             alerts = await _alerts(order, folder, reader)
-            return await anyio.to_thread.run_sync(
-                self._admission, order, run_id, folder, user, reader, manifest, alerts
-            )
+            return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(remove_snapshot, folder)
@@ -69,7 +68,6 @@ class Intake:
         self,
         order: Order,
         run_id: str,
-        folder: Path,
         user: str,
         reader: Reader | None,
         manifest: Manifest,
@@ -79,7 +77,7 @@ class Intake:
         target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
         repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
         repo_folder = folder_of(repo, user, reader, config)
-        history, unread = history_as(reader, self._home / "runs" / repo_folder, order.prior, manifest, folder)
+        history, unread = history_of(self._home / "runs" / repo_folder, order.prior, manifest, reader)
         settings = config.targets.get(repo) or config.targets.get(target)
         spec = Spec(
             target=visible(target),
@@ -138,7 +136,7 @@ async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> tuple[
     source = await open_source(snapshot)
 
     def read(name: str) -> tuple[Alert, ...]:
-        return read_alerts(read_as(reader, name, "--leads", SARIF_BYTES_MAX), name, source.files, order.target)
+        return read_alerts(read_bytes(Path(name), "--leads", SARIF_BYTES_MAX, reader), name, source.files, order.target)
 
     alerts = [alert for name in order.leads for alert in await anyio.to_thread.run_sync(read, name)]
     return tuple(fit_to_store(alerts, source.files, await masker_of(source)))

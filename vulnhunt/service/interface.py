@@ -24,6 +24,7 @@ from vulnhunt.formats.terms import is_path
 from vulnhunt.service import config, places
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import PAGE_MAX, Decision, Health, ServiceError
+from vulnhunt.source.access import read_bytes
 from vulnhunt.store.rows import News, Status
 
 METADATA = "run-metadata.json"
@@ -109,7 +110,7 @@ def run_id_of(run: str) -> str:
     """From a run id or a run folder."""
     if "/" not in run and not os.path.isdir(run):
         return run
-    content = config.read_bytes(Path(run, METADATA), "the run's metadata", 64 << 20)
+    content = read_bytes(Path(run, METADATA), "the run's metadata", 64 << 20)
     try:
         return msgspec.json.decode(content, type=_Named).run_id
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -1,6 +1,7 @@
-"""Opening a target's files: one name at a time from a held descriptor, following no link, as its reader could.
+"""Reading the files that others supply: a target's, a run folder's, and those that a user names. Never past a limit.
 
-Permissions are checked on the descriptor that is then read, so nothing can be swapped between check and use.
+A `Folder` opens one name at a time from a held descriptor, following no link, as its reader could. Permissions are
+checked on the descriptor that is then read, so nothing can be swapped between check and use.
 """
 
 import errno
@@ -9,9 +10,12 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 from msgspec import Struct
+
+from vulnhunt.errors import InputError
 
 _READ, _ENTER = 4, 1
 _NAMED_USER, _OWNING_GROUP, _NAMED_GROUP, _MASK = 2, 4, 8, 16  # tags in a POSIX ACL
@@ -105,19 +109,22 @@ class Folder:
         descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=self.descriptor)
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise OSError(errno.EINVAL, "Not a regular file")
+                raise OSError(errno.EINVAL, "it is not a regular file")
             self._require(descriptor, _READ)
         except BaseException:
             os.close(descriptor)
             raise
         return open(descriptor, "rb")
 
-    def read(self, path: str, bytes_max: int = 2**24) -> bytes | None:
-        """The start of a file, or None if it cannot be had."""
+    def content(self, path: str, bytes_max: int) -> bytes:
         parent, _, name = path.rpartition("/")
+        with self.folder(parent) as folder, folder.open(name) as file:
+            return _whole(file, bytes_max)
+
+    def read(self, path: str, bytes_max: int = 2**24) -> bytes | None:
+        """A file's content, or None if it cannot be had."""
         try:
-            with self.folder(parent) as folder, folder.open(name) as file:
-                return file.read(min(bytes_max, os.fstat(file.fileno()).st_size))
+            return self.content(path, bytes_max)
         except OSError:
             return None
 
@@ -130,3 +137,30 @@ def open_folder(real_path: str, reader: Reader | None) -> Iterator[Folder]:
             yield folder
     finally:
         os.close(descriptor)
+
+
+def read_bytes(file: Path, what: str, bytes_max: int, reader: Reader | None = None, *, pipe: bool = True) -> bytes:
+    """A file that a user named. It may lie behind a link, and be a `pipe` unless it is read for a `reader`."""
+    try:
+        if pipe and reader is None:
+            with file.open("rb") as stream:
+                return _whole(stream, bytes_max)
+        with open_folder("/", reader) as root:
+            return root.content(os.path.realpath(file), bytes_max)
+    except OSError as error:
+        raise InputError(f"Cannot read {what} {file}: {cause_of(error, reader)}.") from None
+
+
+def cause_of(error: OSError, reader: Reader | None) -> str:
+    """A `reader` gets one answer for all causes, or it would tell what is in a folder that they cannot list."""
+    if reader is None or error.errno == errno.EFBIG:
+        return str(error.strerror)
+    return "it does not exist, or is not something that you can read"
+
+
+def _whole(file: BinaryIO, bytes_max: int) -> bytes:
+    # A pipe has no size, and a file can grow.
+    if os.fstat(file.fileno()).st_size > bytes_max or len(content := file.read(bytes_max + 1)) > bytes_max:
+        limit = f"{bytes_max >> 20} MiB" if bytes_max >> 20 else f"{bytes_max >> 10} KiB"
+        raise OSError(errno.EFBIG, f"it is larger than {limit}")
+    return content
