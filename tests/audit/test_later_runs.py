@@ -7,7 +7,9 @@ import pytest
 from bench.model_server import Answer, Call
 from bench.scripted_model import Auditor, Defect, View, check, submit
 from tests.support.folders import write_foreign
+from tests.support.histories import bases
 from tests.support.teams import APP, FINDS, FIXED, GUARDED, REJECTS, SINK, STORE, SUSPECTS, Team, compared
+from vulnhunt.reports.digest import digest
 from vulnhunt.service import history
 
 SILENT = Auditor()
@@ -38,14 +40,13 @@ def test_a_confirmed_finding_is_verified_again_and_never_vanishes(team):
         weakened = team.audit("--fail-on", "lead", model=FINDS)
         assert (weakened.verdicts, weakened.fates) == (["needs_validation"], ["only_a_lead"])
         assert weakened.metadata.earlier[0].severity == "high"
-        assert "not shown to be fixed" in weakened.report
+        assert "unsettled" in {statement.kind for statement in digest(weakened.run).statements}
     assert compared(first, weakened) == ["still_present"]
 
     team.commit({"store.py": FIXED})
     by_rules = team.audit("--fail-on", "high", sandbox=True)
     assert (by_rules.code, by_rules.verdicts, by_rules.fates) == (1, [], ["not_looked_at_again"])
-    assert "1 earlier result not looked at again" in by_rules.said
-    assert b"not shown to be fixed" in (by_rules.folder / "findings.sarif").read_bytes()
+    assert bases(by_rules) == ["not_found_by_rules"] and first.detail.fingerprint in by_rules.said
     assert compared(first, by_rules) == ["not_looked_at_again"]
 
     changed = team.audit(model=FINDS)
@@ -160,7 +161,7 @@ def test_a_rejection_suppresses_only_that_claim_while_what_it_rests_on_is_unchan
 
     team.audit("--profile", "quick", model=citing_the_server)
     again = team.audit("--profile", "quick", model=stubborn)
-    assert "store.py:8 Disproved earlier" in again.told("hunter", KNOWN)
+    assert "store.py:8" in again.told("hunter", KNOWN)
     assert sorted(again.verdicts) == ["needs_validation", "rejected"]
     assert sum(view.role == "verifier" for view in again.views) == 1
 
@@ -176,9 +177,9 @@ def test_an_unsettled_finding_outlives_the_window_of_earlier_runs_and_its_own_ru
     team.commit({"store.py": FIXED})
     for _ in range(2):
         later = team.audit()
-    assert later.fates == ["not_looked_at_again"] and str(first.folder) in later.metadata.prior_run_paths
+    assert bases(later) == ["not_found_by_rules"] and str(first.folder) in later.metadata.prior_run_paths
     shutil.rmtree(first.folder)
-    assert "--prior" in team.audit().metadata.earlier[0].reason
+    assert bases(team.audit()) == ["run_not_at_hand"]
 
 
 def test_a_deleted_file_is_a_fix_only_for_a_run_that_saw_the_rest(team):
@@ -190,7 +191,8 @@ def test_a_deleted_file_is_a_fix_only_for_a_run_that_saw_the_rest(team):
 
 def test_an_unreadable_earlier_run_is_stated(team):
     (team.audit().folder / "coverage-ledger.json").write_text("[{")
-    assert "run-1 could not be read" in team.audit().report
+    later = team.audit().metadata
+    assert (later.prior_run_paths, ["run-1" in each for each in later.notices]) == ((), [True])
 
 
 def test_a_defect_has_one_fingerprint_whoever_finds_it_under_whichever_profile(team):

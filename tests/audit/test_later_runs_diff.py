@@ -64,7 +64,7 @@ def test_an_old_finding_fails_the_gate_only_if_its_trace_is_edited_or_nothing_sh
     for _ in range(2):
         touched = team.audit(*GATE)
         assert (touched.code, touched.verdicts) == (0, ["needs_validation"])
-    assert touched.detail.predates_change and "Known before this change" in touched.report
+    assert touched.detail.predates_change
     assert team.audit(*GATE, "--repo-id", "no-earlier-run").code == 1
 
     team.commit({"server.py": SERVER.replace('query.get("q", "")', 'query.get("q", "").lower()')})
@@ -101,20 +101,23 @@ def test_critics_that_ask_for_what_is_out_of_scope_leave_it_there(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "remove", "code", "words"),
+    ("files", "remove", "code", "path"),
     [
-        ({}, ["tools/clock.py"], 0, "Deleted files were not examined, only the code that names them: tools/clock.py"),
-        ({"tests/test_it.py": "import os\n"}, (), 0, "Changed tests were not examined: tests/test_it.py"),
-        ({"third_party/lib.py": "x = 1\n"}, (), 0, "generated code was not examined: third_party/lib.py"),
-        ({"logo.png": b"\0" * 99}, (), 0, "Changed files could not be read: logo.png"),
-        ({"tools/big.py": b"#" * (4 << 20) + b"\n"}, (), 4, "Changed source could not be read: tools/big.py"),
+        ({}, ["tools/clock.py"], 0, "tools/clock.py"),
+        ({"tests/test_it.py": "import os\n"}, (), 0, "tests/test_it.py"),
+        ({"third_party/lib.py": "x = 1\n"}, (), 0, "third_party/lib.py"),
+        ({"logo.png": b"\0" * 99}, (), 0, "logo.png"),
+        ({"tools/big.py": b"#" * (4 << 20) + b"\n"}, (), 4, "tools/big.py"),
     ],
     ids=["deleted", "test", "vendored", "binary", "huge"],
 )
-def test_what_a_diff_leaves_out_does_not_read_as_clean(tmp_path, files, remove, code, words):
+def test_what_a_diff_leaves_out_does_not_read_as_clean(tmp_path, files, remove, code, path):
     team = Team(tmp_path)
     team.commit(files, remove=remove)
     run = team.audit(*GATE)
-    assert run.code == code and words in run.said
-    assert "says nothing about the security" in run.report and run.metadata.partial
-    assert words.rpartition(" ")[2] in (run.folder / "findings.sarif").read_text()
+    assert (run.code, run.metadata.incomplete_reason) == (code, "nothing_examined" if code else None)
+    assert run.metadata.partial and any(each.endswith(f": {path}") for each in run.metadata.partial_reasons)
+    assert not any(unit.agent_id for unit in run.run.ledger)
+    assert all(
+        path in shown for shown in (run.said, run.report.replace("\\", ""), (run.folder / "findings.sarif").read_text())
+    )

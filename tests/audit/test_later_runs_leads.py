@@ -36,10 +36,8 @@ def test_alerts_merge_by_root_cause_and_the_others_say_why_they_have_no_verdict(
     sink, caller, safe, outside, stale, missing = (alerts[place] for place in places)
     assert sink.fingerprint == caller.fingerprint == run.detail.fingerprint
     assert sink.outcome == "needs_validation"
-    assert "examined that line for Injection" in safe.outcome
-    assert "out of scope" in outside.outcome
-    assert "no such line" in stale.outcome
-    assert missing.outcome and not any(each.fingerprint for each in (safe, outside, stale, missing))
+    assert [each.unit_status for each in (safe, outside, stale, missing)] == ["candidate", "out_of_scope", None, None]
+    assert all(each.outcome and not each.fingerprint for each in (safe, outside, stale, missing))
 
 
 def test_an_alert_wakes_a_resting_unit_and_is_held_to_the_same_bar(tmp_path):

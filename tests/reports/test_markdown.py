@@ -9,6 +9,7 @@ from tests.support import runs
 from tests.support.shown import MARKDOWN, Page, markdown_text
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports import markdown, wording
+from vulnhunt.reports.digest import digest
 from vulnhunt.reports.markdown import render_markdown
 
 PIECES = [*"\\`*_[]()<>|~#&;!-+=.1a$: \n\t\r\x1b\u202e", "```", "---", "&amp;", "<b>", "www.", "http://", "@", "    "]
@@ -120,3 +121,10 @@ def test_nothing_breaks_out_of_a_block(value):
 def test_ordinary_text_is_left_readable_as_plain_text():
     ordinary = "show_note() costs $1.50 & reads a/b.py -> 2.5 rows (#3)"
     assert markdown.text(ordinary) == ordinary
+
+
+def test_the_other_files_recall_each_limit_and_leave_the_notices_to_the_report():
+    run = runs.make_unfinished_run(no_sandbox="no engine answers", notices=("run-3 has no ledger",))
+    files = render_markdown(run)
+    recalled = {each.kind for each in digest(run).statements if each.head in files["NEEDS-VALIDATION.md"]}
+    assert recalled == {"status", "partial", "no_sandbox"}

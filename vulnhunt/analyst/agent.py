@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import assert_never
 
 import anyio
+from msgspec.structs import asdict
 
 from vulnhunt.agents.interface import AgentFailed, Capacity, ToolError, Tools
+from vulnhunt.analyst import version
 from vulnhunt.analyst.interface import Analysis
 from vulnhunt.analyst.roles import critic, hunter, recon, verifier
 from vulnhunt.analyst.roles.leads import Leads
@@ -19,6 +21,7 @@ from vulnhunt.method.contract.assignments import (
     UnitBrief,
     Validate,
 )
+from vulnhunt.method.state.events import HuntByRules
 from vulnhunt.source.interface import Source
 
 _SNAPSHOTS_MAX = 16  # a daemon's one analyst serves audit after audit
@@ -43,6 +46,7 @@ class Analyst:
 
     def __init__(self, analyse: Callable[[Source], Awaitable[Analysis]] = _analyse) -> None:
         self._analyse = analyse
+        self._rules: str | None = version.AT_START
         self._slots: dict[tuple[str, str], _Slot] = {}
 
     async def declines(self, source: Source, units: Sequence[UnitBrief]) -> dict[str, str]:
@@ -67,7 +71,8 @@ class Analyst:
                 case Reconnoitre():
                     await tools.submit(recon.reconnoitre(assignment, tools.source, tools.briefing, leads))
                 case HuntUnits():
-                    await tools.submit(await hunter.hunt(assignment, tools, leads))
+                    hunt = await hunter.hunt(assignment, tools, leads)
+                    await tools.submit(HuntByRules(**asdict(hunt), rules=self._rules))
                 case Criticise():
                     await tools.submit(critic.criticise(assignment, tools.source, tools.briefing, leads))
                 case Validate():
@@ -87,5 +92,7 @@ class Analyst:
             del self._slots[next(iter(self._slots))]
         async with slot.lock:
             if slot.leads is None:
-                slot.leads = Leads(await self._analyse(source))
+                analysis = await self._analyse(source)
+                self._rules = self._rules and await anyio.to_thread.run_sync(version.in_force)
+                slot.leads = Leads(analysis)
             return slot.leads

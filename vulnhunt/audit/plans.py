@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vulnhunt.agents.interface import Agent
+from vulnhunt.analyst import version
 from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.offloading import Offload
-from vulnhunt.formats.run import Reason
+from vulnhunt.formats.run import BUILTIN, Reason
 from vulnhunt.method.history import carry_over, diffs
 from vulnhunt.method.planning import alerts, packing, reconnaissance
 from vulnhunt.method.planning.planner import AUDITED
@@ -59,6 +60,7 @@ async def draw_up(
         architecture=reconnaissance.architecture(tickets or ()),
         agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
         recalled=tuple(carrier.recalled),
+        rules=version.AT_START if BUILTIN in (spec.model, spec.verifier_model) else "",
         notices=(*_unparsed(context), *_overrun(context, assignments, len(carried))),
         gaps=tuple(gaps),
         unreadable=_unreadable(context),

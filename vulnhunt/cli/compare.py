@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import msgspec
 import typer
 from rich.text import Text
 
@@ -31,7 +30,8 @@ def command(
 ) -> None:
     """Say which findings and leads are new, still present, fixed, or not looked at again."""
     before, after = (call(load, each, read_earlier)[0] for each in (earlier, later))
-    groups = msgspec.structs.asdict(compare(before, after))
+    results = compare(before, after)
+    groups = {state: [each for each in results if each.state == state] for state in _HEADS}
     notices = _notices(before.metadata, after.metadata)
     if json:
         print_json({"earlier": before.metadata.run_id, "later": after.metadata.run_id, "notices": notices, **groups})
@@ -70,7 +70,7 @@ def _notices(before: Metadata, after: Metadata) -> list[str]:
     for name, metadata in (("earlier", before), ("later", after)):
         if metadata.run_status != "complete":
             notices.append(f"The {name} run is incomplete ({metadata.incomplete_reason or 'no reason given'}).")
-        if metadata.scope_paths or metadata.diff or metadata.domain:
+        if metadata.narrowed:
             notices.append(f"The {name} run had only part of the target in scope.")
         notices += () if metadata.vulnhunt_version else metadata.notices
     return notices

@@ -92,6 +92,10 @@ class _Record(Closed, frozen=True, tag_field="verdict"):
     def verdict(self) -> str:
         return str(self.__struct_config__.tag)
 
+    @property
+    def level(self) -> Level | None:
+        return self.severity.overall_severity if isinstance(self, Confirmed) else None
+
 
 class Confirmed(_Record, frozen=True, tag="confirmed"):
     root_cause: str

@@ -6,14 +6,31 @@ from msgspec import Meta, Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
 from vulnhunt.formats.records import Closed, Level, Record
-from vulnhunt.formats.units import PriorStatus, Unit
+from vulnhunt.formats.units import PriorStatus, Status, Unit
 
 FORMAT_VERSION = 1
+BUILTIN = "builtin"  # the analyst, where a model is named
 
 Role: TypeAlias = Literal["recon", "hunter", "critic", "verifier", "reviewer"]
 Profile: TypeAlias = Literal["quick", "standard", "deep"]
 RunStatus: TypeAlias = Literal["in_progress", "complete", "incomplete"]
 Fate: TypeAlias = Literal["fixed", "disproved", "only_a_lead", "not_looked_at_again"]
+Basis: TypeAlias = Literal[
+    "rejected_after_change",
+    "statement_gone",
+    "rules_no_longer_match",
+    "file_gone",
+    "rejected",
+    "not_confirmed_again",
+    "no_verdict",
+    "out_of_scope",
+    "not_found_by_rules",
+    "other_rules",
+    "may_have_moved",
+    "not_examined",
+    "may_stand",
+    "run_not_at_hand",
+]
 Reason: TypeAlias = Literal[
     "budget_cannot_fund_reconnaissance_and_reserves",
     "budget_cannot_reserve_critics_and_validation",
@@ -99,6 +116,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     cwe: int | None = None
     fingerprint: str | None = None  # of the record that is its verdict
     outcome: str = ""  # that verdict, or why it has none
+    unit_status: Status | None = None  # of the unit that holds its line, where that raised no candidate on it
 
 
 class Triage(Struct, frozen=True, kw_only=True):
@@ -127,6 +145,7 @@ class Earlier(Struct, frozen=True, kw_only=True):
     recorded_in: str  # a run id
     code: str = ""  # as in an anchor; empty if the root cause is no longer to be found
     fate: Fate = "not_looked_at_again"
+    basis: Basis | None = None  # what its fate rests on; format 1 has only the reason
     reason: str = ""
     closed_in: str = ""  # the run that found it fixed or disproved it
     in_scope: bool = False
@@ -150,8 +169,9 @@ class Metadata(Struct, frozen=True, kw_only=True):
     agents_spent: int = 0
     agents_planned: int = 0  # what the first ledger would have needed, before any candidate
     spending: tuple[Spending, ...] = ()
-    model: str = "builtin"
-    verifier_model: str = "builtin"
+    model: str = BUILTIN
+    verifier_model: str = BUILTIN
+    rules: str = ""  # the built-in analyst's digest; empty if it had no role, or changed during the run
     toolchain: Toolchain | None = None
     no_sandbox: str = ""  # why the run is source-only
     sandbox_faults: int = 0  # verifiers that the sandbox failed, so that a lead might have been confirmed
@@ -177,6 +197,14 @@ class Metadata(Struct, frozen=True, kw_only=True):
     hardening: tuple[Hardening, ...] = ()
     alerts: tuple[Alert, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path in the run folder, SHA-256)
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.scope_paths or self.domain or self.diff)
+
+    @property
+    def model_free(self) -> bool:
+        return self.model == self.verifier_model == BUILTIN
 
 
 class FileCoverage(Struct, frozen=True, kw_only=True):

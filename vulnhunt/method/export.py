@@ -59,11 +59,12 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         [f"The sandbox failed {len(faults)} verifiers, so some leads could not be tried: {faults[0]}"] if faults else []
     )
     class_files = (work.unit.canonical_refs.attack_class.partition("#")[0] for work in view.works)
-    return replace(
+    metadata = replace(
         accepted,
         agents_spent=len(view.tickets),
         agents_planned=progress.agents_planned,
         spending=tuple(_spending(view)),
+        rules=progress.rules,
         toolchain=progress.toolchain,
         no_sandbox=progress.no_sandbox,
         selected_companion_files=tuple(sorted(set(class_files) - {ORDINARY})),
@@ -79,11 +80,11 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         coverage_clean=endings.coverage_clean(progress, view.works),
         critic_assessment=progress.critic_assessment,
         unvalidated=tuple(_unvalidated(view)),
-        earlier=tuple(outcomes.conclude(view, accepted.run_id)),
         hardening=distinct(note for ticket in view.tickets for note in ticket.hardening),
         alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
         artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),
     )
+    return replace(metadata, earlier=tuple(outcomes.conclude(view, metadata)))
 
 
 def _unvalidated(view: View) -> Iterator[Unvalidated]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from sandbox.interface import Receipt
-from vulnhunt.formats.run import Usage
+from vulnhunt.formats.run import BUILTIN, Usage
 from vulnhunt.formats.units import Check
 from vulnhunt.method.contract import proof
 from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Uphold
@@ -21,6 +21,7 @@ from vulnhunt.method.state.events import (
     Artifact,
     Criticised,
     Failed,
+    HuntByRules,
     Hunted,
     Illegal,
     Judged,
@@ -133,6 +134,9 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Ar
     for work in hunted.proposed:
         if draft.handle_of(work.unit.coverage_id) is None:
             draft.add(_for_next_wave(draft, work))
+    rules = hunted.hunt.rules if isinstance(hunted.hunt, HuntByRules) else None
+    if draft.spec.model == BUILTIN and rules != draft.progress.rules:
+        draft.advance(rules="")  # the run has outlived an upgrade, so no one set of rules answers for it
     draft.news.append(f"{ticket.id} answered (units: {len(answers)}, candidates: {len(hunted.located)})")
 
 

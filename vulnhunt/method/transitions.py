@@ -94,6 +94,7 @@ def _plan(draft: Draft, plan: events.Planned) -> None:
         phase="planning",
         architecture=plan.architecture,
         recalled=plan.recalled,
+        rules=plan.rules,
         agents_planned=plan.agents_planned,
         notices=plan.notices,
         gaps=plan.gaps,

@@ -1,5 +1,6 @@
 """Everything that is said about a run, decided once. Markdown, HTML and the terminal only lay it out."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from vulnhunt.formats.layout import FINDINGS, LEDGER, count_parts
-from vulnhunt.formats.run import Alert, Earlier, Metadata, Run, Usage
+from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Usage
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
 from vulnhunt.reports.entries import Entry, entries_of
@@ -16,11 +17,16 @@ from vulnhunt.reports.wording import count, plain, sentence, some
 _NO_MODEL = "No model took part."
 # Reasons for a partial pass that have a statement of their own.
 _SAID_ALREADY = (_NO_MODEL, "The run ended before its work was done.")
+_CLOSED: dict[Literal["fixed", "disproved"], str] = {
+    "fixed": "Fixed since an earlier run.",
+    "disproved": "Found earlier, and now disproved.",
+}
 
 
 class Statement(Struct, frozen=True):
     """Something that a reader must know before the results."""
 
+    kind: Literal["status", "no_model", "partial", "no_sandbox", "unsettled", "fixed", "disproved", "notices"]
     head: str
     text: str = ""
     points: tuple[str, ...] = ()
@@ -112,8 +118,9 @@ def digest(run: Run) -> Digest:
 
 def _statements(metadata: Metadata) -> Iterator[Statement]:
     ran = metadata.agents_spent > 0
-    if ran and metadata.model == metadata.verifier_model == "builtin":
+    if ran and metadata.model_free:
         yield Statement(
+            "no_model",
             _NO_MODEL,
             "The built-in analyst applied fixed rules, which cannot judge what the code is meant to do. "
             "For a fuller audit, name a --model.",
@@ -121,15 +128,16 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     partial = tuple(each for each in map(plain, metadata.partial_reasons) if each not in _SAID_ALREADY)
     yield _status(metadata, partial)
     if ran and metadata.partial and metadata.run_status != "complete":
-        yield Statement("A partial pass.", points=partial)
+        yield Statement("partial", "A partial pass.", points=partial)
     if ran and metadata.no_sandbox:
         yield Statement(
+            "no_sandbox",
             "Source only.",
             f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}",
         )
     yield from _of_earlier_runs(metadata)
     if metadata.notices:
-        yield Statement("Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
+        yield Statement("notices", "Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
 
 
 def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
@@ -139,26 +147,25 @@ def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
 
     in_order = sorted(metadata.earlier, key=lambda each: (not each.in_scope, each.severity is None))
     if unsettled := tuple(point(each) for each in in_order if not each.closed_in):
-        yield Statement("Found earlier, and not shown to be fixed.", points=unsettled)
-    for fate, head in (("fixed", "Fixed since an earlier run."), ("disproved", "Found earlier, and now disproved.")):
+        yield Statement("unsettled", "Found earlier, and not shown to be fixed.", points=unsettled)
+    for fate, head in _CLOSED.items():
         if closed := tuple(point(each) for each in in_order if (each.fate, each.closed_in) == (fate, metadata.run_id)):
-            yield Statement(head, points=closed, tone="plain")
+            yield Statement(fate, head, points=closed, tone="plain")
 
 
 def _status(metadata: Metadata, partial: tuple[str, ...]) -> Statement:
     cause, advice = wording.ENDINGS[metadata.incomplete_reason] if metadata.incomplete_reason else ("", "")
     why = f"{cause} {plain(metadata.incomplete_detail).removeprefix(cause).strip()}".strip()
+    status = functools.partial(Statement, "status")
     if metadata.agents_spent == 0:
-        return Statement("No audit pass ran.", why or "No agent was started.", advice=advice, tone="stop")
+        return status("No audit pass ran.", why or "No agent was started.", advice=advice, tone="stop")
     if metadata.run_status == "in_progress":
-        return Statement("Still in progress.", "Whatever is shown here may change.", tone="stop")
+        return status("Still in progress.", "Whatever is shown here may change.", tone="stop")
     if metadata.run_status == "incomplete":
-        return Statement("This audit is incomplete.", why, advice=advice, tone="stop")
+        return status("This audit is incomplete.", why, advice=advice, tone="stop")
     if metadata.partial:
-        return Statement("Complete, as a partial pass.", "The run reached its end, but is not a full audit.", partial)
-    return Statement(
-        "Complete.", "The run reached its end, and every candidate was checked independently.", tone="plain"
-    )
+        return status("Complete, as a partial pass.", "The run reached its end, but is not a full audit.", partial)
+    return status("Complete.", "The run reached its end, and every candidate was checked independently.", tone="plain")
 
 
 def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entry], coverage: Coverage) -> str:
@@ -216,7 +223,7 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     ]
     yield "Scope", "; ".join(filter(None, scope)) or "the whole target"
     finder, checker = (
-        "the built-in analyst" if model == "builtin" else model for model in (metadata.model, metadata.verifier_model)
+        "the built-in analyst" if model == BUILTIN else model for model in (metadata.model, metadata.verifier_model)
     )
     yield "Models", finder if finder == checker else f"{finder} to search, {checker} to verify"
     yield "Spent", spent

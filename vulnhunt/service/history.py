@@ -70,10 +70,10 @@ def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
     for folder in run_folders(repository)[:_FOLDERS_MAX]:
         try:
             metadata = convert(METADATA, Folder(folder).json(METADATA), Metadata)
-            wanted = room[_scoped(metadata)] > 0 or metadata.run_id in owed
+            wanted = room[metadata.narrowed] > 0 or metadata.run_id in owed
             owed.discard(metadata.run_id)
             if metadata.run_status != "in_progress" and metadata.agents_spent and wanted:
-                room[_scoped(metadata)] -= 1
+                room[metadata.narrowed] -= 1
                 owed |= {
                     each.recorded_in for each in metadata.earlier if not each.closed_in and each.fingerprint not in met
                 }
@@ -84,7 +84,3 @@ def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
                 notices.append(f"The earlier {folder.name} could not be read, so its work may be repeated: {error}")
         if room[False] <= 0 and not owed:
             return
-
-
-def _scoped(metadata: Metadata) -> bool:
-    return bool(metadata.scope_paths or metadata.domain or metadata.diff)

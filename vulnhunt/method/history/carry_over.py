@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from vulnhunt.formats.records import Confirmed, Rejected
-from vulnhunt.formats.run import Earlier
+from vulnhunt.formats.run import BUILTIN
 from vulnhunt.method.contract.assignments import Pointer
 from vulnhunt.method.contract.submissions import Cite, Claim
 from vulnhunt.method.history import moves
 from vulnhunt.method.history.locating import locate
+from vulnhunt.method.history.outcomes import resting_on
 from vulnhunt.method.history.recall import CARRIED, URGENCY, Cause, History
 from vulnhunt.method.planning.planner import HISTORY, TIER, Planner, reranked
 from vulnhunt.method.planning.surfaces import Surface
 from vulnhunt.method.state import ledger
-from vulnhunt.method.state.rows import BUILTIN, Candidate, Recalled, Spec, Work
+from vulnhunt.method.state.rows import Candidate, Recalled, Spec, Work
 from vulnhunt.method.target.fingerprints import anchor_at
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.lookup import Target
@@ -26,7 +27,6 @@ from vulnhunt.method.target.weaknesses import UNKNOWN_CWE, class_of, family_of
 
 UNCHANGED = "An earlier run covered it, and its source has not changed."
 _ONLY_TO_VERIFY = "This unit exists to verify an earlier finding again; the source around it belongs to other units."
-_NOT_AT_HAND = "The run that recorded it was not among those used. Name it with --prior."
 
 
 def with_history(works: Sequence[Work], history: History, spec: Spec) -> Iterator[Work]:
@@ -77,8 +77,7 @@ class Carrier:
                 self._by_path[path].append(work)
         self.candidates: list[Candidate] = []
         self.recalled = [
-            Recalled(earlier=replace(each, fate="not_looked_at_again", reason=_NOT_AT_HAND, in_scope=False))
-            for each in history.unsettled
+            Recalled(earlier=resting_on("run_not_at_hand", replace(each, in_scope=False))) for each in history.unsettled
         ]
         for cause in history.causes:
             if not isinstance(cause.record, Rejected):
@@ -91,8 +90,7 @@ class Carrier:
         return list(self._works.values())
 
     def _recall(self, cause: Cause) -> None:
-        record, renamed = cause.record, _moves(cause, self._target)
-        root = record.evidence[0] if cause.detail else record.trace[-1]
+        root, renamed = cause.earlier, _moves(cause, self._target)
         path = renamed.get(root.file, root.file)
         lines = self._text.get(path, ())
         line = root.line if root.line <= len(lines) else None
@@ -106,17 +104,15 @@ class Carrier:
         if line and self._goes_to_a_verifier(cause):
             self._carry(cause, self._claim(cause, place, renamed), hosts)
         family, symbols = family_of(_cwe(cause)), self._target.symbols(path)
-        earlier = Earlier(
-            fingerprint=record.fingerprint,
-            title=self._masker.text(record.title[:200]),
+        earlier = replace(
+            root,
+            title=self._masker.text(root.title[:200]),
             file=path,
             line=place.first,
-            severity=cause.severity,
-            recorded_in=cause.run_id,
             code=anchor_at(path, line, family, lines, symbols)[0].code if line else "",
             in_scope=self._planner.scope.touches(place) and not self._spec.domain,
         )
-        recalled = Recalled(earlier=earlier, by_rules=cause.by_rules, units=hosts, at_base=cause.at_base)
+        recalled = cause.recalled(earlier, hosts)
         if cause.detail and line:
             recalled = replace(recalled, source="same" if cause.same_source else "changed")
         elif cause.detail and lines:
@@ -158,6 +154,8 @@ class Carrier:
     def _goes_to_a_verifier(self, cause: Cause) -> bool:
         if self._spec.domain:
             return False
+        if cause.dropped and self._spec.verifier_model != BUILTIN:
+            return True  # no rule raises it any more, and nothing but a verdict can settle it
         if cause.by_rules and self._spec.model == BUILTIN:
             # The analyst finds its own again for nothing, and its verifier could not say that one is gone.
             return cause.same_source and isinstance(cause.record, Confirmed)

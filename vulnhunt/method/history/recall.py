@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from sandbox.interface import Reproduction
 from vulnhunt.formats.records import Confirmed, Level, Record, Rejected
-from vulnhunt.formats.run import Anchor, Detail, Earlier, Run
+from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
-from vulnhunt.method.state.rows import BUILTIN, AtBase
+from vulnhunt.method.state.rows import AtBase, Recalled
 from vulnhunt.method.target.survey import Diff, Manifest
 
 CARRIED = "finding/"  # how the surface of a unit begins that exists only to verify an earlier record
@@ -42,7 +42,9 @@ class Cause(Struct, frozen=True, kw_only=True):
     # A confirmation stands until it is rejected or fixed: a run that could make only a lead of it undoes nothing.
     severity: Level | None
     reproduction: Reproduction | None
-    by_rules: bool  # the built-in analyst has derived it, so that its silence means something
+    by_rules: bool  # the built-in analyst has derived it
+    rules: str = ""  # its digest then, if that is known
+    dropped: bool = False  # other rules have since looked, and no longer found it
     classes: tuple[str, ...]  # of the units on which it was found
     renames: tuple[tuple[str, str], ...] = ()  # its files that now have another name and the same content
     at_base: AtBase | None = None
@@ -54,6 +56,29 @@ class Cause(Struct, frozen=True, kw_only=True):
         if self.severity:
             return "prior_confirmed_same_source" if self.same_source else "prior_confirmed_changed_source"
         return "prior_rejected_claim_changed" if isinstance(self.record, Rejected) else "prior_needs_validation"
+
+    @property
+    def earlier(self) -> Earlier:
+        record = self.record
+        root = record.evidence[0] if self.detail else record.trace[-1]
+        return Earlier(
+            fingerprint=record.fingerprint,
+            title=record.title,
+            file=root.file,
+            line=root.line,
+            severity=self.severity,
+            recorded_in=self.run_id,
+        )
+
+    def recalled(self, earlier: Earlier, units: tuple[str, ...]) -> Recalled:
+        return Recalled(
+            earlier=earlier,
+            by_rules=self.by_rules,
+            rules=self.rules,
+            units=units,
+            at_base=self.at_base,
+            closed=self.closed,
+        )
 
     def path(self, old: str) -> str:
         return dict(self.renames).get(old, old)
@@ -135,17 +160,25 @@ def _gap_keys(unit: Unit) -> Iterator[str]:
 def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
     """Fold earlier runs, oldest first. A run that did not look at something leaves what was known of it."""
     now = hashes_of(manifest.files)
+    hashes: dict[str, dict[str, str]] = {}  # by run id
     causes: dict[str, Cause] = {}
     seen: dict[str, Seen] = {}
     listed: dict[str, Earlier] = {}
     for _, run in earlier:
-        contents = Contents(hashes_of(run.files), now)
+        then = hashes[run.metadata.run_id] = hashes_of(run.files)
+        contents, saw_base = Contents(then, now), _saw_base(then, manifest.diff)
         listed |= {each.fingerprint: each for each in run.metadata.earlier}
-        causes |= {cause.record.fingerprint: cause for cause in _causes(run, contents, causes, manifest.diff)}
+        for key, new in causes_of(run, contents).items():
+            causes[key] = _inherit(new, causes[key], hashes) if key in causes else new
+            if saw_base:
+                at_base = None if isinstance(new.record, Rejected) else AtBase(new.severity, new.record.trace[0].scope)
+                causes[key] = replace(causes[key], at_base=at_base)
         for each in run.metadata.earlier:
+            if each.basis == "other_rules" and (cause := causes.get(each.fingerprint)):
+                causes[each.fingerprint] = replace(cause, dropped=True)
             if each.closed_in == run.metadata.run_id and (cause := causes.get(each.fingerprint)):
                 same = contents.same(cited_files(cause.record))
-                at_base = None if _saw_base(run, manifest.diff) else cause.at_base
+                at_base = None if saw_base else cause.at_base
                 causes[each.fingerprint] = replace(cause, closed=each, closed_on_same_source=same, at_base=at_base)
         for unit in run.ledger:
             _note(seen, unit, run, contents, causes)
@@ -157,16 +190,16 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
     )
 
 
-def _saw_base(run: Run, diff: Diff | None) -> bool:
-    """Whether the run had every file that today's change touches as the base has it."""
-    if diff is None or not run.files:
+def _saw_base(then: Mapping[str, str], diff: Diff | None) -> bool:
+    """Whether a run with these hashes had every file that today's change touches as the base has it."""
+    if diff is None or not then:
         return False
-    then = hashes_of(run.files)
     return all(then.get(path, "") == sha256 for path, sha256 in diff.before) and then.keys() >= set(diff.deleted)
 
 
-def _causes(run: Run, contents: Contents, known: Mapping[str, Cause], diff: Diff | None) -> Iterator[Cause]:
-    metadata, saw_base = run.metadata, _saw_base(run, diff)
+def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
+    """What one run knew, by fingerprint. `contents` compares its files with today's."""
+    metadata, causes = run.metadata, {}
     details = {detail.fingerprint: detail for detail in run.details}
     weakened = {each.fingerprint: each.severity for each in metadata.earlier if each.fate == "only_a_lead"}
     classes: dict[str, set[str]] = defaultdict(set)
@@ -174,29 +207,31 @@ def _causes(run: Run, contents: Contents, known: Mapping[str, Cause], diff: Diff
         for fingerprint in unit.result_fingerprints:
             classes[fingerprint].add(unit.canonical_refs.attack_class)
     for record in run.findings:
-        detail, old = details.get(record.fingerprint), known.get(record.fingerprint)
-        severity = weakened.get(record.fingerprint)
-        if isinstance(record, Confirmed):
-            severity = record.severity.overall_severity
-        found_by_rules = metadata.model == BUILTIN and detail and detail.finders
-        proved_by_rules = metadata.verifier_model == BUILTIN and isinstance(record, Confirmed)
-        at_base = old.at_base if old else None
-        if saw_base:
-            at_base = None if isinstance(record, Rejected) else AtBase(severity, record.trace[0].scope)
-        paths = cited_files(record)
-        yield Cause(
+        detail, paths = details.get(record.fingerprint), cited_files(record)
+        # A verifier can be a finder too, and may be a model.
+        hunted = detail is not None and any(finder.startswith("hunter") for finder in detail.finders)
+        proved = isinstance(record, Confirmed)
+        causes[record.fingerprint] = Cause(
             record=record,
             detail=detail,
             run_id=metadata.run_id,
             # A guard that made a verifier reject a claim is often in a file that the claim does not cite.
             same_source=contents.same((*paths, *(detail.reviewed if detail else ()))),
-            severity=severity,
-            reproduction=(detail.reproduction if detail else None) or (old.reproduction if old else None),
-            by_rules=bool(found_by_rules or proved_by_rules or (old and old.by_rules)),
+            severity=record.level or weakened.get(record.fingerprint),
+            reproduction=detail.reproduction if detail else None,
+            by_rules=(hunted and metadata.model == BUILTIN) or (proved and metadata.verifier_model == BUILTIN),
+            rules=metadata.rules,
             classes=tuple(sorted(classes[record.fingerprint])),
             renames=tuple((path, contents.renames[path]) for path in paths if path in contents.renames),
-            at_base=at_base,
         )
+    return causes
+
+
+def _inherit(new: Cause, old: Cause, hashes: Mapping[str, Mapping[str, str]]) -> Cause:
+    new = replace(new, reproduction=new.reproduction or old.reproduction, at_base=old.at_base)
+    # That rules matched once says nothing of source that has been edited since, where only a model found it.
+    edited = any(hashes[old.run_id].get(path) != hashes[new.run_id].get(path) for path in cited_files(old.record))
+    return new if new.by_rules or edited else replace(new, by_rules=old.by_rules, rules=old.rules)
 
 
 def _note(seen: dict[str, Seen], unit: Unit, run: Run, contents: Contents, causes: Mapping[str, Cause]) -> None:

@@ -69,7 +69,7 @@ def conclude(alerts: Sequence[Alert], works: Sequence[Work], candidates: Sequenc
         if alert.outcome:
             yield alert
         elif not matches:
-            yield replace(alert, outcome=_why_none(work))
+            yield replace(alert, outcome=_why_none(work), unit_status=work.unit.status if work else None)
         elif (candidate := min(matches, key=lambda match: match[0])[1]).abandoned:
             yield replace(alert, outcome=f"No verdict: its candidate was not validated. {candidate.abandoned.detail}")
         else:

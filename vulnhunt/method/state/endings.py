@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from vulnhunt.formats.run import Reason
+from vulnhunt.formats.run import BUILTIN, Reason
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.ledger import was_examined
-from vulnhunt.method.state.rows import BUILTIN, Candidate, Progress, Spec, Work
+from vulnhunt.method.state.rows import Candidate, Progress, Spec, Work
 from vulnhunt.method.target import classes
 
 # When there are several, the first of these is the run's reason.

@@ -28,6 +28,12 @@ class Failed(Struct, frozen=True):
     detail: str
 
 
+class HuntByRules(Hunt, frozen=True, kw_only=True):
+    """What the built-in analyst submits as a hunter."""
+
+    rules: str | None  # its digest, unless that is in doubt
+
+
 class Hunted(Struct, frozen=True, kw_only=True):
     hunt: Hunt
     located: tuple[Located, ...] = ()  # one for each of its candidates
@@ -60,6 +66,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     works: tuple[Work, ...]
     carried: tuple[Candidate, ...] = ()
     recalled: tuple[Recalled, ...] = ()
+    rules: str = ""
     architecture: str = ""
     agents_planned: int = 0
     notices: tuple[str, ...] = ()

@@ -8,7 +8,19 @@ from msgspec import Struct
 
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.formats.records import Level, Record
-from vulnhunt.formats.run import Alert, Anchor, Detail, Earlier, Excerpt, Hardening, Profile, Reason, Role, Usage
+from vulnhunt.formats.run import (
+    BUILTIN,
+    Alert,
+    Anchor,
+    Detail,
+    Earlier,
+    Excerpt,
+    Hardening,
+    Profile,
+    Reason,
+    Role,
+    Usage,
+)
 from vulnhunt.formats.units import Check, PriorStatus, Unit
 from vulnhunt.method.contract.submissions import Claim, Recon, Verdict
 from vulnhunt.method.state.budget import RECON_AGENTS, Account, Reserves, Stop
@@ -19,7 +31,6 @@ Phase: TypeAlias = Literal[
 ]
 Fault: TypeAlias = Literal["failed", "refused", "model_unavailable", "cost_ceiling", "lost"]
 
-BUILTIN = "builtin"
 ROLES: tuple[Role, ...] = ("recon", "hunter", "critic", "verifier", "reviewer")
 
 # Work is given up after three failed agents. One lost to a crash is less likely to be the work's fault.
@@ -60,8 +71,10 @@ class Recalled(Struct, frozen=True, kw_only=True):
     earlier: Earlier
     source: Literal["same", "changed", "rewritten", "deleted", "unknown"] = "unknown"
     by_rules: bool = False  # the built-in analyst has derived it
+    rules: str = ""  # its digest then, if that is known
     units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
     at_base: AtBase | None = None
+    closed: Earlier | None = None  # an earlier run's word that it is fixed, on source that has changed again
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -71,6 +84,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()
     architecture: str = ""
     recalled: tuple[Recalled, ...] = ()
+    rules: str = ""  # as in the metadata
     agents_planned: int = 0
     wave: int = 0
     reserves: Reserves = Reserves()

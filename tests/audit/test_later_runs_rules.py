@@ -1,0 +1,77 @@
+"""An upgrade that changes the built-in rules, with a real second copy of the package."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import vulnhunt
+from tests.support.histories import bases
+from tests.support.teams import APP, FIXED, STORE, Audited, Done, Team, compared
+from vulnhunt.analyst import version
+
+PACKAGE = Path(vulnhunt.__file__).parent
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(PACKAGE, tmp_path / "upgraded/vulnhunt"))
+
+
+def append(path):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.write("\n")
+
+
+def test_a_narrowed_rule_does_not_fix_a_defect(tmp_path, copy):
+    store = STORE.replace("text = '{words}'", "rowid = {words}")  # which only one rule finds
+    team = Team(tmp_path, APP | {"store.py": store})
+    first = team.audit()
+    assert (first.verdicts, first.metadata.rules) == (["needs_validation"], version.AT_START)
+    for rules in copy.glob("**/rules/*.toml"):
+        rules.write_text(rules.read_text().replace("execute", "no_such_call"))
+    team.commit({"store.py": f"# A comment.\n{store}"})
+
+    command = [sys.executable, "-m", "vulnhunt", "audit", team.root, "--json", "--local", "--no-sandbox"]
+    done = subprocess.run([*command, "--fail-on", "lead"], cwd=copy.parent, capture_output=True, text=True)
+    later = Audited(Done(done.returncode, done.stdout, done.stderr), ())
+    assert later.metadata.rules == version.digest_of(copy) != first.metadata.rules
+    assert (later.code, later.verdicts, bases(later)) == (1, [], ["other_rules"])
+    assert compared(first, later) == ["not_looked_at_again"]
+
+
+def test_a_fix_made_during_an_upgrade_is_settled_by_auditing_the_old_commit_again(tmp_path, monkeypatch):
+    team = Team(tmp_path)
+    with monkeypatch.context() as older:
+        older.setattr(version, "AT_START", "older")
+        first = team.audit()
+    team.commit({"store.py": FIXED})
+    assert bases(team.audit()) == ["other_rules"]
+    assert team.audit("--ref", first.metadata.source_ref.commit).verdicts == ["needs_validation"]
+    assert team.audit().fates == ["fixed"]
+
+
+def test_a_process_whose_files_changed_under_it_records_no_digest(tmp_path, copy, monkeypatch):
+    team = Team(tmp_path)
+    team.audit()
+    team.commit({"store.py": FIXED})
+    append(next(copy.glob("analyst/rules/*.toml")))
+    monkeypatch.setattr(version, "_PACKAGE", copy)
+    later = team.audit()
+    assert (later.metadata.rules, bases(later)) == ("", ["other_rules"])
+
+
+def test_the_digest_covers_what_decides_a_lead_and_not_the_reports(copy):
+    digests = [version.digest_of(copy)]
+    assert digests == [version.AT_START]
+    for pattern in ("analyst/rules/*.toml", "analyst/flow/*.py", "source/surveying/*.py", "method/target/*.py"):
+        append(next(copy.glob(pattern)))
+        digests.append(version.digest_of(copy))
+    append(copy / "a_new_package/module.py")
+    digests.append(version.digest_of(copy))
+    assert len(set(digests)) == len(digests)
+    append(copy / "reports/wording.py")
+    assert version.digest_of(copy) == digests[-1]
