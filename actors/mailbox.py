@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, Self, TypeVar, TypeVarTuple, cast
+from typing import Generic, Protocol, Self, TypeVar, TypeVarTuple, cast
 
 import anyio
 import anyio.lowlevel
@@ -11,6 +11,9 @@ from anyio.abc import TaskGroup
 
 M = TypeVar("M")
 R = TypeVar("R")
+M_co = TypeVar("M_co", covariant=True)
+M_contra = TypeVar("M_contra", contravariant=True)
+R_contra = TypeVar("R_contra", contravariant=True)
 Args = TypeVarTuple("Args")
 
 _LETTERS_PER_ROUND = 32
@@ -22,6 +25,32 @@ class Message(msgspec.Struct, frozen=True):
 
 class Request(Message, Generic[R], frozen=True):
     """Something to `ask`, whose answer is an `R`."""
+
+    def _itself(self) -> Self:
+        return self
+
+    def _answer(self, value: R) -> R:
+        return value
+
+
+class Asks(Protocol[M_co, R]):
+    """Both an `M` and a `Request[R]`. Python's types have no other way to say "both"."""
+
+    def _itself(self) -> M_co: ...
+
+    def _answer(self, value: R) -> R: ...
+
+
+class Reply(Protocol[R_contra]):
+    """A letter that takes only the answer which its request names."""
+
+    abandoned: bool
+
+    def answer(self, value: R_contra) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+    async def answer_with(self, work: Callable[[*Args], Awaitable[R_contra]], *args: *Args) -> None: ...
 
 
 class ActorError(Exception):
@@ -56,6 +85,10 @@ class Letter(Generic[M]):
         self._work: anyio.CancelScope | None = None
         self._held_in: dict[Letter[M], None] = {}
 
+    def reply(self, request: Asks[M, R]) -> Reply[R]:
+        """This letter, typed by its message once a `match` has narrowed that."""
+        return self
+
     def answer(self, value: object = None) -> None:
         self._settle(value, None)
 
@@ -84,15 +117,18 @@ class Letter(Generic[M]):
             self._work.cancel()
 
 
-class Address(Generic[M]):
-    """Where an actor is reached. Letters that wait here survive the actor's restart."""
+class Address(Generic[M_contra]):
+    """Where an actor is reached. Letters that wait here survive the actor's restart.
+
+    It can be handed on as an address of fewer kinds of message, and its holder can then send only those.
+    """
 
     def __init__(self, name: str, *, capacity: int) -> None:
         if capacity < 1:
             raise ValueError(f"the mailbox of {name} needs a capacity of at least 1")
         self.name = name
         self.restarts = 0
-        self._send, self._receive = anyio.create_memory_object_stream[Letter[M]](capacity)
+        self._send, self._receive = anyio.create_memory_object_stream[Letter[M_contra]](capacity)
 
     @property
     def depth(self) -> int:
@@ -100,19 +136,19 @@ class Address(Generic[M]):
         statistics = self._send.statistics()
         return statistics.current_buffer_used + statistics.tasks_waiting_send
 
-    async def tell(self, message: M) -> None:
+    async def tell(self, message: M_contra) -> None:
         """Send without waiting for an answer, once there is room. If cancelled, nothing was sent."""
         letter = Letter(message)
         letter.answer()
         await self._post(letter)
 
-    async def ask(self, request: Request[R], *, timeout_s: float) -> R:
+    async def ask(self, request: Asks[M_contra, R], *, timeout_s: float) -> R:
         """Send and wait for the answer.
 
         A caller that is cancelled or times out may assume nothing about the request, except that a child started
         for it with `Inbox.start` is cancelled.
         """
-        letter = Letter(cast(M, request))
+        letter = Letter(request._itself())
         try:
             with anyio.move_on_after(timeout_s):
                 await anyio.lowlevel.checkpoint_if_cancelled()
@@ -140,9 +176,9 @@ class Address(Generic[M]):
         self._receive.close()
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator["Inbox[M]"]:
+    async def open(self) -> AsyncIterator["Inbox[M_contra]"]:
         """One life of the actor. When it ends, children are cancelled and letters taken but not answered fail."""
-        held: dict[Letter[M], None] = {}
+        held: dict[Letter[M_contra], None] = {}
         error: ActorError = Stopped(f"{self.name} has stopped")
         try:
             async with anyio.create_task_group() as children:
@@ -155,7 +191,7 @@ class Address(Generic[M]):
             for letter in tuple(held):
                 letter.fail(error)
 
-    async def _post(self, letter: Letter[M]) -> None:
+    async def _post(self, letter: Letter[M_contra]) -> None:
         try:
             await self._send.send(letter)
         except (anyio.ClosedResourceError, anyio.BrokenResourceError):
@@ -194,7 +230,7 @@ class Inbox(Generic[M]):
                 letters.append(self._take(self._address._receive.receive_nowait()))
         return letters
 
-    def start(self, letter: Letter[Any], work: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+    def start(self, letter: Reply[R], work: Callable[[*Args], Awaitable[R]], *args: *Args) -> None:
         """Answer `letter` from a child. Any exception but `Refused` crashes the actor."""
         self.children.start_soon(letter.answer_with, work, *args)
 

@@ -1,13 +1,13 @@
 """An actor that runs jobs side by side, taking turns between groups."""
 
 import logging
-from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
 import anyio
 
 from actors.mailbox import Crashed, Inbox, Letter
+from actors.turns import Turns
 
 J = TypeVar("J")
 
@@ -27,38 +27,31 @@ class Pool(Generic[J]):
         if size < 1:
             raise ValueError("a pool needs a size of at least 1")
         self._work = work
-        self._size = size
+        self._turns = Turns(size)
         self._waiting_max = waiting_max
         self._group = group
-        self.running = 0
-        self.waiting = 0
+
+    @property
+    def running(self) -> int:
+        return self._turns.taken
+
+    @property
+    def waiting(self) -> int:
+        return self._turns.waiting
 
     async def __call__(self, inbox: Inbox[J]) -> None:
-        queues: dict[Hashable, deque[Letter[J]]] = {}
-        room = anyio.Semaphore(self._size + self._waiting_max)
-        self.running = self.waiting = 0
+        room = anyio.Semaphore(self._turns.size + self._waiting_max)
 
-        async def serve() -> None:
-            while queues:
-                group = next(iter(queues))
-                queue = queues.pop(group)
-                letter = queue.popleft()
-                if queue:
-                    queues[group] = queue
-                self.waiting -= 1
+        async def serve(letter: Letter[J]) -> None:
+            async with self._turns.turn(group := self._group(letter.message)):
                 try:
                     await letter.answer_with(self._work, letter.message)
                 except Exception as error:
                     log.exception("a job of %s crashed", group)
                     letter.fail(Crashed(f"the job crashed: {error!r}"))
-                room.release()
-            self.running -= 1
+            room.release()
 
         await room.acquire()
         async for letter in inbox:
-            queues.setdefault(self._group(letter.message), deque()).append(letter)
-            self.waiting += 1
-            if self.running < self._size:
-                self.running += 1
-                inbox.children.start_soon(serve)
+            inbox.children.start_soon(serve, letter)
             await room.acquire()

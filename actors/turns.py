@@ -1,7 +1,7 @@
-"""Admission: a semaphore that serves urgent waiters first and takes turns between groups."""
+"""The fair queue: a semaphore that serves urgent waiters first and takes turns between groups."""
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
 import anyio
@@ -11,7 +11,7 @@ class Turns:
     def __init__(self, size: int) -> None:
         self.size = size
         self.taken = 0
-        self._queues: dict[bool, dict[str, deque[anyio.Event]]] = {True: {}, False: {}}
+        self._queues: dict[bool, dict[Hashable, deque[anyio.Event]]] = {True: {}, False: {}}
 
     @property
     def waiting(self) -> int:
@@ -21,13 +21,14 @@ class Turns:
         self.size = size
         self._admit()
 
-    async def take(self, group: str, urgent: bool) -> None:
+    async def take(self, group: Hashable, urgent: bool = False) -> None:
         """If cancelled, nothing was taken."""
         admitted, groups = anyio.Event(), self._queues[urgent]
         groups.setdefault(group, deque()).append(admitted)
         self._admit()
         try:
-            await admitted.wait()
+            if not admitted.is_set():
+                await admitted.wait()
         except BaseException:
             if admitted.is_set():
                 self.give_back()
@@ -42,7 +43,7 @@ class Turns:
         self._admit()
 
     @asynccontextmanager
-    async def turn(self, group: str, urgent: bool) -> AsyncIterator[None]:
+    async def turn(self, group: Hashable, urgent: bool = False) -> AsyncIterator[None]:
         await self.take(group, urgent)
         try:
             yield

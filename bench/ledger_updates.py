@@ -15,10 +15,12 @@ from pathlib import Path
 import anyio
 
 from vulnhunt.agents.library import load_library
+from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.bank import Draw, Post
 from vulnhunt.audit.context import Context, open_context, text_of
-from vulnhunt.audit.messages import PATIENCE_S, Accept, Read
+from vulnhunt.audit.messages import Read, Reserve
 from vulnhunt.audit.offloading import now
+from vulnhunt.audit.postings import Accept
 from vulnhunt.formats.records import ValidationPlan
 from vulnhunt.formats.run import Usage
 from vulnhunt.method.contract import submissions
@@ -41,7 +43,7 @@ class Ledger:
     """Takes one audit through hunting and validation, and adds the CPU time of each update to `costs`."""
 
     def __init__(self, runtime: Runtime, case: Context, costs: dict[str, list[float]]) -> None:
-        self._stage = runtime.actors.stage
+        self._actors = runtime.actors
         self._case = case
         self._costs = costs
 
@@ -65,7 +67,7 @@ class Ledger:
             await self._invoke("verifier", (candidate.fingerprint,), events.Judged(result=lead))
         view = await self._view()
         examined = sum(work.unit.status in ("covered", "candidate") for work in view.works)
-        final = sum(candidate.stage == "final" for candidate in view.candidates)
+        final = sum(candidate.actors == "final" for candidate in view.candidates)
         if not examined == final * _PACK == len(self._case.source.files) * _PACK:
             raise SystemExit(f"The ledger was not worked through: {examined} units examined, {final} verdicts.")
         await self._post(events.Ending(now()))
@@ -95,15 +97,15 @@ class Ledger:
 
     async def _timed(self, kind: str, request: Draw | Post):
         start = time.process_time()
-        answer = await self._stage.bank.ask(request, timeout_s=PATIENCE_S)
+        answer = await self._actors.bank.ask(request, timeout_s=ANSWER_S)
         self._costs[kind].append(time.process_time() - start)
         return answer
 
     async def _post(self, event: events.Event) -> None:
-        await self._stage.bank.ask(Post(self._case.run_id, event), timeout_s=PATIENCE_S)
+        await self._actors.bank.ask(Post(self._case.run_id, event), timeout_s=ANSWER_S)
 
     async def _view(self):
-        return await self._stage.keeper.ask(Read(self._case.run_id), timeout_s=PATIENCE_S)
+        return await self._actors.keeper.ask(Read(self._case.run_id), timeout_s=ANSWER_S)
 
 
 def _checks(path: str) -> tuple[submissions.Checked, ...]:
@@ -119,12 +121,13 @@ async def measure(base: Path, units: int, ledgers: int, costs: dict[str, list[fl
         (folder / "target" / f"part_{number}.py").write_text(_FILE)
     order = Order(target=str(folder / "target"), profile="quick", no_sandbox=True)
     async with open_runtime(Config()) as runtime:
-        stage = runtime.actors.stage
+        actors = runtime.actors
         for _ in range(ledgers):
-            runtime.lock.claim(run_id := new_run_id())
-            admission = await runtime.intake.admit(order, run_id, stage.folders.snapshot(run_id), own_user())
-            await stage.keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
-            case = await open_context(admission, await stage.open_source(run_id), load_library(()))
+            await actors.keeper.ask(Reserve((run_id := new_run_id(),)), timeout_s=ANSWER_S)
+            folder = actors.home.snapshots / run_id
+            admission = await runtime.intake.admit(order, run_id, folder, own_user())
+            await actors.bank.ask(Accept(admission), timeout_s=ANSWER_S)
+            case = await open_context(admission, await actors.open_source(folder), load_library(()), ())
             await Ledger(runtime, case, costs).work_through()
 
 

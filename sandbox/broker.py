@@ -13,10 +13,10 @@ from typing import assert_never
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec import Struct
 from msgspec.structs import replace
 
 from actors import Inbox, Letter
+from actors.mailbox import Reply
 from actors.turns import Turns
 from sandbox.commands import capped, command, path_parts
 from sandbox.engine import TMP_BYTES, Container, Engine, Environment, Host, Lost, Spec
@@ -24,10 +24,12 @@ from sandbox.interface import (
     BrokerMessage,
     Check,
     Control,
+    Counts,
     Execute,
     Execution,
     Lease,
     Prepare,
+    ReadCounts,
     Receipt,
     Release,
     Replay,
@@ -43,14 +45,6 @@ _DEFAULTS = Settings()
 _SEATS_MIN, _SEATS_MAX = 64, 200  # each takes four descriptors, of the usual 1,024
 _KEEP_MAX = 64
 _AFRESH = "Its scratch is lost; the next command starts in an empty one, so write your files again"
-
-
-class Counts(Struct, frozen=True, kw_only=True):
-    live: int  # containers now
-    running: int  # commands and trials now
-    waiting: int  # for a seat or a slot
-    started: int  # containers so far
-    failed: int  # containers that did not start, or were lost
 
 
 @dataclass
@@ -111,18 +105,20 @@ class Broker:
         start = self._children.start_soon
         match message := letter.message:
             case Prepare():
-                start(letter.answer_with, self._prepare, message)
+                start(letter.reply(message).answer_with, self._prepare, message)
             case Check():
-                start(letter.answer_with, self._check, message)
+                start(letter.reply(message).answer_with, self._check, message)
             case Write():
-                start(letter.answer_with, self._write, message, self._holding(message.lease))
+                start(letter.reply(message).answer_with, self._write, message, self._holding(message.lease))
             case Execute():
-                start(letter.answer_with, self._execute, message, self._holding(message.lease))
+                start(letter.reply(message).answer_with, self._execute, message, self._holding(message.lease))
             case Replay():
-                start(letter.answer_with, self._replay, message)
+                start(letter.reply(message).answer_with, self._replay, message)
             case Release():
                 self._bereft.discard(message.lease.id)
-                start(self._release, letter, self._holdings.pop(message.lease.id, _Holding()))
+                start(self._release, letter.reply(message), self._holdings.pop(message.lease.id, _Holding()))
+            case ReadCounts():
+                letter.reply(message).answer(self.counts)
             case _:
                 assert_never(message)
 
@@ -298,10 +294,10 @@ class Broker:
             raise errors[0]
         return tuple(receipts[index] for index in range(len(message.trials)))
 
-    async def _release(self, letter: Letter[BrokerMessage], holding: _Holding) -> None:
+    async def _release(self, reply: Reply[None], holding: _Holding) -> None:
         holding.released = True
         for scope in holding.work:
             scope.cancel()
         async with holding.lock:
             await self._vacate(holding)
-        letter.answer()
+        reply.answer(None)

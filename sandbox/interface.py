@@ -1,8 +1,8 @@
 """What may be asked of the broker, and what it answers. Importing this costs nothing: no Docker client is loaded."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from actors import Refused, Request
 
@@ -13,16 +13,18 @@ class SandboxError(Refused):
     """The sandbox could not do this. The message says why, and is fit to show."""
 
 
-class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    cpus: Annotated[float, Meta(gt=0)] = 1.0
-    memory_bytes: Annotated[int, Meta(gt=0)] = 1 << 30
-    processes: Annotated[int, Meta(gt=0)] = 256
-    file_bytes: Annotated[int, Meta(gt=0)] = 128 << 20
-    open_files: Annotated[int, Meta(gt=0)] = 1024
-    scratch_bytes: Annotated[int, Meta(gt=0)] = 256 << 20
-    scratch_files: Annotated[int, Meta(gt=0)] = 50_000
-    output_bytes: Annotated[int, Meta(gt=0)] = 64 << 10
-    wall_clock_s: Annotated[float, Meta(gt=0)] = 60.0
+class Limits(Struct, frozen=True, kw_only=True):
+    """Every receipt holds these, so it is for `Settings` to say which values may be configured."""
+
+    cpus: float = 1.0
+    memory_bytes: int = 1 << 30
+    processes: int = 256
+    file_bytes: int = 128 << 20
+    open_files: int = 1024
+    scratch_bytes: int = 256 << 20
+    scratch_files: int = 50000
+    output_bytes: int = 64 << 10
+    wall_clock_s: float = 60.0
 
 
 class Toolchain(Struct, frozen=True, kw_only=True):
@@ -63,22 +65,20 @@ class Execution(Struct, frozen=True, kw_only=True):
 
 
 class File(Struct, frozen=True, forbid_unknown_fields=True):
-    path: Annotated[str, Meta(description="Relative path under /scratch.")]
+    path: str
     content: str
 
 
 class Reproduction(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One command that shows a defect, and the texts by which its runs are judged."""
 
-    files: Annotated[tuple[File, ...], Meta(max_length=20, description="Written to a clean /scratch first.")] = ()
-    command: Annotated[
-        str, Meta(min_length=1, description="Run by sh in /target. The input is on stdin and in the file $INPUT.")
-    ]
+    files: tuple[File, ...] = ()
+    command: str
     benign_input: str
     hostile_input: str
-    ran_text: Annotated[str, Meta(min_length=1, description="Output that shows that the target's code ran.")]
-    failure_text: Annotated[str, Meta(min_length=1, description="Output that shows that the boundary failed.")]
-    writable_copy: Annotated[bool, Meta(description="Start in a writable copy of the target instead.")] = False
+    ran_text: str
+    failure_text: str
+    writable_copy: bool = False
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -160,4 +160,16 @@ class Release(Request[None], frozen=True):
     lease: Lease
 
 
-BrokerMessage: TypeAlias = Prepare | Check | Write | Execute | Replay | Release
+class Counts(Struct, frozen=True, kw_only=True):
+    live: int  # containers now
+    running: int  # commands and trials now
+    waiting: int  # for a seat or a slot
+    started: int  # containers so far
+    failed: int  # containers that did not start, or were lost
+
+
+class ReadCounts(Request[Counts], frozen=True):
+    pass
+
+
+BrokerMessage: TypeAlias = Prepare | Check | Write | Execute | Replay | Release | ReadCounts

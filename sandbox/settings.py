@@ -3,6 +3,7 @@
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from sandbox.interface import Limits
 
@@ -21,3 +22,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     artifacts_total_bytes: _Positive = 16 << 20  # all that one container promotes
     package_index: _Address | None = None  # by default, the one that the operator's pip uses
     npm_registry: _Address | None = None  # by default, the one that the operator's npm uses
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self.limits).items():
+            if value <= 0:
+                raise ValueError(f"limits.{name} must be above 0")

@@ -100,7 +100,7 @@ async def test_a_lead_is_a_candidate_on_each_unit_that_it_passes_through(source,
     assert "python.sql, python.command" in hunt.answers[1].checks[0].invariant
     [found] = hunt.candidates
     assert found.units == ("u1", "u3")
-    assert {FIND, ABOUT, STORE} <= set(tools.served)
+    assert not tools.served.lacks([FIND, ABOUT, STORE])
     for cite in found.claim.cites:
         assert cite.quote in FILES[cite.file].splitlines()[cite.line - 1]
 
@@ -193,7 +193,7 @@ async def test_a_claim_with_no_rule_is_neither_rejected_nor_confirmed(source, le
     tools = AnalystTools(source)
     verdict = (await result(analyst(lead), Validate(claim=other), tools)).result
     assert verdict.blockers == (NO_RULE,)
-    assert {Range(cite.file, cite.line, cite.line) for cite in other.cites} <= set(tools.served)
+    assert all(tools.served.has(cite.file, cite.line) for cite in other.cites)
     review = await result(analyst(lead), ReviewRecord(claim=other, verdict=verdict), AnalystTools(source))
     assert isinstance(review.result, Uphold)
     theirs = Suspect(checks=verdict.checks, blockers=("Unknown.",), validation_plan=ValidationPlan(local="Ask."))

@@ -2,7 +2,7 @@ import orjson
 import pytest
 
 from tests.support.teams import APP, STORE, Team, vulnhunt
-from vulnhunt.audit import conductor
+from vulnhunt.service import runtime
 
 GATE = ("--fail-on", "lead")
 
@@ -39,7 +39,7 @@ def test_a_decision_holds_through_its_last_day(tmp_path, monkeypatch):
     team = Team(tmp_path)
     assert "after 2999-01-01" in triage(team, team.audit().detail.fingerprint, "--until", "2999-01-01").out
     for now, code in (("2999-01-01T23:59:59Z", 0), ("2999-01-02T00:00:00Z", 1)):
-        monkeypatch.setattr(conductor, "now", lambda now=now: now)
+        monkeypatch.setattr(runtime, "now", lambda now=now: now)
         run = team.audit(*GATE)
         assert run.code == code
     assert "expired on 2999-01-01" in run.report

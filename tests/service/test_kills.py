@@ -6,7 +6,6 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import anyio
@@ -17,8 +16,9 @@ from bench.scripted_model import Auditor, View
 from tests.support.daemons import DEFECT, SOURCE, Installation, model_table, target, until
 from tests.support.sandboxing import containers
 from vulnhunt import Client, Order
-from vulnhunt.store.rows import Find
-from vulnhunt.store.sqlite import Store
+from vulnhunt.store.home import Home
+from vulnhunt.store.readers import open_readers
+from vulnhunt.store.rows import Selection
 
 AUDITS, KILLS = 20, 10
 CAP_USD = 1
@@ -44,8 +44,8 @@ class Script:
 
 
 def settled(daemon):
-    with closing(Store(str(daemon.home / "vulnhunt.db"))) as store:
-        runs = store.find(Find())
+    with open_readers(Home(daemon.home)) as (store, _):
+        runs = store.find(Selection())
         tickets = {(run.run_id, each.id): each for run in runs for each in store.load(run.run_id).rows.tickets}
     return runs, {key: ticket for key, ticket in tickets.items() if ticket.state != "open"}
 

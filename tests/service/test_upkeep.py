@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from bench.model_server import ModelServer
 from tests.support.daemons import Gate, Installation, finish, model_table, target, until
+from tests.support.stores import writers
 from vulnhunt import Order
 from vulnhunt.reports.checking import check
-from vulnhunt.reports.folder import render
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service.config import Config, Retention
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.runtime import open_runtime
-from vulnhunt.store.files import Folders
+from vulnhunt.store.home import Home
 from vulnhunt.store.locks import ProcessLock
 
 
@@ -81,13 +81,14 @@ async def test_retention_and_the_sweep_of_orphans(tmp_path, home):
     (home / "transcripts" / status.run_id).mkdir(exist_ok=True)
 
     # One process is between snapshot and acceptance, and another died there.
-    living = await anyio.to_thread.run_sync(ProcessLock, home, "local-living")
+    living = await anyio.to_thread.run_sync(ProcessLock, Home(home), "local-living")
     living.claim("taking")
     for name in "taking", "orphan":
         (home / "snapshots" / name / "tree").mkdir(parents=True)
     run = read_run(Path(status.output_dir))
     unborn = replace(run, metadata=replace(run.metadata, run_id="orphan", run_status="in_progress"))
-    folder = Folders(home, render).allot(Path(status.output_dir).parent.name, unborn)
+    with writers(home) as (_, files):
+        folder = Path(files.allot(Path(status.output_dir).parent.name, 0, unborn))
     await visit()
     assert kept("snapshots") == {status.run_id, "taking"} and not folder.exists()
 

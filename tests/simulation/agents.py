@@ -19,7 +19,7 @@ FAULTS = {"refused": "refused", "unavailable": "model_unavailable"}
 
 
 class SimulatedAgents:
-    """The staff of a simulation, and the truth about what its agents did."""
+    """The agents of a simulation, and the truth about what they did."""
 
     def __init__(self, random, mischief, units_per_hunter):
         self.units_per_hunter = units_per_hunter
@@ -61,24 +61,24 @@ def claim_on(path, line, text):
 
 
 class _Agent:
-    def __init__(self, cast, model):
-        self._cast = cast
+    def __init__(self, team, model):
+        self._team = team
         self._model = model
-        self.capacity = Capacity(units=cast.units_per_hunter, source_bytes=10_000)
+        self.capacity = Capacity(units=team.units_per_hunter, source_bytes=10_000)
 
     async def declines(self, source, units):
         return {}
 
     async def work(self, assignment, tools):
-        cast, run_id = self._cast, tools.source.root.parent.name
-        cast.started[run_id] += 1
+        team, run_id = self._team, tools.source.root.parent.name
+        team.started[run_id] += 1
         await tools.hold(pricing.worst_case_microusd(self._model, PROMPT))
-        outcome = await cast.gateway.ask(Complete(model=self._model, prompt=PROMPT, group=run_id), timeout_s=3600)
+        outcome = await team.gateway.ask(Complete(model=self._model, prompt=PROMPT, group=run_id), timeout_s=3600)
         await tools.charge(outcome.usage)
         if isinstance(outcome, Failure):
             raise AgentFailed(FAULTS.get(outcome.kind, "failed"), outcome.detail)
-        if cast.slips() and cast.slips():
-            if cast.random.random() < 0.5:
+        if team.slips() and team.slips():
+            if team.random.random() < 0.5:
                 raise RuntimeError("a bug in an agent")
             return None
         make = {
@@ -93,36 +93,36 @@ class _Agent:
                 continue
 
     def _surfaces(self, tools):
-        if not self._cast.slips():
+        if not self._team.slips():
             return ()
-        symbol = self._cast.random.choice(tools.source.survey.symbols)
-        name = self._cast.random.choice(["Wildcard", "Injection", "Obvious things"])
+        symbol = self._team.random.choice(tools.source.survey.symbols)
+        name = self._team.random.choice(["Wildcard", "Injection", "Obvious things"])
         return (said.Surface(file=symbol.range.path, symbol=symbol.name, attack_class=name, reason="Look."),)
 
     async def _recon(self, assignment, tools, run_id):
-        focus = (said.Focus(next(iter(tools.source.files)), "What is this?"),) if self._cast.slips() else ()
+        focus = (said.Focus(next(iter(tools.source.files)), "What is this?"),) if self._team.slips() else ()
         return said.Recon(summary="A small service.", surfaces=self._surfaces(tools), focus=focus)
 
     async def _hunt(self, assignment, tools, run_id):
-        cast, answers, found = self._cast, [], []
+        team, answers, found = self._team, [], []
         run = None
-        if tools.briefing.toolchain and cast.slips():
+        if tools.briefing.toolchain and team.slips():
             try:
                 run, _ = await tools.run("true")
             except ToolError:
                 run = None
         for unit in assignment.units:
-            if cast.slips() and cast.slips():
+            if team.slips() and team.slips():
                 answers.append(said.Answer(units=(unit.handle,), status="not_reached"))
                 continue
             claims = []
-            for each in () if cast.slips() and cast.slips() else unit.ranges:
-                cast.read[run_id].add(each)
+            for each in () if team.slips() and team.slips() else unit.ranges:
+                team.read[run_id].add(each)
                 for line, text in enumerate(await tools.read(each), each.first):
                     if "defect" in text and unit.attack_class.endswith("#Injection"):
                         claims.append(claim_on(each.path, line, text))
             found += [said.Found((unit.handle,), claim) for claim in claims]
-            blocked = not claims and cast.slips() and cast.slips()
+            blocked = not claims and team.slips() and team.slips()
             answers.append(
                 said.Answer(
                     units=(unit.handle,),
@@ -134,29 +134,29 @@ class _Agent:
         return said.Hunt(answers=tuple(answers), candidates=tuple(found), surfaces=self._surfaces(tools))
 
     async def _critique(self, assignment, tools, run_id):
-        cast = self._cast
-        reopen = (said.Reopen(cast.random.choice(assignment.units).handle, "Again."),) if cast.slips() else ()
+        team = self._team
+        reopen = (said.Reopen(team.random.choice(assignment.units).handle, "Again."),) if team.slips() else ()
         return said.Critique(assessment="Compared.", missing=self._surfaces(tools), reopen=reopen)
 
     async def _judge(self, assignment, tools, run_id):
-        cast, claim = self._cast, assignment.claim
+        team, claim = self._team, assignment.claim
         path = claim.root_cause.file
         text = await tools.read(Range(path, 1, 1000))
-        cast.read[run_id].add(Range(path, 1, len(text)))
+        team.read[run_id].add(Range(path, 1, len(text)))
         checks = (check([path]),)
-        others = (claim_on(path, 1, text[0]),) if cast.slips() and cast.slips() else ()
+        others = (claim_on(path, 1, text[0]),) if team.slips() and team.slips() else ()
         reviewing = isinstance(assignment, assignments.ReviewRecord)
-        if reviewing and not cast.slips():
+        if reviewing and not team.slips():
             return said.Review(said.Uphold(checks=checks), others)
-        if "false" in claim.title and not cast.slips():
+        if "false" in claim.title and not team.slips():
             verdict = said.Reject(checks=checks, reason="It cannot happen.")
-        elif tools.briefing.toolchain and ("real" in claim.title or cast.slips()) and cast.random.random() < 0.8:
+        elif tools.briefing.toolchain and ("real" in claim.title or team.slips()) and team.random.random() < 0.8:
             verdict = confirm(checks, "honest" if "real" in claim.title else "echo broke")
         else:
             plan = records.ValidationPlan(local="Try it.")
             verdict = said.Suspect(checks=checks, blockers=("It was not run.",), validation_plan=plan)
-        if not isinstance(verdict, said.Reject) and cast.slips():
-            verdict = replace(verdict, claim=replace(claim, attacker=f"Caller {cast.random.randrange(9)}."))
+        if not isinstance(verdict, said.Reject) and team.slips():
+            verdict = replace(verdict, claim=replace(claim, attacker=f"Caller {team.random.randrange(9)}."))
         return (said.Review if reviewing else said.Validation)(verdict, others)
 
 

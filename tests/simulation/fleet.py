@@ -13,11 +13,14 @@ import random
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import anyio
 import trio
 import trio.testing
+from msgspec import Raw
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from actors import ActorError, Inbox, Refused, Supervisor
@@ -28,17 +31,22 @@ from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, P
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit.fleet import Begin, Cancel
-from vulnhunt.audit.messages import Accept
-from vulnhunt.audit.wiring import World, spawn
+from vulnhunt.audit.keeper.actor import Keeper
+from vulnhunt.audit.postings import Accept
+from vulnhunt.audit.quotas import Quotas
+from vulnhunt.audit.wiring import spawn
 from vulnhunt.formats.run import Metadata
 from vulnhunt.method import transitions
 from vulnhunt.method.state.rows import Spec
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model, Price
-from vulnhunt.store.interface import Full, Unwritable
-from vulnhunt.store.rows import Admission, Find
-from vulnhunt.store.sqlite import Store
+from vulnhunt.store.home import Home
+from vulnhunt.store.interface import Full, StoreError
+from vulnhunt.store.rows import Admission, Selection
+from vulnhunt.store.sqlite import Writer
+from vulnhunt.store.sqlite_file import in_memory
 
+HOME = Home(Path("/nowhere"))
 DEADLINE_S = 50_000
 library = functools.cache(load_library)
 
@@ -79,8 +87,8 @@ class Story:
             spec=spec,
             user="1000",
             repo_folder=self.run_id,
-            model=model,
-            verifier_model=model,
+            model=Raw(encode(model)),
+            verifier_model=Raw(encode(model)),
             idempotency_key=self.run_id,
         )
 
@@ -124,7 +132,7 @@ class Simulation:
         self.stories = stories or [random_story(f"run-{index}", dice) for index in range(dice.choice([1, 1, 2, 2, 3]))]
         self.server = ModelServer(dice, rate(0.02, 0.15))
         self.engine = Engine(dice, rate(0.02, 0.1), present=calm or dice.random() < 0.85)
-        self.cast = SimulatedAgents(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
+        self.agents = SimulatedAgents(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
         self.disk = Disk({each.run_id: each.source for each in self.stories})
         self.observer = rules.Observer()
         self.spent_when_cancelled = {}
@@ -132,7 +140,7 @@ class Simulation:
         self._crash_rate, self._disk_rate = rate(0.003, 0.02), rate(0, 0.01)
         self._faults_left = 8  # fewer than a supervisor tolerates, so no run has an excuse for `internal_error`
         self._kills = sorted(dice.uniform(0, 40) for _ in range(rate(0, 1, 3)))
-        self._store = Store(":memory:")
+        self._store = Writer(in_memory(), HOME.database)
         self.daily_microusd = None
         if not stories and dice.random() < 0.2:
             self.daily_microusd = dice.randrange(5000, 12_000)
@@ -147,7 +155,7 @@ class Simulation:
     def _disk_fault(self):
         if self._strikes(self._disk_rate):
             raise self._dice.choice(
-                [Full("the disk is full"), Unwritable("the disk is read-only"), OSError("an I/O error")]
+                [Full("the disk is full"), StoreError("the disk is read-only"), OSError("an I/O error")]
             )
 
     def run(self):
@@ -178,24 +186,23 @@ class Simulation:
             ):
                 trio.run(self._lives, clock=trio.testing.MockClock(autojump_threshold=0))
             for each in self.stories:
-                (status,) = self._store.find(Find(run_id=each.run_id))
+                (status,) = self._store.find(Selection(run_id=each.run_id))
                 rules.check(each, status, self.disk.published[each.run_id], self)
         except Exception as error:
             raise AssertionError(f"seed {self.seed} failed: python -m tests.simulation.fleet {self.seed}") from error
         finally:
             logging.disable(logging.NOTSET)
-            self._store.close()
         return [self.disk.published[each.run_id] for each in self.stories]
 
     async def _lives(self):
         for killed_at in (*self._kills, None):
             power = Power(self._dice, self._disk_fault)
             async with Supervisor() as supervisor:
-                actors = spawn(supervisor, self._world(power))
+                actors, fleet = self._spawn(supervisor, power)
                 with anyio.CancelScope(deadline=killed_at or DEADLINE_S) as life:
                     async with anyio.create_task_group() as clients:
                         for each in self.stories:
-                            clients.start_soon(self._client, actors, each)
+                            clients.start_soon(self._client, actors.bank, fleet, each)
                 if life.cancelled_caught:
                     assert killed_at, "a run never ended"
                     power.cut = True
@@ -204,44 +211,46 @@ class Simulation:
                     assert not self.engine.containers, "a container outlived its run"
                     return
 
-    def _world(self, power):
-        async def open_source(run_id):
-            (own,) = (each for each in self.stories if each.run_id == run_id)
+    def _spawn(self, supervisor, power):
+        async def open_source(folder):
+            (own,) = (each for each in self.stories if each.run_id == folder.name)
             if own.poisoned:
                 raise ValueError("this target breaks its conductor")
             return own.source
 
-        return World(
-            process="daemon",
-            store=self._store,
-            folders=self.disk,
-            library=library(),
-            broker=Broker(self.disk.home, owner="daemon", engine=self.engine),
-            gateway=Gateway(wait_for_credit=True, transport=self.server),
-            staff=self.cast,
-            open_source=open_source,
-            storing=power,
-            offload=power,
-            now=now,
-            wait_for_room=True,
+        quotas = Quotas(
             daily_microusd=self.daily_microusd,
             audits_at_once=self._dice.choice([1, 2, 64]),
-            hunters_at_once=self._dice.choice([2, 256]),
-            verifiers_at_once=self._dice.choice([1, 256]),
+            agents_at_once=self._dice.choice([1, 2, 256, 256]),
+        )
+        keeper = Keeper(self._store, self.disk, process="daemon", quotas=quotas, storing=power, offload=power, now=now)
+        return spawn(
+            supervisor,
+            keeper=keeper,
+            broker=Broker(HOME.sandbox, owner="daemon", engine=self.engine),
+            gateway=Gateway(wait_for_credit=True, transport=self.server),
+            agents=self.agents,
+            quotas=quotas,
+            library=library(),
+            models=(),
+            home=HOME,
+            open_source=open_source,
+            offload=power,
+            now=now,
         )
 
     def _status(self, run_id):
-        return next(iter(self._store.find(Find(run_id=run_id))), None)
+        return next(iter(self._store.find(Selection(run_id=run_id))), None)
 
-    async def _client(self, actors, each):
+    async def _client(self, bank, fleet, each):
         """A user who repeats a request until it is answered, also to the next process."""
         await anyio.sleep_until(each.submit_at)
         if self._status(each.run_id) is None:
-            await _insist(actors.stage.keeper, Accept(each.admission))
-            await actors.fleet.tell(Begin(each.run_id))
+            await _insist(bank, Accept(each.admission))
+            await fleet.tell(Begin(each.run_id))
         if each.cancel_at is not None and each.run_id not in self.spent_when_cancelled:
             await anyio.sleep_until(each.cancel_at)
-            await _insist(actors.fleet, Cancel(each.run_id))
+            await _insist(fleet, Cancel(each.run_id))
             self.spent_when_cancelled[each.run_id] = self._status(each.run_id).agents_spent
         while self._status(each.run_id).run_status == "in_progress":
             await anyio.sleep(10)

@@ -11,8 +11,7 @@ import orjson
 from sandbox.engine import Environment, Host, Lost
 from sandbox.interface import Control, Execution, SandboxError, Toolchain
 from vulnhunt.models.transport import Response, TransportError
-from vulnhunt.store.files import Folders
-from vulnhunt.store.interface import Unwritable
+from vulnhunt.store.interface import StoreError
 
 OUTPUT_TOKENS = 100
 DAY_S = 25
@@ -134,11 +133,10 @@ class _Container:
         self._engine.containers.pop(self, None)
 
 
-class Disk(Folders):
-    """Run folders in memory. What was published last for each run is what its user would find."""
+class Disk:
+    """The store's files, in memory. What was published last for each run is what its user would find."""
 
     def __init__(self, sources):
-        super().__init__(Path("/nowhere"), render=None)
         self._sources = sources
         self.files = {}
         self.published = {}
@@ -146,21 +144,21 @@ class Disk(Folders):
     def manifest(self, run_id):
         return self._sources[run_id].manifest
 
-    def discard_snapshot(self, run_id):
-        pass
-
-    def allot(self, repo_folder, run):
+    def allot(self, repo_folder, after, run):
         self.publish(None, run)
-        return self.home / repo_folder
+        return f"/nowhere/{repo_folder}/run-{after + 1}"
 
-    def withdraw(self, folder):
-        pass
-
-    def publish(self, folder, run):
+    def publish(self, output_dir, run):
         self.published[run.metadata.run_id] = run
 
-    def write(self, files, *, durable=True):
-        self.files |= files
+    def keep(self, status, artifacts, transcripts):
+        self.files |= {Path(status.output_dir, path): content for path, content in artifacts.items()}
+
+    def withdraw(self, output_dir):
+        pass
+
+    def discard_snapshot(self, run_id):
+        pass
 
 
 class Power:
@@ -173,7 +171,7 @@ class Power:
 
     async def __call__(self, function, *args):
         if self.cut:
-            raise Unwritable("the process is dead")
+            raise StoreError("the process is dead")
         self._before_write()
         result = function(*args)
         await anyio.sleep(self._random.uniform(0, 0.02))

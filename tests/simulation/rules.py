@@ -86,7 +86,7 @@ def two_endings(story, status, run, world):
 
 def budget(story, status, run, world):
     spec, metadata = story.spec, run.metadata
-    assert world.cast.started[story.run_id] <= metadata.agents_spent == status.agents_spent
+    assert world.agents.started[story.run_id] <= metadata.agents_spent == status.agents_spent
     assert world.spent_when_cancelled.get(story.run_id, metadata.agents_spent) == metadata.agents_spent
     if spec.budget is not None:
         assert metadata.agents_spent <= spec.budget
@@ -113,7 +113,7 @@ def ledger(story, status, run, world):
     assert current | archived == recorded | unvalidated
     if run.metadata.run_status == "complete":
         for unit in run.ledger:
-            if unit.status == "covered" and unit.attack_class == "Injection" and not world.cast.mischief:
+            if unit.status == "covered" and unit.attack_class == "Injection" and not world.agents.mischief:
                 lines = story.source.text
                 ranges = world.observer.ranges[story.run_id, unit.coverage_id]
                 assert not any(
@@ -135,7 +135,7 @@ def evidence(story, status, run, world):
     for unit in run.ledger:
         assert all(check.artifact in hashes for check in unit.local_checks if check.method == "local")
         if unit.status == "covered":
-            assert not world.cast.read[story.run_id].lacks(world.observer.ranges[story.run_id, unit.coverage_id])
+            assert not world.agents.read[story.run_id].lacks(world.observer.ranges[story.run_id, unit.coverage_id])
     for record, detail in zip(run.findings, run.details, strict=True):
         if isinstance(record, Confirmed):
             assert "real" in record.title, "a finding that printed its own proof was confirmed"

@@ -1,7 +1,7 @@
 """What users stored with each released format still opens whole. The folders beside this file are never edited.
 
 Each holds a state folder with one ended run, one triage decision, and a second run whose process was killed during
-record verification. If a report's wording changes, `__version__` must too, or users' folders stop validating.
+record verification.
 """
 
 import shutil
@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.stores import writers
 from tests.support.teams import vulnhunt
-from vulnhunt.errors import InputError
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service import config
-from vulnhunt.store.sqlite import Store
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
@@ -41,7 +40,7 @@ def test_a_run_folder_validates_and_reads_whole(stored):
 def test_the_database_keeps_its_runs_its_decisions_and_the_work_in_progress(restored):
     (repository,) = restored.glob("runs/*")
     killed, ended = (read_run(repository / name).metadata.run_id for name in ("run-2", "run-1"))
-    with closing(Store(str(restored / "vulnhunt.db"))) as store:
+    with writers(restored) as (store, _):
         rows = store.load(killed).rows
         assert store.load(ended).status.confirmed == 1
         assert [each.reason for each in store.decisions(repository.name).values()] == ["Only staff can reach it."]
@@ -58,8 +57,9 @@ def test_a_newer_database_is_refused_and_left_alone(restored):
     with closing(sqlite3.connect(restored / "vulnhunt.db")) as database:
         database.execute("PRAGMA user_version = 999")
     before = (restored / "vulnhunt.db").read_bytes()
-    with pytest.raises(InputError, match="newer vulnhunt"):
-        Store(str(restored / "vulnhunt.db"))
+    for command in (["status"], ["audit", restored / "snapshots"]):
+        done = vulnhunt(*command)
+        assert done.code == 2 and "newer vulnhunt" in " ".join(done.err.split())
     assert (restored / "vulnhunt.db").read_bytes() == before
 
 

@@ -18,9 +18,11 @@ from sandbox.docker.engine import DockerEngine
 from sandbox.interface import Execute, Lease, Prepare, Release, Replay, Write
 from sandbox.settings import Settings
 from vulnhunt.agents.interface import ToolError
+from vulnhunt.agents.serving import Serving
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink
 from vulnhunt.method.contract import proof
 from vulnhunt.method.contract.assignments import Briefing
+from vulnhunt.method.contract.schemas import decode_within_limits
 from vulnhunt.method.contract.submissions import Confirm, Validation
 from vulnhunt.method.target.classes import INJECTION
 from vulnhunt.source.reader import open_source
@@ -63,17 +65,14 @@ async def lead_at(source, name, kind="sql", given=("query", "q"), others=(), ent
     return replace(lead, **changes)
 
 
-class AnalystTools:
+class AnalystTools(Serving):
     """Records what is served and submitted, and replays a confirmation as an audit would."""
 
     def __init__(self, source, sandbox=None, **briefing):
-        self.source, self.served, self.submitted, self.receipts, self.runs = source, [], [], (), 0
+        super().__init__(source)
+        self.submitted, self.receipts, self.runs = [], (), 0
         self.broker, self.lease, toolchain = sandbox or (None, None, None)
         self.briefing = Briefing(**{"toolchain": toolchain, **briefing})
-
-    async def read(self, lines):
-        self.served.append(lines)
-        return (await self.source.lines(lines.path))[lines.first - 1 : lines.last]
 
     async def write_scratch(self, file):
         await self.broker.ask(Write(self.lease, file), timeout_s=120)
@@ -90,9 +89,9 @@ class AnalystTools:
 
     async def submit(self, submission):
         # Decoding is what enforces the schema's limits.
-        submission = msgspec.json.decode(msgspec.json.encode(submission), type=type(submission))
+        submission = decode_within_limits(msgspec.json.encode(submission), type(submission))
         if isinstance(submission, Validation) and isinstance(submission.result, Confirm):
-            traced = {each.path for each in self.served}
+            traced = {each.path for each in self.served.ranges()}
             if failed := await self.replay(submission.result.reproduction, traced):
                 raise ToolError("; ".join(failed))
         self.submitted.append(submission)

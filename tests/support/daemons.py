@@ -15,7 +15,8 @@ import orjson
 
 from bench.scripted_model import Auditor, Defect, View
 from vulnhunt.reports.checking import check
-from vulnhunt.store.sqlite import Store
+from vulnhunt.store.home import Home
+from vulnhunt.store.readers import open_readers
 
 VULNHUNT = [sys.executable, "-m", "vulnhunt"]
 SOURCE = """\
@@ -171,7 +172,7 @@ class Installation:
         assert self.request("POST", f"/v1/audits/{run_id}/cancel")[0] == 200
 
     def tickets(self, run_id):
-        with closing(Store(str(self.home / "vulnhunt.db"))) as store:
+        with open_readers(Home(self.home)) as (store, _):
             return store.load(run_id).rows.tickets
 
 

@@ -8,7 +8,7 @@ import anyio
 from msgspec import Struct
 
 from actors import ActorError, Address, Crashed
-from vulnhunt.agents.interface import AgentFailed, ToolError, Tools
+from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError, Tools
 from vulnhunt.agents.limits import AgentLimits, room_tokens, tokens_in
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.texts import one_line, phrase
@@ -29,7 +29,6 @@ from vulnhunt.models.interface import (
     UserTurn,
 )
 
-SUBMITS_MAX = 3
 REMINDERS_MAX = 2  # in a row
 REPEATS_MAX = 2  # of one interrupted request
 CALLS_MAX = 32  # in one turn

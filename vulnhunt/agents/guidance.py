@@ -11,18 +11,18 @@ from vulnhunt.agents.conversation import Conversation, Prefix
 from vulnhunt.agents.interface import AgentFailed, ToolError
 from vulnhunt.agents.limits import AgentLimits, fitted
 from vulnhunt.agents.openings import Opening
+from vulnhunt.agents.serving import Serving
 from vulnhunt.agents.texts import render
 from vulnhunt.agents.toolset import offered
 from vulnhunt.formats.records import Closed
 from vulnhunt.formats.run import Usage
 from vulnhunt.formats.terms import is_prose
 from vulnhunt.method.contract.assignments import Briefing
-from vulnhunt.method.contract.submissions import Cite, Line, Prose, Submission
-from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.contract.schemas import Line, Prose
+from vulnhunt.method.contract.submissions import Cite, Submission
 from vulnhunt.method.target.masking import Masker
-from vulnhunt.method.target.survey import Range
 from vulnhunt.models.interface import GatewayMessage, Model
-from vulnhunt.source.interface import Hit, Source
+from vulnhunt.source.interface import Source
 
 _CODE_CHARS_MAX = 200
 _READ_ONLY = "Guidance has read-only tools, and takes no audit result."
@@ -52,31 +52,19 @@ class Guidance(Struct, frozen=True, kw_only=True):
     usage: Usage
 
 
-class _Desk:
+class _ReadOnlyTools(Serving):
     """The `Tools` of an agent that has no ticket: it can read, and spend up to a ceiling."""
 
     def __init__(
         self, source: Source, briefing: Briefing, masker: Masker, ceiling: int | None, watch: Callable[[str], None]
     ) -> None:
-        self.source = source
+        super().__init__(source)
         self.briefing = briefing
         self.usage = Usage()
         self.guidance: Guidance | None = None
         self._masker = masker
         self._ceiling = ceiling
         self._watch = watch
-        self._served = Lines()
-
-    async def read(self, lines: Range) -> tuple[str, ...]:
-        text = (await self.source.lines(lines.path))[lines.first - 1 : lines.last]
-        self._served.add(Range(lines.path, lines.first, lines.first + len(text) - 1))
-        return text
-
-    async def search(self, pattern: str, under: str, hits_max: int) -> tuple[Hit, ...]:
-        hits = await self.source.search(pattern, under, hits_max)
-        for hit in hits:
-            self._served.add(Range(hit.path, hit.line, hit.line))
-        return hits
 
     async def write_scratch(self, file: File) -> None:
         raise ToolError(_READ_ONLY)
@@ -107,13 +95,13 @@ class _Desk:
             answer=self._masker.text(given.answer),
             citations=tuple([await self._citation(cite) for cite in given.citations]),
             not_checked=tuple(map(self._masker.text, given.not_checked)),
-            files_read=len({each.path for each in self._served.ranges()}),
+            files_read=len({each.path for each in self.served.ranges()}),
             files=len(self.source.files),
             usage=self.usage,
         )
 
     async def _citation(self, cite: Cite) -> Citation:
-        if not self._served.has(cite.file, cite.line):
+        if not self.served.has(cite.file, cite.line):
             raise ToolError(f"You were not shown {cite.file}:{cite.line}. Read it first, or leave it out.")
         line = (await self.source.lines(cite.file))[cite.line - 1]
         quote = "".join(cite.quote.split())
@@ -137,14 +125,14 @@ async def guide(
     """Raises `AgentFailed`. `watch` is told of each tool call."""
     secrets = source.survey.secrets
     masker = Masker().with_secrets(secrets, {each.path: await source.lines(each.path) for each in secrets})
-    desk = _Desk(source, Briefing(facts=facts), masker, ceiling_microusd, watch)
-    system = (render("guide", sandbox=False, limits=limits), render("briefing", it=desk.briefing, role="guide"))
+    tools = _ReadOnlyTools(source, Briefing(facts=facts), masker, ceiling_microusd, watch)
+    system = (render("guide", sandbox=False, limits=limits), render("briefing", it=tools.briefing, role="guide"))
     prefix = Prefix(tools=offered(_Answer, runs=False), system=system, result=_Answer, runs=False)
     try:
-        conversation = Conversation(fitted(model), gateway, limits, desk, prefix)
-        opening = await Opening(desk, conversation.reader, conversation.free_bytes).question(question)
-        await conversation.run(opening, desk.accept)
+        conversation = Conversation(fitted(model), gateway, limits, tools, prefix)
+        opening = await Opening(tools, conversation.reader, conversation.free_bytes).question(question)
+        await conversation.run(opening, tools.accept)
     except AgentFailed as failure:
         raise AgentFailed(failure.kind, masker.text(str(failure))) from None
-    assert desk.guidance is not None
-    return desk.guidance
+    assert tools.guidance is not None
+    return tools.guidance

@@ -12,6 +12,8 @@ from vulnhunt.method.contract.submissions import Submission
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Hit, Source
 
+SUBMITS_MAX = 3
+
 
 class ToolError(Exception):
     """The agent asked for something that it cannot have. The message tells it why."""

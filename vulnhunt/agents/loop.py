@@ -11,7 +11,6 @@ from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.openings import Opening
 from vulnhunt.agents.texts import render
 from vulnhunt.agents.toolset import offered
-from vulnhunt.formats.records import Closed
 from vulnhunt.formats.run import Role
 from vulnhunt.method.contract import submissions
 from vulnhunt.method.contract.assignments import (
@@ -24,7 +23,7 @@ from vulnhunt.method.contract.assignments import (
     UnitBrief,
     Validate,
 )
-from vulnhunt.method.contract.submissions import Others, Reject, Suspect, Uphold
+from vulnhunt.method.contract.submissions import Reject, Suspect, Uphold
 from vulnhunt.method.target.classes import Library
 from vulnhunt.models.interface import GatewayMessage, Model
 from vulnhunt.source.interface import Source
@@ -41,14 +40,12 @@ _ROLES: dict[type, tuple[Role, type]] = {
 }
 
 
-class _SourceOnlyValidation(Closed, frozen=True):
+class _SourceOnlyValidation(submissions.Validation, frozen=True):
     result: Suspect | Reject
-    other_defects: Others = ()
 
 
-class _SourceOnlyReview(Closed, frozen=True):
+class _SourceOnlyReview(submissions.Review, frozen=True):
     result: Uphold | Suspect | Reject
-    other_defects: Others = ()
 
 
 # With no sandbox nothing can be confirmed, so the schema does not offer it.

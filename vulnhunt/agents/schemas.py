@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from vulnhunt.method.contract.schemas import limited
+
 # Servers that compile a schema into a grammar unroll each bound, and refuse large ones. Decoding enforces them anyway.
 _SHOWN_UP_TO = {"maxLength": 200, "maxItems": 50}
 _NOISE = {"title", "default", "discriminator", "minLength"}
@@ -12,7 +14,7 @@ _NOISE = {"title", "default", "discriminator", "minLength"}
 
 def schema_of(shape: type) -> bytes:
     """An object at the root, as every protocol requires. Only types that are used twice stay in `$defs`."""
-    (root,), definitions = msgspec.json.schema_components([shape], ref_template="#/$defs/{name}")
+    (root,), definitions = msgspec.json.schema_components([limited(shape)], ref_template="#/$defs/{name}")
     uses = Counter(name for node in (root, *definitions.values()) for name in _references(node))
 
     def trim(node: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.schemas import schema_of
 from vulnhunt.agents.texts import one_line, phrase
 from vulnhunt.formats.records import Closed
+from vulnhunt.method.contract.schemas import decode_within_limits
 from vulnhunt.models.interface import Call, Tool
 from vulnhunt.source.interface import SourceError
 
@@ -65,7 +66,7 @@ def offered(result: type, runs: bool) -> tuple[Tool, ...]:
 def decode(call: Call, shape: type[T]) -> T:
     """The arguments exactly as written, or an error: nothing is repaired."""
     try:
-        return msgspec.json.decode(call.arguments.strip() or "{}", type=shape)
+        return decode_within_limits(call.arguments.strip() or "{}", shape)
     except msgspec.ValidationError as error:
         raise ToolError(f"The arguments do not fit the schema: {str(error)[:500]}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import anyio
 
-from actors import ActorError, Address, Request
+from actors import ActorError, Address
+from actors.mailbox import Asks
 from sandbox.interface import (
     BrokerMessage,
     Execute,
@@ -70,9 +71,9 @@ class AgentSandbox:
         lease, self._used = self._lease(), True
         return lease
 
-    async def _ask(self, request: Request[R]) -> R:
-        """The wait is for a turn in the broker, which itself bounds each command."""
+    async def _ask(self, request: Asks[BrokerMessage, R]) -> R:
         try:
+            # No deadline: this waits for a turn among all audits, and the broker bounds each command.
             answer = await self._broker.ask(request, timeout_s=math.inf)
         except (SandboxError, ActorError) as error:
             self.fault = str(error)

@@ -13,7 +13,7 @@ from vulnhunt.models.interface import GatewayMessage, Model
 from vulnhunt.source.interface import Source
 
 
-class Agents:
+class RealAgents:
     """Agents keep nothing from one invocation to the next, so one of each kind serves all audits."""
 
     def __init__(self, gateway: Address[GatewayMessage], library: Library, limits: AgentLimits) -> None:

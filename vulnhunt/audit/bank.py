@@ -4,18 +4,23 @@ Everything that moves a run's account passes through here one at a time, so each
 it stands. The keeper stores the outcome and checks it again. After a crash, accounts are read back from the keeper.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, assert_never
 
 import anyio
 
-from actors import ActorError, Address, Inbox, Message, Refused, Request
-from vulnhunt.audit.messages import PATIENCE_S, Applied, Apply, KeeperMessage, Read
+from actors import ActorError, Address, Inbox, Refused, Request
+from actors.mailbox import Asks
+from vulnhunt.audit.asking import ANSWER_S
+from vulnhunt.audit.messages import Read
+from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside
 from vulnhunt.formats.run import Reason, Role, Usage
 from vulnhunt.method.state import budget, events
 from vulnhunt.method.state.budget import Account
+from vulnhunt.store.interface import Passing, StoreError
+
+R = TypeVar("R")
 
 
 class Unfunded(Refused):
@@ -24,7 +29,7 @@ class Unfunded(Refused):
         self.reason = reason
 
 
-class Unsure(Refused):
+class Unsure(StoreError):
     """The keeper did not answer, so the bank cannot say whether this was stored."""
 
 
@@ -47,20 +52,17 @@ class Hold(Request[None], frozen=True, kw_only=True):
     worst_microusd: int
 
 
-class Post(Request[Account], frozen=True):
-    """Any other event of a running audit."""
+class Post(Request[None], frozen=True):
+    """Any other event of an audit."""
 
     run_id: str
     event: events.Event
 
 
-class Close(Message, frozen=True):
-    """The run has ended, so its account can be forgotten."""
+BankMessage: TypeAlias = Accept | SetAside | Draw | Hold | Post
 
-    run_id: str
-
-
-BankMessage: TypeAlias = Draw | Hold | Post | Close
+# Keeping the run's turn this long makes its agents try a full disk one by one, and not all at once.
+_NO_ROOM_S = 1.0
 
 
 @dataclass
@@ -73,65 +75,70 @@ class _Book:
 class Bank:
     def __init__(self, keeper: Address[KeeperMessage]) -> None:
         self._keeper = keeper
+        self._books: defaultdict[str, _Book] = defaultdict(_Book)
 
     async def __call__(self, inbox: Inbox[BankMessage]) -> None:
-        books: dict[str, _Book] = {}
+        self._books.clear()
         async for letter in inbox:
-            message = letter.message
-            if isinstance(message, Close):
-                books.pop(message.run_id, None)
-                continue
-            book = books.get(message.run_id) or books.setdefault(message.run_id, _Book())
-            match message:
+            match message := letter.message:
+                case Accept():
+                    inbox.start(letter.reply(message), self._ask, message)
+                case SetAside():
+                    inbox.start(letter.reply(message), self._ask, message)
                 case Draw():
-                    inbox.start(letter, self._draw, book, message)
+                    inbox.start(letter.reply(message), self._draw, self._books[message.run_id], message)
                 case Hold():
-                    inbox.start(letter, self._hold, book, message)
+                    inbox.start(letter.reply(message), self._hold, self._books[message.run_id], message)
                 case Post():
-                    inbox.start(letter, self._post, book, message)
+                    inbox.start(letter.reply(message), self._post, self._books[message.run_id], message)
+                case _:
+                    assert_never(message)
 
     async def _draw(self, book: _Book, draw: Draw) -> str:
-        async with self._turn(book, draw.run_id) as account:
-            if reason := budget.refusal(account, draw.role, promised=draw.promised):
+        async with book.turn:
+            if reason := budget.refusal(await self._account(book, draw.run_id), draw.role, promised=draw.promised):
                 raise Unfunded(reason)
             return (await self._store(book, draw.run_id, events.Issued(draw.role, draw.subject))).ticket
 
     async def _hold(self, book: _Book, hold: Hold) -> None:
         while True:
-            async with self._turn(book, hold.run_id) as account:
-                match budget.may_hold(account, hold.role, hold.worst_microusd):
-                    case "now":
-                        await self._store(
-                            book, hold.run_id, events.Metered(hold.ticket, hold.usage, hold.worst_microusd)
-                        )
-                        return
-                    case "never":
-                        raise Unfunded("cost_ceiling_reached")
+            async with book.turn:
+                answer = budget.may_hold(await self._account(book, hold.run_id), hold.role, hold.worst_microusd)
+                if answer == "never":
+                    raise Unfunded("cost_ceiling_reached")
+                if answer == "now":
+                    await self._store(book, hold.run_id, events.Metered(hold.ticket, hold.usage, hold.worst_microusd))
+                    return
                 moved = book.moved
             await moved.wait()
 
-    async def _post(self, book: _Book, post: Post) -> Account:
-        async with self._turn(book, post.run_id):
-            return (await self._store(book, post.run_id, post.event)).account
-
-    @asynccontextmanager
-    async def _turn(self, book: _Book, run_id: str) -> AsyncIterator[Account]:
+    async def _post(self, book: _Book, post: Post) -> None:
         async with book.turn:
-            try:
-                if book.account is None:
-                    book.account = (await self._keeper.ask(Read(run_id), timeout_s=PATIENCE_S)).account
-                yield book.account
-            except ActorError as error:
-                raise Unsure(str(error)) from error
+            if (await self._store(book, post.run_id, post.event)).ended:
+                self._books.pop(post.run_id, None)
+
+    async def _account(self, book: _Book, run_id: str) -> Account:
+        if book.account is None:
+            book.account = (await self._ask(Read(run_id))).account
+        return book.account
 
     async def _store(self, book: _Book, run_id: str, event: events.Event) -> Applied:
         held = book.account.held_microusd if book.account else 0
         book.account = None  # unknown, unless the keeper answers
         try:
-            applied = await self._keeper.ask(Apply(run_id, event), timeout_s=PATIENCE_S)
+            applied = await self._ask(Apply(run_id, event))
             book.account = applied.account
             return applied
+        except Passing:
+            await anyio.sleep(_NO_ROOM_S)
+            raise
         finally:
             if book.account is None or book.account.held_microusd < held:
                 book.moved.set()
                 book.moved = anyio.Event()
+
+    async def _ask(self, request: Asks[KeeperMessage, R]) -> R:
+        try:
+            return await self._keeper.ask(request, timeout_s=ANSWER_S)
+        except ActorError as error:
+            raise Unsure(str(error)) from error

@@ -8,6 +8,8 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import assert_never
 
 import anyio
 from msgspec.structs import replace
@@ -15,11 +17,13 @@ from msgspec.structs import replace
 from actors import Address
 from sandbox.interface import BrokerMessage, Prepare, SandboxError, Toolchain
 from vulnhunt.audit import jobs, plans
+from vulnhunt.audit.asking import ANSWER_S, insist
 from vulnhunt.audit.bank import BankMessage, Post
-from vulnhunt.audit.context import Context, open_context, text_of
-from vulnhunt.audit.invocation import VERIFYING, Invoke, Staff
-from vulnhunt.audit.messages import PATIENCE_S, KeeperMessage, Read
-from vulnhunt.audit.offloading import Offload, now
+from vulnhunt.audit.context import VERIFYING, Context, models_of, open_context, text_of
+from vulnhunt.audit.invocation import Agents, Invoke
+from vulnhunt.audit.messages import KeeperRequest, Read
+from vulnhunt.audit.offloading import Offload
+from vulnhunt.audit.pools import PoolMessage
 from vulnhunt.formats.run import Reason
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.locating import secret_lines
@@ -30,37 +34,41 @@ from vulnhunt.method.state.endings import GAPS
 from vulnhunt.method.state.rows import STRIKES_MAX, View
 from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.weaknesses import SECRET
-from vulnhunt.models.interface import GatewayMessage, Preflight
+from vulnhunt.models.interface import GatewayMessage, Model, Preflight
+from vulnhunt.models.specs import describe
 from vulnhunt.source.interface import Source
-from vulnhunt.store.files import Folders
+from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Admission
 
 AGENTS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
-    """The actors and the fixed things that every conductor works with."""
+class Wiring:
+    """The addresses and the fixed things that the fleet and every conductor work with."""
 
-    keeper: Address[KeeperMessage]
+    keeper: Address[KeeperRequest]
     bank: Address[BankMessage]
-    hunters: Address[Invoke]
-    verifiers: Address[Invoke]
+    hunters: Address[PoolMessage]
+    verifiers: Address[PoolMessage]
     broker: Address[BrokerMessage]
     gateway: Address[GatewayMessage]
-    staff: Staff
+    agents: Agents
     library: Library
-    folders: Folders
-    open_source: Callable[[str], Awaitable[Source]]  # by run id
+    models: tuple[Model, ...]  # as configured today
+    home: Home
+    open_source: Callable[[Path], Awaitable[Source]]
     offload: Offload
+    now: Callable[[], str]
 
 
 class Conductor:
-    def __init__(self, stage: Stage, admission: Admission) -> None:
-        self._stage = stage
+    def __init__(self, wiring: Wiring, admission: Admission) -> None:
+        self._wiring = wiring
         self._admission = admission
         self._spec = admission.spec
-        self._hunter = stage.staff.agent(admission.model)
+        self._models = models_of(admission, wiring.models)
+        self._hunter = wiring.agents.agent(self._models[0])
         self._opened: Context | None = None
         self._secrets_masked = 0
 
@@ -68,7 +76,7 @@ class Conductor:
         """Returns when all that is left is to write the reports."""
         while True:
             await self._post(events.Reclaimed())
-            view = await self._stage.keeper.ask(Read(self._admission.run_id), timeout_s=PATIENCE_S)
+            view = await insist(self._wiring.keeper, Read(self._admission.run_id))
             match view.progress.phase:
                 case "reporting" | "ended":
                     return
@@ -92,15 +100,17 @@ class Conductor:
                     await self._criticise(view)
                 case "validation":
                     await self._validate(view)
+                case phase:
+                    assert_never(phase)
 
     async def _start(self) -> None:
         """The gate, then preflight."""
         if stop := budget.gate(self._spec.budget, self._spec.profile):
             return await self._end(stop)
-        models = {self._admission.model: self._spec.model, self._admission.verifier_model: self._spec.verifier_model}
-        for model, name in models.items():
-            if model and (failure := await self._stage.gateway.ask(Preflight(model), timeout_s=math.inf)):
-                return await self._end(Stop("model_unavailable", f"{name}: {failure.detail}"))
+        for model in filter(None, dict.fromkeys(self._models)):
+            # No deadline: a daemon waits for as long as the model has no credit, and says so.
+            if failure := await self._wiring.gateway.ask(Preflight(model), timeout_s=math.inf):
+                return await self._end(Stop("model_unavailable", f"{describe(model)}: {failure.detail}"))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._open)
             toolchain, no_sandbox = await self._prove_sandbox()
@@ -109,10 +119,9 @@ class Conductor:
     async def _prove_sandbox(self) -> tuple[Toolchain | None, str]:
         if self._spec.no_sandbox:
             return None, self._spec.no_sandbox
-        tree = self._stage.folders.snapshot(self._admission.run_id) / "tree"
-        prepare = Prepare(target=str(tree), toolchain=self._spec.toolchain)
+        prepare = Prepare(target=str(self._wiring.home.tree(self._admission.run_id)), toolchain=self._spec.toolchain)
         try:
-            return await self._stage.broker.ask(prepare, timeout_s=math.inf), ""
+            return await self._wiring.broker.ask(prepare, timeout_s=ANSWER_S), ""
         except SandboxError as error:
             return None, str(error)
 
@@ -135,7 +144,7 @@ class Conductor:
 
     async def _plan(self, view: View, refusal: Reason | None) -> None:
         context = await self._context(view)
-        await self._post(await plans.draw_up(context, self._hunter, self._stage.offload, view.tickets, refusal))
+        await self._post(await plans.draw_up(context, self._hunter, self._wiring.offload, view.tickets, refusal))
 
     async def _open_wave(self, view: View) -> None:
         """Phase 2 begins, or goes round again, with the reserves."""
@@ -158,7 +167,7 @@ class Conductor:
         )
         if not packs:
             return await self._post(events.Advanced("critic"))
-        leads = await self._stage.staff.hints(context.source) if self._admission.model else ()
+        leads = await self._wiring.agents.hints(context.source) if context.model else ()
         at_once = AGENTS_AT_ONCE if self._spec.budget is None else budget.HUNTERS_AT_ONCE
         at_once = max(1, min(at_once, budget.hunters_affordable(view.account)))
         return await self._leave_unfunded(await self._dispatch(jobs.hunts(context, view, packs, leads), at_once))
@@ -197,7 +206,7 @@ class Conductor:
         return None
 
     async def _end(self, stop: Stop | None) -> None:
-        await self._post(events.Ending(now(), stop))
+        await self._post(events.Ending(self._wiring.now(), stop))
 
     async def _dispatch(self, jobs: Iterable[Invoke], at_once: int) -> list[tuple[Invoke, Reason]]:
         """Run the jobs in their order, and give back those that got no ticket.
@@ -211,9 +220,9 @@ class Conductor:
         async def take_turns() -> None:
             while waiting and not errors:
                 job = waiting.popleft()
-                pool = self._stage.verifiers if job.role in VERIFYING else self._stage.hunters
+                pool = self._wiring.verifiers if job.role in VERIFYING else self._wiring.hunters
                 try:
-                    # Agents have deadlines of their own. This wait is also for a turn among all audits.
+                    # No deadline: this waits for a turn among all audits, and agents have deadlines of their own.
                     if reason := await pool.ask(job, timeout_s=math.inf):
                         refused.append((job, reason))
                 except Exception as error:
@@ -232,16 +241,16 @@ class Conductor:
             await self._post(events.Unfunded(subjects, reason))
 
     async def _post(self, event: events.Event) -> None:
-        await self._stage.bank.ask(Post(self._admission.run_id, event), timeout_s=PATIENCE_S)
+        await insist(self._wiring.bank, Post(self._admission.run_id, event))
 
     def _secrets_of_models(self, view: View) -> list[Claim]:
         """Those of the built-in analyst come from the survey, and were masked from the start."""
-        return _secret_claims(view) if self._admission.model or self._admission.verifier_model else []
+        return _secret_claims(view) if any(self._models) else []
 
     async def _open(self) -> Context:
         if self._opened is None:
-            source = await self._stage.open_source(self._admission.run_id)
-            self._opened = await open_context(self._admission, source, self._stage.library)
+            source = await self._wiring.open_source(self._wiring.home.snapshots / self._admission.run_id)
+            self._opened = await open_context(self._admission, source, self._wiring.library, self._wiring.models)
         return self._opened
 
     async def _context(self, view: View) -> Context:

@@ -1,26 +1,32 @@
 """What all the agents of one run have in common. None of it changes, and all of it can be made again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vulnhunt.formats.run import Role
 from vulnhunt.method.contract.assignments import Briefing
 from vulnhunt.method.planning.planner import Planner
 from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.lines import paths_of
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.masking import Masker
+from vulnhunt.models.interface import Model
+from vulnhunt.models.specs import resumed
 from vulnhunt.source.interface import Source
 from vulnhunt.source.mentions import mentions
 from vulnhunt.source.reach import reaching
 from vulnhunt.store.rows import Admission
 
+VERIFYING: tuple[Role, ...] = ("verifier", "reviewer")
 _SCOPE_PATHS_MAX = 200
 
 
 class Context(Struct, frozen=True, kw_only=True):
     admission: Admission
+    model: Model | None  # None is the built-in analyst
+    verifier_model: Model | None
     source: Source
     planner: Planner
     masker: Masker
@@ -29,6 +35,14 @@ class Context(Struct, frozen=True, kw_only=True):
     @property
     def run_id(self) -> str:
         return self.admission.run_id
+
+    def model_of(self, role: Role) -> Model | None:
+        return self.verifier_model if role in VERIFYING else self.model
+
+
+def models_of(admission: Admission, configured: Collection[Model]) -> tuple[Model | None, Model | None]:
+    """The one that hunts, and the one that verifies."""
+    return resumed(admission.model, configured), resumed(admission.verifier_model, configured)
 
 
 async def text_of(source: Source, paths: Iterable[str]) -> dict[str, Sequence[str]]:
@@ -40,7 +54,9 @@ async def masker_of(source: Source) -> Masker:
     return Masker().with_secrets(secrets, await text_of(source, (each.path for each in secrets)))
 
 
-async def open_context(admission: Admission, source: Source, library: Library) -> Context:
+async def open_context(
+    admission: Admission, source: Source, library: Library, configured: Collection[Model]
+) -> Context:
     spec, diff, survey = admission.spec, source.manifest.diff, source.survey
     changed = None if diff is None else (*diff.changed, *await mentions(source, diff))
     changed = changed and (*changed, *reaching(survey, changed))
@@ -51,4 +67,13 @@ async def open_context(admission: Admission, source: Source, library: Library) -
     in_diff = (paths_of(planner.scope.ranges()) or (*diff.deleted, *diff.skipped)) if diff else ()
     scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
     briefing = Briefing(facts=spec.facts, scope=scope)
-    return Context(admission=admission, source=source, planner=planner, masker=masker, briefing=briefing)
+    model, verifier_model = models_of(admission, configured)
+    return Context(
+        admission=admission,
+        model=model,
+        verifier_model=verifier_model,
+        source=source,
+        planner=planner,
+        masker=masker,
+        briefing=briefing,
+    )

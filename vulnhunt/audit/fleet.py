@@ -5,36 +5,35 @@ users get in turn.
 """
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from itertools import count
+from typing import TypeAlias, assert_never
 
 import anyio
 
-from actors import ActorError, GaveUp, Inbox, Letter, Message, Policy, Refused, Request, supervise
+from actors import ActorError, Inbox, Message, Policy, Refused, Request, supervise
+from actors.mailbox import Reply
 from actors.turns import Turns
-from vulnhunt.audit.bank import Close
-from vulnhunt.audit.conductor import Conductor, Stage
-from vulnhunt.audit.messages import PATIENCE_S, Apply, Publish, Read, ReadAdmission, SetAside, Unaffordable
-from vulnhunt.audit.quotas import LARGE_LINES, Quotas
-from vulnhunt.audit.status_cache import StatusCache
+from vulnhunt.audit.asking import ANSWER_S, insist, pause_s
+from vulnhunt.audit.bank import Post
+from vulnhunt.audit.conductor import Conductor, Wiring
+from vulnhunt.audit.context import models_of
+from vulnhunt.audit.messages import Conducted, Publish, Read, ReadAdmission, Unfinished
+from vulnhunt.audit.postings import SetAside
+from vulnhunt.audit.quotas import LARGE_LINES, Quotas, Unaffordable
 from vulnhunt.method.state import events
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.endings import GAPS
-from vulnhunt.store.interface import Full, Unwritable
-from vulnhunt.store.rows import Admission, Find, Status
-
-R = TypeVar("R")
+from vulnhunt.store.interface import StoreError
+from vulnhunt.store.rows import Admission
 
 CANCELLED = Stop("cancelled", GAPS["cancelled"])
-_RUNS_MAX = 1_000_000
 _CONDUCTING = Policy(restart="transient", restarts_max=12, window_s=3600, backoff_s=0.02, backoff_max_s=1)
-_ASKS_MAX = 5
+_REPEATS = 4
 _HELD_PAUSE_S = 30.0  # for midnight, and for runs that end in other processes
-_ROOM_PAUSE_S = 2.0
-_STUCK_PAUSE_S = 60.0
 
 log = logging.getLogger(__name__)
 current_run = ContextVar("current_run", default="")  # for the log, in lines of code that knows nothing of runs
@@ -59,7 +58,11 @@ class End(Request[None], frozen=True):
     stop: Stop
 
 
-FleetMessage: TypeAlias = Begin | Cancel | End
+class ReadRestarts(Request[int], frozen=True):
+    """How often conductors have been restarted."""
+
+
+FleetMessage: TypeAlias = Begin | Cancel | End | ReadRestarts
 
 
 @dataclass
@@ -73,24 +76,12 @@ class _Life:
 
 
 class Fleet:
-    """Conducts the runs of one `process`."""
-
-    def __init__(
-        self,
-        stage: Stage,
-        board: StatusCache,
-        *,
-        process: str,
-        quotas: Quotas,
-        now: Callable[[], str],
-        wait_for_room: bool,
-    ) -> None:
-        self._stage = stage
-        self._board = board
-        self._process = process
+    def __init__(self, wiring: Wiring, quotas: Quotas) -> None:
+        self._wiring = wiring
+        self._keeper = wiring.keeper
+        self._bank = wiring.bank
         self._quotas = quotas
-        self._now = now
-        self._wait_for_room = wait_for_room
+        self._restarts = 0
 
     async def __call__(self, inbox: Inbox[FleetMessage]) -> None:
         life = _Life()
@@ -100,8 +91,7 @@ class Fleet:
                 life.running[run_id] = anyio.CancelScope()
                 inbox.children.start_soon(self._run, life, run_id)
 
-        unfinished = Find(process=self._process, run_status="in_progress", limit=_RUNS_MAX)
-        for status in reversed(await self._ask(unfinished)):
+        for status in await insist(self._keeper, Unfinished(), repeats=_REPEATS):
             begin(status.run_id)
         inbox.children.start_soon(self._admit_held, life)
         async for letter in inbox:
@@ -110,35 +100,31 @@ class Fleet:
                     begin(message.run_id)
                 case Cancel():
                     # Not tied to the asker: a cancellation that is stored must also stop the agents.
-                    inbox.children.start_soon(self._cancel, life, letter, message.run_id)
+                    inbox.children.start_soon(self._cancel, life, letter.reply(message), message.run_id)
                 case End():
-                    inbox.start(letter, self._end_abandoned, message)
+                    inbox.start(letter.reply(message), self._end_abandoned, message)
+                case ReadRestarts():
+                    letter.reply(message).answer(self._restarts)
+                case _:
+                    assert_never(message)
 
-    async def _ask(self, request: Request[R]) -> R:
-        """Of the keeper, for what can be asked twice."""
-        for _ in range(_ASKS_MAX - 1):
-            try:
-                return await self._stage.keeper.ask(request, timeout_s=PATIENCE_S)
-            except (ActorError, Unwritable):
-                await anyio.sleep(_CONDUCTING.backoff_s)
-        return await self._stage.keeper.ask(request, timeout_s=PATIENCE_S)
+    def _ending(self, run_id: str, stop: Stop) -> Post:
+        return Post(run_id, events.Ending(self._wiring.now(), stop))
 
-    async def _cancel(self, life: _Life, letter: Letter[FleetMessage], run_id: str) -> None:
+    async def _cancel(self, life: _Life, reply: Reply[None], run_id: str) -> None:
         try:
-            await self._ask(Apply(run_id, events.Ending(self._now(), CANCELLED)))
-        except ActorError as error:
-            letter.fail(Refused(f"The cancellation may not have been stored: {error}"))
-        except Refused as refusal:
-            letter.fail(refusal)
+            await insist(self._bank, self._ending(run_id, CANCELLED), repeats=_REPEATS)
+        except (ActorError, Refused) as error:
+            reply.fail(Refused(f"The cancellation may not have been stored: {error}"))
         else:
             if run_id in life.running:
                 life.running[run_id].cancel()
-            letter.answer()
+            reply.answer(None)
 
     async def _end_abandoned(self, end: End) -> None:
         try:
             await self._finish(end.run_id, end.stop)
-        except (ActorError, OSError) as error:
+        except ActorError as error:
             raise Refused(str(error)) from error
 
     async def _run(self, life: _Life, run_id: str) -> None:
@@ -147,52 +133,49 @@ class Fleet:
         with life.running[run_id]:
             try:
                 async with self._admitted(life, run_id):
-                    await self._supervise(f"the conductor of {run_id}", lambda: self._conduct(run_id))
+                    name = f"the conductor of {run_id}"
+                    await supervise(name, lambda: self._conduct(run_id), _CONDUCTING, self._count_restart)
             except Unaffordable as refusal:
                 stop = Stop("cost_ceiling_reached", str(refusal))
-            except (GaveUp, ActorError, Refused) as error:
+            except Exception as error:
                 stop = Stop("internal_error", str(error)[:1000])
-        while True:
+        for failures in count(1):
             try:
-                await self._supervise(f"the ending of {run_id}", lambda: self._finish_when_room(run_id, stop))
-                self._board.stuck.pop(run_id, None)
+                await self._finish(run_id, stop)
                 break
-            except GaveUp as error:
-                log.error("the run cannot be ended yet: %s", error, extra={"run_id": run_id})
-                self._board.stuck[run_id] = str(error.__cause__ or error)
-            if not self._wait_for_room:
-                break
-            await anyio.sleep(_STUCK_PAUSE_S)
+            except (ActorError, Refused) as error:
+                if failures == _REPEATS:
+                    log.error("the run cannot be ended yet: %s", error)
+                with suppress(ActorError):
+                    stuck = str(error) if failures >= _REPEATS else ""
+                    await self._keeper.ask(Conducted(run_id, stuck), timeout_s=ANSWER_S)
+            await anyio.sleep(pause_s(failures))
         del life.running[run_id]
         life.stirred.set()
 
-    async def _supervise(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        def count() -> None:
-            self._board.restarts += 1
-
-        await supervise(name, work, _CONDUCTING, count)
+    def _count_restart(self) -> None:
+        self._restarts += 1
 
     @asynccontextmanager
     async def _admitted(self, life: _Life, run_id: str) -> AsyncIterator[None]:
-        (status,) = await self._ask(Find(run_id=run_id))
+        admission, status = await insist(self._keeper, ReadAdmission(run_id), repeats=_REPEATS)
         async with AsyncExitStack() as places:
             if status.phase not in ("reporting", "ended"):
-                windows = self._windows(life, status, await self._ask(ReadAdmission(run_id)))
+                windows, cap = self._windows(life, admission), admission.cap_microusd
+                del admission  # thousands may wait here, each with the history of its repository
                 if status.held:
+                    self._quotas.check_cap(cap)  # the ceiling may have been lowered since
                     await self._wait_for_money(life, run_id)
                 for window in windows:
                     # After a restart, those that had begun go on first.
                     await places.enter_async_context(window.turn(status.user, status.phase != "accepted"))
-            self._board.conducting.add(run_id)
-            places.callback(self._board.conducting.discard, run_id)
+            await insist(self._keeper, Conducted(run_id), repeats=_REPEATS)
             yield
 
-    def _windows(self, life: _Life, status: Status, admission: Admission) -> list[Turns]:
-        if status.held:
-            self._quotas.check_cap(admission.cap_microusd)  # the ceiling may have been lowered since
+    def _windows(self, life: _Life, admission: Admission) -> list[Turns]:
+        models = models_of(admission, self._wiring.models)
         sizes = {"large": self._quotas.large_audits_at_once} if admission.lines > LARGE_LINES else {}
-        sizes["any"] = self._quotas.window(admission)
-        models = (admission.model, admission.verifier_model)
+        sizes["any"] = self._quotas.window(models)
         return [life.windows.setdefault((kind, models), Turns(size)) for kind, size in sizes.items()]
 
     async def _wait_for_money(self, life: _Life, run_id: str) -> None:
@@ -210,43 +193,21 @@ class Fleet:
             life.stirred = anyio.Event()
             if waiting := dict(life.held):
                 try:
-                    still_held = await self._ask(SetAside())
-                except (ActorError, Unwritable):
+                    still_held = await insist(self._bank, SetAside(), repeats=_REPEATS)
+                except (ActorError, StoreError):
                     continue
                 for run_id, admitted in waiting.items():
                     if run_id not in still_held:
                         admitted.set()
 
     async def _conduct(self, run_id: str) -> None:
-        admission = await self._stage.keeper.ask(ReadAdmission(run_id), timeout_s=PATIENCE_S)
-        await Conductor(self._stage, admission).conduct()
-
-    async def _finish_when_room(self, run_id: str, stop: Stop | None) -> None:
-        while True:
-            try:
-                return await self._finish(run_id, stop)
-            except Full as error:
-                self._board.stuck[run_id] = str(error)
-                if not self._wait_for_room:
-                    raise
-            # Each try renders the reports again, so the more runs wait, the less often each of them tries.
-            await anyio.sleep(_ROOM_PAUSE_S * (1 + len(self._board.stuck) / 10))
+        admission, _ = await insist(self._keeper, ReadAdmission(run_id))
+        await Conductor(self._wiring, admission).conduct()
 
     async def _finish(self, run_id: str, stop: Stop | None) -> None:
         """Phases 4 and 6: the files are written from the stored state, and only then has the run ended."""
-        keeper = self._stage.keeper
         if stop is not None:
-            await keeper.ask(Apply(run_id, events.Ending(self._now(), stop)), timeout_s=PATIENCE_S)
-        if (await keeper.ask(Read(run_id), timeout_s=PATIENCE_S)).progress.phase == "reporting":
-            unwritten = await keeper.ask(Publish(run_id), timeout_s=PATIENCE_S)
-            await keeper.ask(Apply(run_id, events.Published(unwritten)), timeout_s=PATIENCE_S)
-        await self._stage.bank.tell(Close(run_id))
-        (status,) = await keeper.ask(Find(run_id=run_id), timeout_s=PATIENCE_S)
-        log.info("run ended: %s", status.incomplete_reason or status.run_status, extra={"run_id": run_id})
-        if not needs_snapshot(status):
-            await self._stage.offload(self._stage.folders.discard_snapshot, run_id)
-
-
-def needs_snapshot(status: Status) -> bool:
-    """With no finding to replay, a run that failed or was cancelled has no use for its copy of the source."""
-    return not status.incomplete_reason or bool(status.confirmed)
+            await self._bank.ask(self._ending(run_id, stop), timeout_s=ANSWER_S)
+        if (await self._keeper.ask(Read(run_id), timeout_s=ANSWER_S)).progress.phase == "reporting":
+            unwritten = await self._keeper.ask(Publish(run_id), timeout_s=ANSWER_S)
+            await self._bank.ask(Post(run_id, events.Published(unwritten)), timeout_s=ANSWER_S)

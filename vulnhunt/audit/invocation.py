@@ -4,30 +4,27 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-import anyio
-
 from actors import ActorError, Address, Refused, Request
 from sandbox.interface import BrokerMessage
 from vulnhunt.agents.interface import Agent, AgentFailed
 from vulnhunt.audit.agent_sandbox import AgentSandbox
-from vulnhunt.audit.bank import BankMessage, Draw, Post, Unfunded, Unsure
+from vulnhunt.audit.asking import insist
+from vulnhunt.audit.bank import BankMessage, Draw, Post, Unfunded
 from vulnhunt.audit.context import Context
-from vulnhunt.audit.messages import PATIENCE_S
 from vulnhunt.audit.toolbox import Toolbox
 from vulnhunt.formats.run import Reason, Role
 from vulnhunt.method.contract.assignments import Assignment, Pointer
 from vulnhunt.method.state.events import Failed, Illegal, Result
 from vulnhunt.models.interface import Model
 from vulnhunt.source.interface import Source
-from vulnhunt.store.interface import Unwritable
+from vulnhunt.store.interface import StoreError
 
-VERIFYING: tuple[Role, ...] = ("verifier", "reviewer")
-_SETTLE_PAUSES_S = (0.1, 0.5, 2.0, 10.0)
+_SETTLE_REPEATS = 6
 
 log = logging.getLogger(__name__)
 
 
-class Staff(Protocol):
+class Agents(Protocol):
     def agent(self, model: Model | None) -> Agent:
         """None is the built-in analyst."""
 
@@ -50,15 +47,15 @@ class Invoke(Request[Reason | None], frozen=True, kw_only=True):
 
 
 class Invoker:
-    def __init__(self, staff: Staff, bank: Address[BankMessage], broker: Address[BrokerMessage]) -> None:
-        self._staff = staff
+    def __init__(self, agents: Agents, bank: Address[BankMessage], broker: Address[BrokerMessage]) -> None:
+        self._agents = agents
         self._bank = bank
         self._broker = broker
 
     async def __call__(self, job: Invoke) -> Reason | None:
         draw = Draw(run_id=job.context.run_id, role=job.role, subject=job.subject, promised=job.promised)
         try:
-            ticket = await self._bank.ask(draw, timeout_s=PATIENCE_S)
+            ticket = await insist(self._bank, draw)
         except Unfunded as refusal:
             return refusal.reason
         sandbox = AgentSandbox(job.context, ticket, job.role, self._broker)
@@ -69,14 +66,14 @@ class Invoker:
             await sandbox.close()
         try:
             await self._settle(job, tools, result)
-        except Illegal as error:
-            await self._settle(job, tools, Failed("failed", f"the keeper refused its result: {error}"))
+        except (Illegal, StoreError) as error:
+            await self._settle(job, tools, Failed("failed", f"its result was not stored: {error}"))
         return None
 
     async def _work(self, job: Invoke, tools: Toolbox, ticket: str) -> Result:
-        admission, context = job.context.admission, {"run_id": job.context.run_id, "agent_id": ticket}
-        agent = self._staff.agent(admission.verifier_model if job.role in VERIFYING else admission.model)
-        log.debug("agent started", extra=context)
+        names = {"run_id": job.context.run_id, "agent_id": ticket}
+        agent = self._agents.agent(job.context.model_of(job.role))
+        log.debug("agent started", extra=names)
         try:
             await agent.work(job.assignment, tools)
             failure = Failed("failed", "it ended without a result")
@@ -85,18 +82,11 @@ class Invoker:
         except (ActorError, Refused) as error:
             failure = Failed("lost", str(error))
         except Exception as error:
-            log.exception("agent crashed", extra=context)
+            log.exception("agent crashed", extra=names)
             failure = Failed("failed", f"internal error: {error!r}")
-        log.info("agent %s", "finished" if tools.result else f"ended with no result ({failure.fault})", extra=context)
+        log.info("agent %s", "finished" if tools.result else f"ended with no result ({failure.fault})", extra=names)
         return tools.result or failure
 
     async def _settle(self, job: Invoke, tools: Toolbox, result: Result) -> None:
         """The result is paid for, and settling twice does no harm, so a passing fault is waited out."""
-        post = Post(job.context.run_id, tools.settlement(result))
-        for pause_s in _SETTLE_PAUSES_S:
-            try:
-                await self._bank.ask(post, timeout_s=PATIENCE_S)
-                return
-            except (ActorError, Unsure, Unwritable):
-                await anyio.sleep(pause_s)
-        await self._bank.ask(post, timeout_s=PATIENCE_S)
+        await insist(self._bank, Post(job.context.run_id, tools.settlement(result)), repeats=_SETTLE_REPEATS)

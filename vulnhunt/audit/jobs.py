@@ -48,7 +48,7 @@ def critique(context: Context, view: View) -> Invoke:
         packing.brief(work, (*work.unit.unresolved, *(check.result for check in work.unit.local_checks)))
         for work in view.works
         # A model cannot reopen what is out of scope, which for a small diff is nearly all that it would be sent.
-        if work.excuse != "carried" and not (context.admission.model and work.unit.status == "out_of_scope")
+        if work.excuse != "carried" and not (context.model and work.unit.status == "out_of_scope")
     )
     assignment = Criticise(
         final=view.progress.phase == "final_critic",

@@ -1,70 +1,47 @@
-"""What may be asked of the ledger keeper, and the shapes in which it answers."""
+"""What any actor may ask of the ledger keeper. What moves money is in `postings`."""
 
 from typing import TypeAlias
 
-from msgspec import Struct
-
 from actors import Refused, Request
 from vulnhunt.formats.run import Triage
-from vulnhunt.method.state.budget import Account, Stop
-from vulnhunt.method.state.events import Event
+from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
-from vulnhunt.store.rows import Admission, Find, News, Status
-
-# How long any actor waits for the keeper or the bank. Both answer in milliseconds, except that a daemon's keeper waits
-# out a full disk, which nobody may notice for days. Never wait this long in a shielded scope.
-PATIENCE_S = 14 * 24 * 3600.0
-
-
-class QueueFull(Refused):
-    pass
-
-
-class Unaffordable(Refused):
-    """The audit could never be admitted under the daily money ceiling."""
+from vulnhunt.store.rows import Admission, News, Status
 
 
 class Elsewhere(Refused):
     """There is no news yet, and this keeper will not hear of any. Ask again later."""
 
 
-class Applied(Struct, frozen=True):
-    account: Account
-    ticket: str = ""  # the one that the event issued
+class Reserve(Request[None], frozen=True):
+    """Places in the queue for runs whose snapshots are about to be taken. Fails with `QueueFull`."""
+
+    run_ids: tuple[str, ...]
 
 
-class Accept(Request[Status], frozen=True):
-    """Store a new audit. With an idempotency key that its user has used before, the answer is that earlier run.
+class Withdraw(Request[None], frozen=True):
+    """Give up the places, and remove the snapshots, of those of these reserved runs that were not accepted."""
 
-    Fails with `QueueFull`, `Unaffordable`, `KeyReused` or `Unwritable`. Asking twice does no harm.
-    """
-
-    admission: Admission
+    run_ids: tuple[str, ...]
 
 
-class SetAside(Request[frozenset[str]], frozen=True):
-    """Admit, oldest first, the held runs whose caps now fit under the daily ceiling. The answer is those still held."""
-
-
-class Prune(Request[None], frozen=True):
-    """Forget all but the status of runs that ended before this time."""
-
-    before: str
-
-
-class Apply(Request[Applied], frozen=True):
-    """Answered once the change is on disk. Fails with `Illegal` if the method's rules forbid it."""
-
-    run_id: str
-    event: Event
+class Unfinished(Request[tuple[Status, ...]], frozen=True):
+    """The runs in progress that this process conducts, oldest first."""
 
 
 class Read(Request[View], frozen=True):
     run_id: str
 
 
-class ReadAdmission(Request[Admission], frozen=True):
+class ReadAdmission(Request[tuple[Admission, Status]], frozen=True):
     run_id: str
+
+
+class Conducted(Request[None], frozen=True):
+    """For the status: the run has left the queue. With `stuck`, it cannot be ended, and that is why."""
+
+    run_id: str
+    stuck: str = ""
 
 
 class Publish(Request[Stop | None], frozen=True):
@@ -85,8 +62,16 @@ class Follow(Request[tuple[News, ...]], frozen=True):
 
 class Decide(Request[None], frozen=True):
     repo_folder: str
-    fingerprint: str
     decision: Triage
 
 
-KeeperMessage: TypeAlias = Accept | SetAside | Apply | Read | ReadAdmission | Publish | Find | Follow | Decide | Prune
+class Sweep(Request[None], frozen=True, kw_only=True):
+    """Remove what belongs to no run, and what is kept of runs that ended before these times."""
+
+    snapshots_before: str
+    transcripts_before: str
+
+
+KeeperRequest: TypeAlias = (
+    Reserve | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | Decide | Sweep
+)

@@ -1,7 +1,7 @@
 """Where blocking calls run, and what time it is. A simulation gives its own of both."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Protocol, TypeVar, TypeVarTuple
 
 import anyio
@@ -24,5 +24,6 @@ class Threads:
         return await anyio.to_thread.run_sync(function, *args, limiter=self._limiter)
 
 
-def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def now(days_ago: float = 0) -> str:
+    """In UTC. Its first ten characters are the day of the daily ceiling."""
+    return (datetime.now(UTC) - timedelta(days=days_ago)).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,69 +1,83 @@
-"""The hunters, or the verifiers: a pool for each model, in which audits take turns."""
+"""The hunters, or the verifiers. Each model has a queue of its own, in which audits take turns."""
 
-import math
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from typing import TypeAlias, assert_never
 
 import anyio
+from msgspec import Struct
 
-from actors import ActorError, Address, Inbox, Letter, Pool, Supervisor
-from vulnhunt.audit.invocation import VERIFYING, Invoke
-from vulnhunt.audit.quotas import agents_at_once
+from actors import Crashed, Inbox, Request
+from actors.mailbox import Reply
+from actors.turns import Turns
+from vulnhunt.audit.invocation import Invoke
+from vulnhunt.audit.quotas import Quotas
 from vulnhunt.formats.run import Reason
 from vulnhunt.models.interface import Model
 
-_MAILBOX = 1024
-_WAITING_MAX = 16 * 1024
+_POLL_S = 0.05
+
+log = logging.getLogger(__name__)
 
 
-class Shift:
-    """Once it is `closed`, jobs that have not begun never do."""
+class Load(Struct, frozen=True):
+    running: int
+    waiting: int
 
-    def __init__(self, invoker: Callable[[Invoke], Awaitable[Reason | None]], at_once: int | None) -> None:
+
+class ReadLoad(Request[Load], frozen=True):
+    pass
+
+
+class Drain(Request[None], frozen=True):
+    """Begin no more jobs, ever. Answered once those that have begun are settled."""
+
+
+PoolMessage: TypeAlias = Invoke | ReadLoad | Drain
+
+
+class AgentPool:
+    def __init__(self, invoker: Callable[[Invoke], Awaitable[Reason | None]], quotas: Quotas) -> None:
         self._invoker = invoker
-        self._at_once = at_once
-        self._idle: anyio.Event | None = None
-        self.closed = False
-        self.running = 0
-        self.present = 0  # running or waiting
+        self._quotas = quotas
+        self._draining = False
 
-    async def __call__(self, inbox: Inbox[Invoke]) -> None:
-        pools: dict[Model | None, Address[Invoke]] = {}
-        async with Supervisor() as supervisor, anyio.create_task_group() as relays:
-            async for letter in inbox:
-                admission = letter.message.context.admission
-                model = admission.verifier_model if letter.message.role in VERIFYING else admission.model
-                if model not in pools:
-                    size = self._at_once or agents_at_once(model)
-                    pool = Pool[Invoke](self._work, size=size, waiting_max=_WAITING_MAX, group=_run_of)
-                    pools[model] = supervisor.spawn(f"pool {len(pools) + 1}", pool, capacity=_MAILBOX)
-                relays.start_soon(self._relay, letter, pools[model])
-            relays.cancel_scope.cancel()
+    async def __call__(self, inbox: Inbox[PoolMessage]) -> None:
+        queues: dict[Model | None, Turns] = {}
+        async for letter in inbox:
+            match message := letter.message:
+                case Invoke():
+                    if (model := message.context.model_of(message.role)) not in queues:
+                        queues[model] = Turns(0 if self._draining else self._quotas.agents(model))
+                    inbox.children.start_soon(self._serve, letter.reply(message), queues[model], message)
+                case ReadLoad():
+                    letter.reply(message).answer(_load(queues.values()))
+                case Drain():
+                    self._draining = True
+                    for queue in queues.values():
+                        queue.resize(0)
+                    inbox.start(letter.reply(message), _until_idle, queues.values())
+                case _:
+                    assert_never(message)
 
-    async def idle(self) -> None:
-        if self.running:
-            self._idle = anyio.Event()
-            await self._idle.wait()
+    async def _serve(self, reply: Reply[Reason | None], queue: Turns, job: Invoke) -> None:
+        """A job's crash fails its own ask, and no other job."""
 
-    async def _relay(self, letter: Letter[Invoke], pool: Address[Invoke]) -> None:
-        self.present += 1
+        async def in_turn() -> Reason | None:
+            async with queue.turn(job.context.run_id):
+                return await self._invoker(job)
+
         try:
-            await letter.answer_with(lambda: pool.ask(letter.message, timeout_s=math.inf))
-        except ActorError as error:
-            letter.fail(error)
-        finally:
-            self.present -= 1
-
-    async def _work(self, job: Invoke) -> Reason | None:
-        if self.closed:
-            await anyio.sleep_forever()
-        self.running += 1
-        try:
-            return await self._invoker(job)
-        finally:
-            self.running -= 1
-            if self._idle and not self.running:
-                self._idle.set()
+            await reply.answer_with(in_turn)
+        except Exception as error:
+            log.exception("a job crashed", extra={"run_id": job.context.run_id})
+            reply.fail(Crashed(f"the job crashed: {error!r}"))
 
 
-def _run_of(job: Invoke) -> str:
-    return job.context.run_id
+def _load(queues: Collection[Turns]) -> Load:
+    return Load(sum(each.taken for each in queues), sum(each.waiting for each in queues))
+
+
+async def _until_idle(queues: Collection[Turns]) -> None:
+    while _load(queues).running:  # noqa: ASYNC110 (it happens once, as the daemon stops)
+        await anyio.sleep(_POLL_S)

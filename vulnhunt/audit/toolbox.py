@@ -10,32 +10,30 @@ import msgspec
 
 from actors import Address
 from sandbox.interface import Execution, File, Receipt
-from vulnhunt.agents.interface import AgentFailed, ToolError
+from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError
+from vulnhunt.agents.serving import Serving
 from vulnhunt.audit.agent_sandbox import AgentSandbox
+from vulnhunt.audit.asking import insist
 from vulnhunt.audit.bank import BankMessage, Hold, Post, Unfunded
 from vulnhunt.audit.context import Context, text_of
-from vulnhunt.audit.messages import PATIENCE_S
 from vulnhunt.formats.run import Role, Usage
 from vulnhunt.method.contract import evidence, proof
-from vulnhunt.method.contract.assignments import Assignment, Briefing, ReviewRecord, Validate
+from vulnhunt.method.contract.assignments import Assignment, ReviewRecord, Validate
+from vulnhunt.method.contract.schemas import decode_within_limits
 from vulnhunt.method.contract.submissions import Claim, Confirm, Critique, Hunt, Recon, Review, Submission, Validation
 from vulnhunt.method.history.locating import locate, secret_lines
 from vulnhunt.method.state import events
 from vulnhunt.method.state.events import Artifact, Criticised, Failed, Hunted, Judged, Result
 from vulnhunt.method.state.rows import Located
-from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.lookup import Unresolved
-from vulnhunt.method.target.survey import Range
-from vulnhunt.source.interface import Hit, Source, SourceError
 
-SUBMITS_MAX = 3
 # With no money ceiling, nothing depends on usage between settlements, and storing it each turn slows a fleet.
 _METERING_S = 10.0
 _PROBLEMS_MAX = 20
 _TRIAL_OUTPUT_CHARS = 1500
 
 
-class Toolbox:
+class Toolbox(Serving):
     def __init__(
         self,
         context: Context,
@@ -45,6 +43,8 @@ class Toolbox:
         bank: Address[BankMessage],
         sandbox: AgentSandbox,
     ) -> None:
+        super().__init__(context.source)
+        self.briefing = context.briefing
         self._context = context
         self._ticket = ticket
         self._role = role
@@ -52,7 +52,6 @@ class Toolbox:
         self._bank = bank
         self._sandbox = sandbox
         self._masker = context.masker
-        self._served = Lines()
         self._submits = 0
         self._usage = Usage()
         self._held_microusd = 0
@@ -60,33 +59,6 @@ class Toolbox:
         self._transcript: list[str] = []
         self._artifacts: tuple[Artifact, ...] = ()
         self.result: Result | None = None
-
-    @property
-    def source(self) -> Source:
-        return self._context.source
-
-    @property
-    def briefing(self) -> Briefing:
-        return self._context.briefing
-
-    async def read(self, lines: Range) -> tuple[str, ...]:
-        try:
-            text = await self.source.lines(lines.path)
-        except SourceError as error:
-            raise ToolError(str(error)) from None
-        first = max(1, lines.first)
-        served = text[first - 1 : max(0, lines.last)]
-        self._served.add(Range(lines.path, first, first + len(served) - 1))
-        return served
-
-    async def search(self, pattern: str, under: str, hits_max: int) -> tuple[Hit, ...]:
-        try:
-            hits = await self.source.search(pattern, under, hits_max)
-        except SourceError as error:
-            raise ToolError(str(error)) from None
-        for hit in hits:
-            self._served.add(Range(hit.path, hit.line, hit.line))
-        return hits
 
     async def write_scratch(self, file: File) -> None:
         await self._sandbox.write(file)
@@ -104,7 +76,8 @@ class Toolbox:
                 worst_microusd=worst_microusd,
             )
             try:
-                await self._bank.ask(hold, timeout_s=math.inf)
+                # No deadline: it waits for the run's requests in flight, which have their own.
+                await insist(self._bank, hold, timeout_s=math.inf)
             except Unfunded:
                 raise AgentFailed("cost_ceiling", "its next request did not fit under the money ceiling") from None
             self._held_microusd = worst_microusd
@@ -115,7 +88,7 @@ class Toolbox:
             return
         self._next_metering = anyio.current_time() + _METERING_S
         metered = events.Metered(self._ticket, self._usage, 0)
-        await self._bank.ask(Post(self._context.run_id, metered), timeout_s=PATIENCE_S)
+        await insist(self._bank, Post(self._context.run_id, metered))
 
     def record(self, speaker: str, text: str) -> None:
         self._transcript.append(f"--- {speaker}\n{text}\n")
@@ -129,7 +102,7 @@ class Toolbox:
             else result,
             usage=self._usage,
             held_microusd=self._held_microusd,
-            served=() if failed else self._served.ranges(),
+            served=() if failed else self.served.ranges(),
             artifacts=() if failed else self._artifacts,
             transcript=self._masker.text("".join(self._transcript)),
             sandbox_fault=self._masker.text(self._sandbox.fault),
@@ -141,14 +114,14 @@ class Toolbox:
         self._submits += 1
         try:
             # The built-in analyst makes its structs itself, which checks none of their limits.
-            submission = msgspec.json.decode(msgspec.json.encode(submission), type=type(submission))
+            submission = decode_within_limits(msgspec.json.encode(submission), type(submission))
         except (msgspec.ValidationError, UnicodeError) as error:
             self._discard([str(error)])
         claims = evidence.claims_in(submission)
         text = await text_of(self.source, (cite.file for claim in claims for cite in claim.cites))
         witness = evidence.Witness(
             files=self.source.files,
-            served=self._served,
+            served=self.served,
             text=text,
             runs=self._sandbox.runs,
             facts=dict(self.briefing.facts),

@@ -9,6 +9,7 @@ import typer
 
 from vulnhunt.cli.console import Exit, print_error
 from vulnhunt.service.protocol import ServiceError
+from vulnhunt.store.interface import StoreError
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -23,7 +24,7 @@ def call(work: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:
         error = caught
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        if not isinstance(error, ServiceError):
+        if not isinstance(error, ServiceError | StoreError):
             raise
         print_error(error)
         raise typer.Exit(Exit.INTERNAL) from None

@@ -21,9 +21,10 @@ from vulnhunt.agents.limits import fitted
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
+from vulnhunt.method.state.rows import BUILTIN
 from vulnhunt.models.gateway import PING, Gateway
 from vulnhunt.models.interface import Complete, Failure, GatewayMessage, Model, Reply
-from vulnhunt.models.specs import BUILTIN, describe, resolve
+from vulnhunt.models.specs import describe, resolve
 from vulnhunt.models.wire import arguments_object
 from vulnhunt.service import config, places
 
@@ -55,7 +56,7 @@ def command(
         raise InputError("--model-url needs a model to try there. Add --model, such as --model compatible:MODEL.")
     with err.status("Checking"):
         checks = [configuration, *anyio.run(_try_all, models, loaded.sandbox if sandbox else None, timeout)]
-    checks.append(_disk(places.home()))
+    checks.append(_disk(places.home().root))
     failed = sum(check.status == "failed" for check in checks)
     if json:
         print_json({"ok": not failed, "checks": checks})
@@ -136,7 +137,7 @@ def _judge(name: str, reply: Reply, took_s: float) -> Diagnosis:
 
 async def _try_sandbox(supervisor: Supervisor, settings: Settings) -> Diagnosis:
     consequence = "Audits will be source-only, and can confirm nothing."
-    broker = Broker(places.home() / "sandbox", settings, owner=secrets.token_hex(8))
+    broker = Broker(places.home().sandbox, settings, owner=secrets.token_hex(8))
     try:
         controls = await supervisor.spawn("broker", broker, capacity=1).ask(Check(), timeout_s=_SANDBOX_TIMEOUT_S)
     except (SandboxError, ActorError) as error:

@@ -48,7 +48,7 @@ def command(
     with working_folder() as working:
         if against is not None:
             folder = snapshot = working / "snapshot"
-            anyio.run(lambda: take_snapshot(against, folder, ref=ref, exclude=(places.home(),)))
+            anyio.run(lambda: take_snapshot(against, folder, ref=ref, exclude=(places.home().root,)))
         results = anyio.run(_replay, found, findings, snapshot, toolchain) if snapshot and findings else []
     if found.metadata.run_status != "complete":
         err.print(

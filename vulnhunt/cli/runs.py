@@ -9,6 +9,7 @@ import anyio
 from vulnhunt.formats.run import Run
 from vulnhunt.service import places
 from vulnhunt.service.interface import open_reading, run_folder, snapshot_of
+from vulnhunt.store.home import Home
 
 
 async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]:
@@ -16,7 +17,7 @@ async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]
     if "/" in run or os.path.isdir(run):
         found = await anyio.to_thread.run_sync(read, Path(run))
         name = found.metadata.run_id
-        beside = (folder / "snapshots" / name for folder in (places.home(), *Path(run).absolute().parents[2:3]))
+        beside = (home.snapshots / name for home in (places.home(), Home.around(Path(run))))
         return found, next((each for each in beside if "/" not in name and os.access(each, os.R_OK)), None)
     async with open_reading() as service:
         status = await service.status(run)

@@ -131,7 +131,7 @@ def build(
     settings = config.load().sandbox
     with working_folder() as working:
         # From a snapshot, because that is what an audit will look its toolchain up by.
-        anyio.run(lambda: take_snapshot(target, working / "snapshot", ref=ref, exclude=(places.home(),)))
+        anyio.run(lambda: take_snapshot(target, working / "snapshot", ref=ref, exclude=(places.home().root,)))
         try:
             built = building.build(
                 _state(),
@@ -192,7 +192,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def _state() -> Path:
-    return places.home() / "sandbox"
+    return places.home().sandbox
 
 
 @contextmanager

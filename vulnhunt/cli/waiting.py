@@ -15,8 +15,8 @@ from vulnhunt.errors import InputError
 from vulnhunt.service.interface import Service, unfinished
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import PAGE_MAX, ServiceError, Unreachable
+from vulnhunt.service.signals import stop_signals
 from vulnhunt.source.urls import without_credentials
-from vulnhunt.store.locks import stop_signals
 from vulnhunt.store.rows import Status
 
 _STREAMS_MAX = 16  # news is stored, so a run that is followed late loses none

@@ -17,8 +17,8 @@ from vulnhunt.cli.status import RUN_HELP, Local, latest, print_table
 from vulnhunt.cli.tables import health_lines, reasons, runs_table, state_of
 from vulnhunt.formats.terms import visible
 from vulnhunt.service.interface import Reading, open_reading, open_service, run_id_of, unfinished
-from vulnhunt.service.protocol import KILLED, NO_DAEMON, Unreachable
-from vulnhunt.store.rows import Status
+from vulnhunt.service.protocol import Unreachable
+from vulnhunt.store.rows import KILLED, NO_DAEMON, Status
 
 _REFRESH_S = 0.5
 

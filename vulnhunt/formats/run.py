@@ -1,8 +1,8 @@
 """A run as its folder holds it. Every report is derived from a `Run`, so prose and JSON cannot disagree."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
 from vulnhunt.formats.records import Closed, Level, Record
@@ -102,7 +102,7 @@ class Hardening(Closed, frozen=True):
     """A missing good practice that harms nobody by itself."""
 
     file: str
-    note: Annotated[str, Meta(min_length=1, max_length=2000)]
+    note: str
 
 
 class Alert(Struct, frozen=True, kw_only=True):

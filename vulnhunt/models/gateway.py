@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Hashable
-from typing import Final
+from typing import Final, assert_never
 
 import anyio
 from msgspec.structs import replace
@@ -61,13 +61,16 @@ class Gateway:
         try:
             async with anyio.create_task_group() as requests:
                 async for letter in inbox:
-                    match letter.message:
+                    match message := letter.message:
                         case Complete(model=model, prompt=prompt, group=group):
-                            requests.start_soon(letter.answer_with, self._complete, model, prompt, group)
-                        case Preflight(model=model):
-                            requests.start_soon(letter.answer_with, self._preflight, model)
+                            reply = letter.reply(message)
+                            requests.start_soon(reply.answer_with, self._complete, model, prompt, group)
+                        case Preflight():
+                            requests.start_soon(letter.reply(message).answer_with, self._preflight, message.model)
                         case States():
-                            letter.answer(tuple(limiter.state() for limiter in self._limiters.values()))
+                            letter.reply(message).answer(tuple(each.state() for each in self._limiters.values()))
+                        case _:
+                            assert_never(message)
                 requests.cancel_scope.cancel()
         finally:
             if (own := self._own) is not None:
@@ -100,7 +103,7 @@ class Gateway:
         limiter = self._limiters.get(identity) or self._limiters.setdefault(identity, Limiter(model))
         limiter.tighten(model)
         verdicts_seen = limiter.verdicts
-        async with limiter.seat(group):
+        async with limiter.seats.turn(group):
             outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen)
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))

@@ -7,12 +7,11 @@ request. Each request that the model starts on lets two more through, so the loa
 
 import math
 import random
-from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import Counter
 
 import anyio
 
+from actors.turns import Turns
 from vulnhunt.models.interface import Failure, Model, ModelState
 from vulnhunt.models.specs import describe
 
@@ -36,12 +35,9 @@ class Limiter:
         self.verdicts = 0  # counts the times that everyone waiting was turned away
         self._verdict = Failure("exhausted", "")
         self._name = describe(model)
-        self._seats = model.concurrency
+        self.seats = Turns(model.concurrency)
         self._spacing_s = 0.0
-        self._seated = 0
-        self._present = 0
         self._in_flight = 0
-        self._queues: dict[str, deque[anyio.Event]] = {}
         self._gate = anyio.Lock(fast_acquire=True)
         self._changed: anyio.Event | None = None
         self._shut_until = -math.inf
@@ -51,7 +47,7 @@ class Limiter:
 
     def tighten(self, model: Model) -> None:
         """Two entries of the configuration may name one model. The stricter limits hold for both."""
-        self._seats = min(self._seats, model.concurrency)
+        self.seats.resize(min(self.seats.size, model.concurrency))
         if model.requests_per_minute:
             self._spacing_s = max(self._spacing_s, 60 / model.requests_per_minute)
 
@@ -59,39 +55,10 @@ class Limiter:
         return ModelState(
             model=self._name,
             in_flight=self._in_flight,
-            waiting=self._present - self._in_flight,
+            waiting=self.seats.taken + self.seats.waiting - self._in_flight,
             paused=self.paused,
             errors=tuple(sorted(self.errors.items())),
         )
-
-    @asynccontextmanager
-    async def seat(self, group: str) -> AsyncIterator[None]:
-        called = anyio.Event()
-        self._queues.setdefault(group, deque()).append(called)
-        self._present += 1
-        self._call_next()
-        try:
-            if not called.is_set():
-                await called.wait()
-            yield
-        finally:
-            self._present -= 1
-            if called.is_set():
-                self._seated -= 1
-                self._call_next()
-            else:
-                self._queues[group].remove(called)
-                if not self._queues[group]:
-                    del self._queues[group]
-
-    def _call_next(self) -> None:
-        while self._queues and self._seated < self._seats:
-            group = next(iter(self._queues))
-            queue = self._queues.pop(group)
-            queue.popleft().set()
-            self._seated += 1
-            if queue:
-                self._queues[group] = queue
 
     async def admit(self, verdicts_seen: int, patience_s: float) -> "Attempt | Failure":
         """Wait until a request may be sent, or until there is no point. An attempt must be closed."""

@@ -1,15 +1,17 @@
 """From what a user typed after `--model` to a model's settings."""
 
-from collections.abc import Mapping
-from typing import cast, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, cast, get_args
 from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.models.interface import Model, Protocol
+from vulnhunt.method.state.rows import BUILTIN
+from vulnhunt.models.interface import Model, Price, Protocol
 
-BUILTIN = "builtin"
+_IDENTITY = ("protocol", "model", "url", "key_env", "key_file")
 _PROTOCOLS = get_args(Protocol)
 _SPEC_CHARS_MAX = 500
 
@@ -29,6 +31,25 @@ def resolve(spec: str, named: Mapping[str, Model], url: str | None) -> Model | N
             f"{spec} has no address. Give --model-url, such as http://localhost:8080/v1, or `url` in the configuration."
         )
     return model
+
+
+def resumed(stored: msgspec.Raw, configured: Iterable[Model]) -> Model | None:
+    """Today's settings for the model that a run was accepted with, or those of then if it is no longer configured."""
+    if (settings := msgspec.json.decode(stored)) is None:
+        return None
+    settings["price"] = settings.get("price") and Price(**_known(settings["price"], Price))
+    then = Model(**_known(settings, Model))
+
+    def likeness(model: Model) -> int:
+        return sum(getattr(model, name) == getattr(then, name) for name in Model.__struct_fields__)
+
+    same = (each for each in configured if all(getattr(each, name) == getattr(then, name) for name in _IDENTITY))
+    now = max(same, key=likeness, default=then)
+    return replace(now, price=now.price or then.price)
+
+
+def _known(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in kind.__struct_fields__}
 
 
 def describe(model: Model | None) -> str:

@@ -159,7 +159,7 @@ class Api:
 
     async def _metrics(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         async def measure() -> bytes:
-            return exposition(self._runtime, await service.health(), self._answered.copy())
+            return await exposition(self._runtime, await service.health(), self._answered.copy())
 
         body = await self._relay(measure)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})

@@ -11,7 +11,9 @@ from contextlib import AbstractContextManager, suppress
 
 import anyio
 
+from actors import ActorError, Address
 from vulnhunt import __version__
+from vulnhunt.audit.pools import Drain
 from vulnhunt.models.specs import resolve
 from vulnhunt.service import places
 from vulnhunt.service.access import Rules, group_id
@@ -21,8 +23,8 @@ from vulnhunt.service.listener import bound, listening
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime, open_runtime
+from vulnhunt.service.signals import stop_signals
 from vulnhunt.service.systemd import Notifier, activated_socket
-from vulnhunt.store.locks import stop_signals
 
 _DESCRIPTORS = 65_536
 _STATUS_S = 10.0
@@ -41,7 +43,7 @@ async def serve(config: Config) -> None:
             await runtime.measure_disk()
             api = Api(runtime, rules, Relay(tasks))
             with activated or _own_socket(config, rules) as listener:
-                address, resumed = listener.getsockname(), len(runtime.actors.board.live)
+                address, resumed = listener.getsockname(), runtime.statuses.counts().total()
                 with listening(listener, api, api.serves, config.fleet.request_s):
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
                     notifier.say("READY=1", patience_s=30)
@@ -80,15 +82,21 @@ async def _reassure(notifier: Notifier, runtime: Runtime) -> None:
 
 async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[signal.Signals]) -> None:
     """Agents that have begun are paid for, so they get time to finish. A second signal takes it away."""
-    drain_s, actors = runtime.config.fleet.drain_s, runtime.actors
+    drain_s = runtime.config.fleet.drain_s
     runtime.stopping = True
     notifier.say("STOPPING=1", f"EXTEND_TIMEOUT_USEC={round((drain_s + 60) * 1e6)}", patience_s=5)
-    log.info("stopping: %d agents have %g s to finish", actors.hunters.running + actors.verifiers.running, drain_s)
+    log.info("stopping: the agents at work have %g s to finish", drain_s)
+
+    async def drain_pool(pool: Address[Drain]) -> None:
+        with suppress(ActorError):
+            await pool.ask(Drain(), timeout_s=drain_s)
+
     async with anyio.create_task_group() as tasks:
-        tasks.cancel_scope.deadline = anyio.current_time() + drain_s
 
         async def drain() -> None:
-            await actors.drain()
+            async with anyio.create_task_group() as pools:
+                pools.start_soon(drain_pool, runtime.actors.hunters)
+                pools.start_soon(drain_pool, runtime.actors.verifiers)
             tasks.cancel_scope.cancel()
 
         tasks.start_soon(drain)

@@ -5,6 +5,8 @@ import secrets
 from pathlib import Path
 
 import anyio
+from msgspec import Raw
+from msgspec.json import encode
 
 from vulnhunt import __version__
 from vulnhunt.audit.context import masker_of
@@ -28,10 +30,10 @@ from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import (
     Reader,
     is_git_url,
-    remove_snapshot,
     take_snapshot,
     without_credentials,
 )
+from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Admission
 
 
@@ -40,7 +42,7 @@ def new_run_id() -> str:
 
 
 class Intake:
-    def __init__(self, config: Config, library: Library, home: Path, model_url: str | None = None) -> None:
+    def __init__(self, config: Config, library: Library, home: Home, model_url: str | None = None) -> None:
         self._config = config
         self._library = library
         self._home = home
@@ -49,20 +51,15 @@ class Intake:
     async def admit(
         self, order: Order, run_id: str, folder: Path, user: str, reader: Reader | None = None
     ) -> Admission:
-        """Takes the snapshot into `folder`, and leaves none if it fails."""
+        """Takes the snapshot into `folder`."""
         terms_of(order, self._config, self._model_url)
         domain_of(order, self._library)
-        await refuse_inside(order.target, self._home, "The state folder (VULNHUNT_HOME)")
+        await refuse_inside(order.target, self._home.root, "The state folder (VULNHUNT_HOME)")
         manifest = await take_snapshot(
-            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self._home,)
+            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self._home.root,)
         )
-        try:
-            alerts = await _alerts(order, folder, reader)
-            return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts)
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(remove_snapshot, folder)
-            raise
+        alerts = await _alerts(order, folder, reader)
+        return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts)
 
     def _admission(
         self,
@@ -77,7 +74,7 @@ class Intake:
         target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
         repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
         repo_folder = folder_of(repo, user, reader, config)
-        history, unread = history_of(self._home / "runs" / repo_folder, order.prior, manifest, reader)
+        history, unread = history_of(self._home.runs / repo_folder, order.prior, manifest, reader)
         settings = config.targets.get(repo) or config.targets.get(target)
         spec = Spec(
             target=visible(target),
@@ -121,8 +118,8 @@ class Intake:
             spec=spec,
             user=user,
             repo_folder=repo_folder,
-            model=terms.model,
-            verifier_model=terms.verifier_model,
+            model=Raw(encode(terms.model)),
+            verifier_model=Raw(encode(terms.verifier_model)),
             history=history,
             idempotency_key=order.idempotency_key,
             order_digest=order.digest,

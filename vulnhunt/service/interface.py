@@ -19,15 +19,16 @@ import anyio
 import msgspec
 
 from vulnhunt.errors import InputError
+from vulnhunt.formats.layout import METADATA
 from vulnhunt.formats.run import RunStatus, Triage
 from vulnhunt.formats.terms import is_path
 from vulnhunt.service import config, places
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import PAGE_MAX, Decision, Health, ServiceError
 from vulnhunt.source.access import read_bytes
-from vulnhunt.store.rows import News, Status
-
-METADATA = "run-metadata.json"
+from vulnhunt.store.home import Home
+from vulnhunt.store.interface import Outdated, StoreError
+from vulnhunt.store.rows import Named, News, Status
 
 
 class Reading(Protocol):
@@ -80,7 +81,7 @@ async def open_service(*, local: bool = False, model_url: str | None = None) -> 
 
 @asynccontextmanager
 async def open_reading(*, local: bool = False) -> AsyncIterator[Reading]:
-    """With no daemon, this reads the state folder, and starts actors only to end the runs of a killed process."""
+    """With no daemon, this reads the store. Actors start only to migrate it, or to end a killed process's runs."""
     if not local and (socket := places.daemon_socket()):
         from vulnhunt.service.client import Client
 
@@ -89,10 +90,17 @@ async def open_reading(*, local: bool = False) -> AsyncIterator[Reading]:
     else:
         from vulnhunt.service.stored_runs import open_stored_runs
 
+        try:
+            with open_stored_runs(places.home()) as stored:
+                needs_keeper = bool(await stored.abandoned())
+        except Outdated:
+            needs_keeper = True
+        except StoreError as error:
+            raise InputError(str(error)) from None
+        if needs_keeper:
+            async with open_service(local=True):
+                pass
         with open_stored_runs(places.home()) as stored:
-            if await stored.abandoned():
-                async with open_service(local=True):
-                    pass
             yield stored
 
 
@@ -112,13 +120,9 @@ def run_id_of(run: str) -> str:
         return run
     content = read_bytes(Path(run, METADATA), "the run's metadata", 64 << 20)
     try:
-        return msgspec.json.decode(content, type=_Named).run_id
+        return msgspec.json.decode(content, type=Named).run_id
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{run} is not a run folder: in {METADATA}, {error}.") from None
-
-
-class _Named(msgspec.Struct):
-    run_id: str
 
 
 def is_at_hand(status: Status) -> bool:
@@ -131,7 +135,7 @@ def is_at_hand(status: Status) -> bool:
 
 def snapshot_of(status: Status) -> Path | None:
     """The run's snapshot, unless it is gone or this process may not read it."""
-    folder = Path(status.output_dir).parents[2] / "snapshots" / status.run_id
+    folder = Home.around(Path(status.output_dir)).snapshots / status.run_id
     return folder if os.access(folder / "manifest.json", os.R_OK) else None
 
 

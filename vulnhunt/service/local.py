@@ -10,27 +10,27 @@ from msgspec.structs import replace
 
 from actors import Crashed, TimedOut
 from vulnhunt import __version__
+from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.fleet import CANCELLED, Cancel
-from vulnhunt.audit.messages import PATIENCE_S, Decide, Elsewhere, Follow
+from vulnhunt.audit.messages import Decide, Elsewhere, Follow
 from vulnhunt.audit.offloading import now
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus, Triage
 from vulnhunt.service.access import Caller, Rules, folder_of, user_name
 from vulnhunt.service.history import root_cause_named
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import HELD, Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
+from vulnhunt.service.protocol import Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
 from vulnhunt.service.runtime import Runtime, own_user
-from vulnhunt.service.stored_runs import files_of, read_file
 from vulnhunt.service.submit import Submission, explained, shortage
 from vulnhunt.source.git import find_repository
 from vulnhunt.source.identity import identify
 from vulnhunt.source.urls import is_git_url, parse_git_url
 from vulnhunt.store import locks
-from vulnhunt.store.rows import Find, News, Status
-from vulnhunt.store.sqlite import Store
+from vulnhunt.store.rows import HELD, News, Selection, Status
 
 _POLL_S = 0.25
 _CANCEL_S = 30.0
+_FOLLOW_S = 60.0
 
 
 class LocalService:
@@ -38,8 +38,8 @@ class LocalService:
 
     def __init__(self, runtime: Runtime, client: tuple[Rules, Caller] | None = None) -> None:
         self._runtime = runtime
-        self._board = runtime.actors.board
-        self._keeper = runtime.actors.stage.keeper
+        self._statuses = runtime.statuses
+        self._keeper = runtime.actors.keeper
         self._client = client
         self.user = client[1].user if client else own_user()
         self._reader = client[1].reader if client else None
@@ -57,7 +57,7 @@ class LocalService:
 
     def recent(self, run_id: str) -> Status | None:
         """A run of this process, unless it ended long ago. Any thread may ask."""
-        status = self._board.get(run_id)
+        status = self._statuses.get(run_id)
         return status and self._if_allowed(status)
 
     def _if_allowed(self, status: Status) -> Status:
@@ -69,35 +69,31 @@ class LocalService:
         self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
     ) -> tuple[Status, ...]:
         stored = self._runtime.stored
-        found = await stored.find(Find(user=self._only_of, run_status=run_status, before=before, limit=limit))
-        if any(each.run_status == "in_progress" and not self._board.get(each.run_id) for each in found):
+        found = await stored.find(Selection(user=self._only_of, run_status=run_status, before=before, limit=limit))
+        if any(each.run_status == "in_progress" and not self._statuses.get(each.run_id) for each in found):
             found = await stored.explained(found)
         return tuple(map(self._as_it_stands, found))
 
     def _as_it_stands(self, status: Status) -> Status:
-        board = self._board
-        if status.run_id not in board.live or status.run_status != "in_progress":
+        own = self._statuses.get(status.run_id)
+        if status.run_status != "in_progress" or own is None:
             return status
-        if why := board.full or board.stuck.get(status.run_id, ""):
-            return replace(status, waiting=why)
-        if status.run_id not in board.conducting and status.phase != "reporting":
-            return replace(status, waiting=HELD if status.held else "queued")
-        for model in self._runtime.models:
+        for model in self._runtime.models if own.run_status == "in_progress" and not own.waiting else ():
             if model.paused and model.model in (status.model, status.verifier_model):
-                return replace(status, waiting=f"{model.model} is paused, {model.paused}")
-        return status
+                return replace(own, waiting=f"{model.model} is paused, {model.paused}")
+        return replace(status, waiting=own.waiting) if own.waiting else status
 
     async def follow(self, run_id: str, after: int = 0) -> AsyncGenerator[News]:
         await self.status(run_id)
         is_daemon = self._runtime.is_daemon
         while True:
-            if not is_daemon and (why := self._board.full or self._board.stuck.get(run_id)):
-                raise DiskFull(
-                    f"{why} The audit has stopped, with no result. Once there is room, "
+            if not is_daemon and (why := self._statuses.full() or self._statuses.stuck(run_id)):
+                raise (DiskFull if self._statuses.full() else ServiceError)(
+                    f"{why} The audit has stopped, with no result. Once that is mended, "
                     f"`vulnhunt status {run_id}` ends it as incomplete, with a report of what was stored."
                 )
             try:
-                news = await self._keeper.ask(Follow(run_id, after), timeout_s=PATIENCE_S if is_daemon else 1.0)
+                news = await self._keeper.ask(Follow(run_id, after), timeout_s=_FOLLOW_S if is_daemon else 1.0)
             except TimedOut:
                 continue
             except (Elsewhere, Crashed):
@@ -113,11 +109,11 @@ class LocalService:
     async def cancel(self, run_id: str) -> Status:
         if (status := await self.status(run_id)).run_status != "in_progress":
             return status
-        if self._board.full:
-            raise DiskFull(f"The cancellation cannot be stored. {self._board.full} Until then no audit moves.")
+        if full := self._statuses.full():
+            raise DiskFull(f"The cancellation cannot be stored. {full}")
         with explained(), anyio.move_on_after(_CANCEL_S):
-            if run_id in self._board.live:
-                await self._runtime.actors.fleet.ask(Cancel(run_id), timeout_s=PATIENCE_S)
+            if self._statuses.get(run_id):
+                await self._runtime.fleet.ask(Cancel(run_id), timeout_s=ANSWER_S)
             else:
                 await self._cancel_elsewhere(run_id)
             return await self.status(run_id)
@@ -126,7 +122,7 @@ class LocalService:
     async def _cancel_elsewhere(self, run_id: str) -> None:
         """A run has one keeper. A live process is left a note, and for one that is gone we stand in."""
         stored = self._runtime.stored
-        while process := (await stored.query(Store.unfinished)).get(run_id):
+        while process := (await stored.unfinished()).get(run_id):
             if await anyio.to_thread.run_sync(locks.alive, stored.home, [process]):
                 await anyio.to_thread.run_sync(locks.ask_to_cancel, stored.home, process, run_id)
                 await anyio.sleep(_POLL_S)
@@ -134,25 +130,25 @@ class LocalService:
                 await self._runtime.upkeep.end_for(process, run_id, CANCELLED)
 
     async def files(self, run_id: str) -> tuple[str, ...]:
-        return await files_of(await self.status(run_id))
+        await self.status(run_id)
+        return await self._runtime.stored.files(run_id)
 
     async def read(self, run_id: str, path: str) -> AsyncGenerator[bytes]:
-        async for chunk in read_file(await self.status(run_id), path):
+        await self.status(run_id)
+        async for chunk in self._runtime.stored.read(run_id, path):
             yield chunk
 
     async def health(self) -> Health:
         """It waits for nothing, and any thread may ask."""
-        runtime, live = self._runtime, self._board.live.copy()
-        held = sum(status.held for status in live.values())
-        running = sum(each.run_id in self._board.conducting or each.phase == "reporting" for each in live.values())
+        runtime, counts = self._runtime, self._statuses.counts()
         detail = shortage(runtime)
         return Health(
             version=__version__,
             state="stopping" if runtime.stopping else "disk_full" if detail else "ok",
             detail=detail,
-            running=running,
-            queued=max(0, len(live) - running - held),
-            held=held,
+            running=counts["running"],
+            queued=counts["queued"],
+            held=counts["held"],
             ceiling=Ceiling(
                 day=now()[:10],
                 limit_usd=runtime.config.fleet.daily_cost,
@@ -163,11 +159,9 @@ class LocalService:
         )
 
     async def decide(self, decision: Decision) -> Triage:
-        if self._board.full:
-            raise DiskFull(self._board.full)
         with explained():
             repo_folder, triage = await anyio.to_thread.run_sync(self._triage, decision)
-            await self._keeper.ask(Decide(repo_folder, triage.fingerprint, triage), timeout_s=PATIENCE_S)
+            await self._keeper.ask(Decide(repo_folder, triage), timeout_s=ANSWER_S)
         return triage
 
     def _triage(self, decision: Decision) -> tuple[str, Triage]:
@@ -175,7 +169,7 @@ class LocalService:
             self._client[0].check_target(decision.target, self._client[1])
         repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
         repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
-        runs = self._runtime.stored.home / "runs" / repo_folder
+        runs = self._runtime.stored.home.runs / repo_folder
         try:
             fingerprint, code = root_cause_named(runs, repo, decision.fingerprint)
         except InputError as error:

@@ -8,16 +8,24 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sandbox.interface import Counts, ReadCounts
+from vulnhunt.audit.fleet import ReadRestarts
+from vulnhunt.audit.pools import Load, ReadLoad
 from vulnhunt.service.protocol import Health
 from vulnhunt.service.runtime import Runtime
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ANSWER_S = 30.0
 
 
-def exposition(runtime: Runtime, health: Health, answered: Mapping[int, int]) -> bytes:
+async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, int]) -> bytes:
+    pools = {"hunters": runtime.actors.hunters, "verifiers": runtime.actors.verifiers}
+    loads = {name: await pool.ask(ReadLoad(), timeout_s=_ANSWER_S) for name, pool in pools.items()}
+    sandboxes = await runtime.actors.broker.ask(ReadCounts(), timeout_s=_ANSWER_S)
+    restarts = await runtime.fleet.ask(ReadRestarts(), timeout_s=_ANSWER_S)
     registry = CollectorRegistry()
     ProcessCollector(namespace="vulnhunt", registry=registry)
-    registry.register(_Fleet(runtime, health, answered))
+    registry.register(_Fleet(runtime, health, answered, loads, sandboxes, restarts))
     return generate_latest(registry)
 
 
@@ -34,6 +42,9 @@ class _Fleet(Collector):
     runtime: Runtime
     health: Health
     answered: Mapping[int, int]
+    loads: Mapping[str, Load]
+    sandboxes: Counts
+    conductor_restarts: int
 
     def collect(self) -> Iterator[Metric]:
         yield from self._audits()
@@ -42,20 +53,19 @@ class _Fleet(Collector):
         yield from self._machinery()
 
     def _audits(self) -> Iterator[Metric]:
-        health, actors = self.health, self.runtime.actors
-        shifts = {"hunters": actors.hunters, "verifiers": actors.verifiers}
+        health, statuses = self.health, self.runtime.statuses
         states = {"running": health.running, "queued": health.queued, "held": health.held}
         yield _family("info", "The version.", {health.version: 1}, "version")
         yield _family("admitting", "1 while new audits are taken.", health.state == "ok")
-        yield _family("audits", "Audits in progress.", states | {"preparing": self.runtime.preparing}, "state")
-        endings = {"complete": 0, "internal_error": 0, **actors.board.endings}
+        yield _family("audits", "Audits in progress.", states | {"preparing": statuses.counts()["preparing"]}, "state")
+        endings = {"complete": 0, "internal_error": 0, **statuses.endings}
         yield _family("audits_ended_total", "Audits that ended, by `complete` or reason.", endings, "ending")
-        yield _family("agents_running", "Agents at work.", {k: v.running for k, v in shifts.items()}, "pool")
-        waiting = {name: max(0, shift.present - shift.running) for name, shift in shifts.items()}
+        yield _family("agents_running", "Agents at work.", {k: v.running for k, v in self.loads.items()}, "pool")
+        waiting = {name: load.waiting for name, load in self.loads.items()}
         yield _family("agents_waiting", "Invocations that wait for a turn.", waiting, "pool")
 
     def _money(self) -> Iterator[Metric]:
-        totals, ceiling = self.runtime.actors.board.totals, self.health.ceiling
+        totals, ceiling = self.runtime.statuses.totals, self.health.ceiling
         yield _family("invocations_total", "Tickets issued.", totals["agents"])
         yield _family("tokens_total", "Input and output tokens.", totals["tokens"])
         yield _family("cost_dollars_total", "Money spent, at configured prices.", totals["microusd"] / 1e6)
@@ -81,8 +91,8 @@ class _Fleet(Collector):
 
     def _machinery(self) -> Iterator[Metric]:
         runtime = self.runtime
-        actors, counts = runtime.supervisor.addresses, runtime.broker.counts
-        restarts = {each.name: each.restarts for each in actors} | {"conductors": runtime.actors.board.restarts}
+        actors, counts = runtime.supervisor.addresses, self.sandboxes
+        restarts = {each.name: each.restarts for each in actors} | {"conductors": self.conductor_restarts}
         yield _family("mailbox_depth", "Letters waiting.", {each.name: each.depth for each in actors}, "actor")
         yield _family("restarts_total", "Restarts after a crash.", restarts, "actor")
         yield _family("sandboxes", "Containers now.", counts.live)

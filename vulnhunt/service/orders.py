@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.formats.run import Profile
 from vulnhunt.method.state import budget
+from vulnhunt.method.state.rows import BUILTIN
 from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.models.interface import Model
-from vulnhunt.models.specs import BUILTIN, describe, resolve
+from vulnhunt.models.specs import describe, resolve
 from vulnhunt.service.config import Config, Count, Dollars
 from vulnhunt.source.urls import without_credentials
 

@@ -8,15 +8,15 @@ import platformdirs
 
 from vulnhunt.errors import InputError
 from vulnhunt.source.urls import is_git_url
+from vulnhunt.store.home import Home
 
-DATABASE = "vulnhunt.db"
 SYSTEM_SOCKET = Path("/run/vulnhunt/vulnhunt.sock")
 
 
-def home() -> Path:
+def home() -> Home:
     """The state folder. It may not exist yet."""
     named = os.environ.get("VULNHUNT_HOME") or os.environ.get("STATE_DIRECTORY", "").split(":")[0]
-    return Path(named).expanduser().absolute() if named else platformdirs.user_state_path("vulnhunt")
+    return Home(Path(named).expanduser().absolute() if named else platformdirs.user_state_path("vulnhunt"))
 
 
 def sockets() -> list[Path]:
@@ -26,7 +26,7 @@ def sockets() -> list[Path]:
     # With no runtime folder, the state folder: under /tmp, another user could get there first.
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}")
     own = [runtime / "vulnhunt"] if os.access(runtime, os.W_OK) else []
-    return [*(folder / SYSTEM_SOCKET.name for folder in (*own, home())), SYSTEM_SOCKET]
+    return [*(folder / SYSTEM_SOCKET.name for folder in (*own, home().root)), SYSTEM_SOCKET]
 
 
 def answers(path: Path) -> bool:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from actors import Address
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit import plans
-from vulnhunt.audit.agents import Agents
+from vulnhunt.audit.agents import RealAgents
 from vulnhunt.audit.context import Context, open_context
 from vulnhunt.audit.offloading import Threads
 from vulnhunt.formats.run import Profile, Usage
@@ -65,10 +65,12 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     intake = Intake(config, library, places.home(), model_url)
     with tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
         admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user())
-        context = await open_context(admission, await open_source(Path(scratch, "snapshot")), library)
-        nowhere = Address("no gateway", capacity=1)  # type: ignore[var-annotated]
+        context = await open_context(
+            admission, await open_source(Path(scratch, "snapshot")), library, config.models.values()
+        )
+        nowhere = Address[object]("no gateway", capacity=1)
         nowhere.close()
-        hunter = Agents(nowhere, library, config.agents).agent(admission.model)
+        hunter = RealAgents(nowhere, library, config.agents).agent(context.model)
         plan = await plans.draw_up(context, hunter, Threads(1))
     spec, packs = admission.spec, plans.packs(context, hunter, plan.works)
     refusal = budget.gate(spec.budget, spec.profile)
@@ -127,14 +129,13 @@ def _conversation(model: Model | None, source_tokens: int = 0) -> Usage:
 
 def _spend(context: Context, packs: Sequence[Sequence[Work]]) -> tuple[int, Usage]:
     """How many of these hunters the money ceiling allows, and what the run would then use."""
-    admission, files = context.admission, context.source.files
-    spec = admission.spec
-    recon = sum([_conversation(admission.model)] * budget.RECON_AGENTS, Usage())
+    spec, files = context.admission.spec, context.source.files
+    recon = sum([_conversation(context.model)] * budget.RECON_AGENTS, Usage())
     hunting, funded = Usage(), 0
     for pack in packs:
         ranges = Lines(each for work in pack for each in work.ranges).ranges()
         size = sum(files[each.path].size * each.lines // files[each.path].lines for each in ranges)
-        more = hunting + _conversation(admission.model, size // BYTES_PER_TOKEN)
+        more = hunting + _conversation(context.model, size // BYTES_PER_TOKEN)
         ceiling = spec.max_cost_microusd
         if ceiling and more.cost_microusd > (ceiling - recon.cost_microusd) * budget.HUNTERS_MONEY_PERCENT // 100:
             break
@@ -142,5 +143,5 @@ def _spend(context: Context, packs: Sequence[Sequence[Work]]) -> tuple[int, Usag
     verifiers = funded * _CANDIDATES_PER_HUNTER * budget.verifiers(spec.profile)
     if spec.budget is not None:
         verifiers = min(verifiers, spec.budget - budget.RECON_AGENTS - budget.critics(spec.profile) - funded)
-    checking = [_conversation(admission.model)] * budget.critics(spec.profile)
-    return funded, sum([*checking, *[_conversation(admission.verifier_model)] * verifiers], recon + hunting)
+    checking = [_conversation(context.model)] * budget.critics(spec.profile)
+    return funded, sum([*checking, *[_conversation(context.verifier_model)] * verifiers], recon + hunting)

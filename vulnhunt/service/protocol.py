@@ -9,14 +9,10 @@ from sandbox.interface import SandboxError
 from vulnhunt.errors import InputError
 from vulnhunt.models.interface import ModelState
 from vulnhunt.service.orders import Name
+from vulnhunt.store.interface import StoreError
 
 ORDERS_MAX = 5000
 PAGE_MAX = 1000
-
-# Some of the reasons in `Status.waiting`.
-HELD = "held back by the daily money ceiling"
-NO_DAEMON = "its daemon is not running"
-KILLED = "its process was killed"
 
 
 class Forbidden(InputError):
@@ -68,6 +64,7 @@ ERRORS: dict[type[Exception], tuple[str, int]] = {
     Busy: ("queue_full", 429),
     DiskFull: ("disk_full", 507),
     Stopping: ("stopping", 503),
+    StoreError: ("internal", 500),
     ServiceError: ("internal", 500),
 }
 

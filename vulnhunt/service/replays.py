@@ -1,6 +1,5 @@
 """Running a run's reproductions again, on its own snapshot or on another tree. No model takes part."""
 
-import math
 from collections.abc import Sequence
 
 import anyio
@@ -19,6 +18,7 @@ from vulnhunt.method.target.lookup import Target
 from vulnhunt.source.interface import Source
 
 _AT_ONCE = 4
+_REPLAY_S = 24 * 3600.0  # the broker bounds each trial, at a limit that the operator sets
 
 
 class Replayed(Compared, frozen=True, kw_only=True):
@@ -93,4 +93,4 @@ class Replayer:
         name = f"replay-{id(record)}"
         lease = Lease(id=name, group="replay", target=str(self._source.root), toolchain=self._toolchain.name)
         asked = Replay(lease=lease, snapshot=self._snapshot, reproduction=reproduction, trials=trials)
-        return await self._broker.ask(asked, timeout_s=math.inf)
+        return await self._broker.ask(asked, timeout_s=_REPLAY_S)

@@ -7,10 +7,14 @@ from contextlib import contextmanager, suppress
 
 import anyio
 
-from actors import ActorError, Crashed, Refused
+from actors import ActorError, Refused
 from sandbox.interface import Prepare, SandboxError
+from vulnhunt.audit.asking import ANSWER_S
+from vulnhunt.audit.bank import Unsure
 from vulnhunt.audit.fleet import Begin
-from vulnhunt.audit.messages import PATIENCE_S, Accept, QueueFull, Unaffordable
+from vulnhunt.audit.messages import Reserve, Withdraw
+from vulnhunt.audit.postings import Accept
+from vulnhunt.audit.quotas import QueueFull, Unaffordable
 from vulnhunt.errors import InputError
 from vulnhunt.service.access import LOCAL_ADVICE
 from vulnhunt.service.intake import new_run_id
@@ -18,7 +22,7 @@ from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Busy, Conflict, DiskFull, ServiceError, Stopping
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
-from vulnhunt.store.interface import KeyReused, Unwritable
+from vulnhunt.store.interface import Full, KeyReused
 from vulnhunt.store.rows import Admission, Status
 
 _AT_ONCE = 4
@@ -44,7 +48,7 @@ def _for_caller(error: BaseException) -> BaseException:
     cause = error if isinstance(error, OSError) else error.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(f"The state folder's disk is full. {error}")
-    kinds = {QueueFull: Busy, Unaffordable: InputError, KeyReused: Conflict, Unwritable: DiskFull}
+    kinds = {QueueFull: Busy, Unaffordable: InputError, KeyReused: Conflict, Full: DiskFull}
     for kind, known in kinds.items():
         if isinstance(error, kind):
             return known(str(error))
@@ -55,11 +59,11 @@ def _for_caller(error: BaseException) -> BaseException:
 def shortage(runtime: Runtime) -> str:
     """Why the daemon admits nothing. It stops early, so that the audits that it has can still finish."""
     least = runtime.config.fleet.free_bytes_min
-    if runtime.actors.board.full:
-        return f"{runtime.actors.board.full} Running audits go on once there is room."
+    if full := runtime.statuses.full():
+        return f"{full} Running audits go on once there is room."
     if runtime.is_daemon and runtime.free_bytes < max(least, 1):
         return (
-            f"The disk of {runtime.stored.home} has {runtime.free_bytes / 2**20:.0f} MiB free, and audits are "
+            f"The disk of {runtime.stored.home.root} has {runtime.free_bytes / 2**20:.0f} MiB free, and audits are "
             f"admitted only above {least / 2**20:.0f} MiB (`fleet.free_bytes_min`). Make room, and try again."
         )
     return ""
@@ -68,10 +72,10 @@ def shortage(runtime: Runtime) -> str:
 class Submission:
     def __init__(self, runtime: Runtime, user: str, reader: Reader | None) -> None:
         self._runtime = runtime
-        self._stage = runtime.actors.stage
+        self._actors = runtime.actors
         self._user = user
         self._reader = reader
-        self._claimed: set[str] = set()
+        self._run_ids: dict[int, str] = {}
         self._admissions: dict[int, Admission] = {}
         self._statuses: dict[int, Status] = {}
         self._error: Exception | None = None
@@ -82,15 +86,14 @@ class Submission:
         if fresh:
             await runtime.measure_disk()
             self._check_open()
-            runtime.actors.quotas.check_queue(len(runtime.actors.board.live) + runtime.preparing, len(fresh))
-            runtime.preparing += len(fresh)
+            self._run_ids = dict(zip(fresh, _new_run_ids(len(fresh)), strict=True))
             try:
+                await self._actors.keeper.ask(Reserve(tuple(self._run_ids.values())), timeout_s=ANSWER_S)
                 await self._prepare_all(list(fresh.items()))
                 self._check_open()
             except BaseException:
-                runtime.preparing -= len(fresh)
-                with anyio.CancelScope(shield=True):
-                    await self._tidy(self._claimed)
+                with anyio.move_on_after(_SHIELD_S, shield=True):
+                    await self._withdraw()
                 raise
             # From here on the runs are the fleet's, whatever becomes of the caller.
             runtime.tasks.start_soon(self._accept_all, done := anyio.Event())
@@ -115,7 +118,7 @@ class Submission:
         """A retry is answered even if the queue has filled since, or the target has gone."""
         if (key := order.idempotency_key) is not None:
             query = self._runtime.stored.query
-            if earlier := await query(lambda store: store.accepted_before(self._user, key, order.digest)):
+            if earlier := await query(lambda rows: rows.accepted_before(self._user, key, order.digest)):
                 self._statuses[index] = earlier
         return index in self._statuses
 
@@ -124,74 +127,64 @@ class Submission:
 
         async def take_turns() -> None:
             for index, order in waiting:
-                self._admissions[index] = await self._prepare(order)
+                self._admissions[index] = await self._prepare(order, self._run_ids[index])
 
         async with anyio.create_task_group() as tasks:
             for _ in orders[:_AT_ONCE]:
                 tasks.start_soon(take_turns)
 
-    async def _prepare(self, order: Order) -> Admission:
+    async def _prepare(self, order: Order, run_id: str) -> Admission:
         if order.needs_sandbox and order.no_sandbox:
             raise SandboxError("A severity counts confirmed findings, and with --no-sandbox there can be none.")
-        run_id = new_run_id()
-        folder = self._stage.folders.snapshot(run_id)
-        self._claimed.add(run_id)
-        await anyio.to_thread.run_sync(self._runtime.lock.claim, run_id)
+        home = self._actors.home
         try:
-            admission = await self._runtime.intake.admit(order, run_id, folder, self._user, self._reader)
+            admission = await self._runtime.intake.admit(
+                order, run_id, home.snapshots / run_id, self._user, self._reader
+            )
         except InputError as error:
             if self._reader is not None and "that you can read" in str(error):
                 advice = f"The daemon must be able to read it too. {LOCAL_ADVICE}"
                 raise InputError(f"{error} {advice}") from None
             raise
-        self._runtime.actors.quotas.check_cap(admission.cap_microusd)
+        self._runtime.quotas.check_cap(admission.cap_microusd)
         if order.needs_sandbox or (order.toolchain and not order.no_sandbox):
-            prepare = Prepare(target=str(folder / "tree"), toolchain=order.toolchain)
-            await self._stage.broker.ask(prepare, timeout_s=PATIENCE_S)
+            prepare = Prepare(target=str(home.tree(run_id)), toolchain=order.toolchain)
+            await self._actors.broker.ask(prepare, timeout_s=ANSWER_S)
         return admission
 
     async def _accept_all(self, done: anyio.Event) -> None:
         """Several at a time, or each would wait for a commit of the whole fleet. The mailbox keeps their order."""
-        places, run_ids = sorted(self._admissions), set(self._claimed)
+        places = sorted(self._admissions)
         for first in range(0, len(places), _ACCEPTS_AT_ONCE):
             async with anyio.create_task_group() as tasks:
                 for index in places[first : first + _ACCEPTS_AT_ONCE]:
                     tasks.start_soon(self._accept, index)
-        for status in (self._statuses[index] for index in places if index in self._statuses):
-            if status.run_id in run_ids:
-                await self._runtime.actors.fleet.tell(Begin(status.run_id))
-        await self._tidy(run_ids)
+        for index in places:
+            if (status := self._statuses.get(index)) and status.run_id == self._run_ids[index]:
+                log.info("run accepted: %s", status.repo, extra={"run_id": status.run_id, "user": self._user})
+                await self._runtime.fleet.tell(Begin(status.run_id))
+        await self._withdraw()
         done.set()
 
     async def _accept(self, index: int) -> None:
-        admission = self._admissions.pop(index)
+        accept = Accept(self._admissions.pop(index))
         try:
             if self._error is None:
-                self._statuses[index] = await self._store(admission)
+                try:
+                    self._statuses[index] = await self._actors.bank.ask(accept, timeout_s=ANSWER_S)
+                except (ActorError, Unsure):
+                    self._statuses[index] = await self._actors.bank.ask(accept, timeout_s=ANSWER_S)
         except Exception as error:
             self._error = error
-        self._runtime.preparing -= 1
 
-    async def _store(self, admission: Admission) -> Status:
-        keeper, run_id = self._stage.keeper, admission.run_id
-        try:
-            status = await keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
-        except Crashed:
-            self._claimed.remove(run_id)  # it may be stored, so its snapshot is for the sweep to judge
-            status = await keeper.ask(Accept(admission), timeout_s=PATIENCE_S)
-        if status.run_id == run_id:
-            self._claimed.discard(run_id)
-            log.info("run accepted: %s", status.repo, extra={"run_id": run_id, "user": self._user})
-        return status
+    async def _withdraw(self) -> None:
+        with suppress(ActorError, Refused):  # then their snapshots are swept once this process has ended
+            await self._actors.keeper.ask(Withdraw(tuple(self._run_ids.values())), timeout_s=ANSWER_S)
 
-    async def _tidy(self, run_ids: set[str]) -> None:
-        """Give up the claims on these, and the snapshots of those that were not stored."""
 
-        def tidy() -> None:
-            for run_id in run_ids:
-                with suppress(OSError):
-                    if run_id in self._claimed:
-                        self._stage.folders.discard_snapshot(run_id)
-                    self._runtime.lock.release(run_id)
-
-        await anyio.to_thread.run_sync(tidy)
+def _new_run_ids(count: int) -> set[str]:
+    """Thousands that are drawn in one second may well hold a pair."""
+    run_ids: set[str] = set()
+    while len(run_ids) < count:
+        run_ids.add(new_run_id())
+    return run_ids

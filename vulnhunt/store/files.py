@@ -1,20 +1,53 @@
-"""The files of the state folder. Its methods block, and only the keeper calls those that write."""
+"""Run folders, snapshots and transcripts, in the state folder."""
 
 import errno
+import io
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
+import msgspec
+
+from vulnhunt.formats.layout import METADATA, REPORT
 from vulnhunt.formats.run import Run
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.source.snapshot import read_manifest, remove_snapshot
-from vulnhunt.store.interface import Full, Unwritable
+from vulnhunt.store.home import Home, run_folder, run_number
+from vulnhunt.store.interface import Full, StoreError
+from vulnhunt.store.locks import ProcessLock
+from vulnhunt.store.rows import Named, Status
 
-METADATA = "run-metadata.json"
+
+def _run_in(folder: Path) -> str | None:
+    try:
+        return msgspec.json.decode((folder / METADATA).read_bytes(), type=Named).run_id
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+class Reader:
+    def names(self, status: Status) -> tuple[str, ...]:
+        folder = self._folder(status)
+        found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+        return tuple(sorted(str(each.relative_to(folder)) for each in found if not each.match(".*.part")))
+
+    def open(self, status: Status, path: str) -> BinaryIO | None:
+        """Only the keeper writes to a run folder, and it makes no links, so a plain path stays inside it."""
+        folder = self._folder(status)
+        with suppress(OSError, ValueError):
+            return None if {"", ".", ".."}.intersection(path.split("/")) else io.FileIO(folder / path)
+        return None
+
+    def _folder(self, status: Status) -> Path:
+        """An earlier release gave the number of a removed folder to the next run."""
+        if _run_in(folder := Path(status.output_dir)) != status.run_id:
+            raise FileNotFoundError(folder)
+        return folder
 
 
 @contextmanager
@@ -22,77 +55,102 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        what = f"Cannot write {error.filename or 'to the state folder'}"
+        what = f"Cannot write {error.filename2 or error.filename or 'to the state folder'}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise Full(f"{what}: its disk is full ({error.strerror}).") from None
-        raise Unwritable(f"{what}: {error.strerror}.") from None
+        raise StoreError(f"{what}: {error.strerror}.") from None
 
 
-class Folders:
-    def __init__(self, home: Path, render: Callable[[Run], Mapping[str, bytes]]) -> None:
-        self.home = home
+@_writing()
+def _write(path: Path, content: bytes, *, durable: bool = True) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(4)}.part")  # its own name may be as long as a name can be
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            if durable:
+                os.fdatasync(stream.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+class Writer:
+    def __init__(self, home: Home, lock: ProcessLock, render: Callable[[Run], Mapping[str, bytes]]) -> None:
+        self._home = home
+        self._lock = lock
         self._render = render
 
-    def snapshot(self, run_id: str) -> Path:
-        return self.home / "snapshots" / run_id
-
-    def transcripts(self, run_id: str) -> Path:
-        return self.home / "transcripts" / run_id
-
-    def mask_transcripts(self, run_id: str, masker: Masker) -> None:
-        with _writing():
-            for path in self.transcripts(run_id).glob("*.txt"):
-                if (masked := masker.text(text := path.read_bytes().decode())) != text:
-                    self.write({path: masked.encode()}, durable=False)
-
-    def manifest(self, run_id: str) -> Manifest:
-        return read_manifest(self.snapshot(run_id))
-
-    def discard_snapshot(self, run_id: str) -> None:
-        remove_snapshot(self.snapshot(run_id))
-
-    def allot(self, repo_folder: str, run: Run) -> Path:
-        """The repository's next run folder, also when another process wants one too. It appears with its metadata."""
-        parent = self.home / "runs" / repo_folder
-        draft = parent / f".{run.metadata.run_id}"
+    @_writing()
+    def allot(self, repo_folder: str, after: int, run: Run) -> str:
+        repository = self._home.runs / repo_folder
+        draft = repository / f".{run.metadata.run_id}"
         try:
-            self.publish(draft, run)
-            with _writing():
-                taken = (name.removeprefix("run-") for name in os.listdir(parent))
-                for number in count(max((int(each) for each in taken if each.isdecimal()), default=0) + 1):
-                    try:
-                        folder = draft.rename(parent / f"run-{number}")
-                        break
-                    except OSError as error:
-                        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                            raise
-        except Unwritable:
-            self.withdraw(draft)
-            raise
-        return folder
+            self.publish(str(draft), run)
+            number = max(after, *map(run_number, os.listdir(repository)))
+            while True:
+                try:
+                    return str(draft.rename(run_folder(repository, number := number + 1)))
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another process took that one
+                        raise
+        finally:
+            self.withdraw(str(draft))
 
-    def withdraw(self, folder: Path) -> None:
-        """Remove the folder of a run that was never accepted."""
-        shutil.rmtree(folder, ignore_errors=True)
+    def withdraw(self, output_dir: str) -> None:
+        shutil.rmtree(output_dir, ignore_errors=True)
 
-    def publish(self, folder: Path, run: Run) -> None:
+    def publish(self, output_dir: str, run: Run) -> None:
         """The metadata goes last, so that a folder which says that the run has ended is whole."""
         files = self._render(run)
-        self.write({folder / name: files[name] for name in sorted(files, key=lambda name: name == METADATA)})
+        for name in sorted(files, key=lambda name: name == METADATA):
+            _write(Path(output_dir, name), files[name])
 
-    def write(self, files: Mapping[Path, bytes], *, durable: bool = True) -> None:
-        """Each file appears whole or not at all."""
-        with _writing():
-            for path, content in files.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f".{path.name}.part")
-                try:
-                    with draft.open("wb") as stream:
-                        stream.write(content)
-                        stream.flush()
-                        if durable:
-                            os.fdatasync(stream.fileno())
-                    draft.replace(path)
-                except OSError:
-                    draft.unlink(missing_ok=True)
-                    raise
+    def keep(self, status: Status, artifacts: Mapping[str, bytes], transcripts: Mapping[str, str]) -> None:
+        for path, content in artifacts.items():
+            _write(Path(status.output_dir, path), content)
+        for agent_id, text in transcripts.items():
+            file = self._home.transcripts / status.run_id / f"{agent_id}.txt"
+            _write(file, text.encode(errors="replace"), durable=False)
+
+    @_writing()
+    def mask_transcripts(self, run_id: str, masker: Masker) -> None:
+        for path in (self._home.transcripts / run_id).glob("*.txt"):
+            if (masked := masker.text(text := path.read_bytes().decode(errors="replace"))) != text:
+                _write(path, masked.encode(), durable=False)
+
+    def manifest(self, run_id: str) -> Manifest:
+        return read_manifest(self._home.snapshots / run_id)
+
+    @_writing()
+    def claim(self, run_ids: Iterable[str]) -> None:
+        for run_id in run_ids:
+            self._lock.claim(run_id)
+
+    def release(self, run_id: str) -> None:
+        self._lock.release(run_id)
+
+    @_writing()
+    def unclaimed(self) -> set[str]:
+        # In this order: a snapshot is claimed before it exists, and stays claimed until its run is stored.
+        kept = {*os.listdir(self._home.snapshots), *os.listdir(self._home.transcripts)}
+        return kept - self._lock.claimed()
+
+    @_writing()
+    def discard_snapshot(self, run_id: str) -> None:
+        with suppress(NotADirectoryError):
+            remove_snapshot(self._home.snapshots / run_id)
+
+    def discard_transcripts(self, run_id: str) -> None:
+        shutil.rmtree(self._home.transcripts / run_id, ignore_errors=True)
+
+    def discard_unaccepted(self, run_ids: set[str]) -> None:
+        """Their folders would say "in progress" for ever."""
+        for folder in self._home.runs.glob("*/*"):
+            if folder.name[1:] in run_ids or (not (folder / REPORT).exists() and _run_in(folder) in run_ids):
+                self.withdraw(str(folder))
+        for run_id in run_ids:
+            self.discard_snapshot(run_id)
+            self.discard_transcripts(run_id)

@@ -1,14 +1,33 @@
-"""How the store fails."""
+"""What a store must do: a reader and a writer, for rows and for files. Every method blocks.
+
+A method of the rows is one transaction, and calls on one object come one at a time. A write that raises a `StoreError`
+has changed no row.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO, Protocol
 
 from actors import Refused
+from vulnhunt.formats.run import Run, Triage
+from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.survey import Manifest
+from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update
 
 
-class Unwritable(Refused):
-    """The state folder cannot be written. Nothing was changed."""
+class StoreError(Refused):
+    """The message names the cause."""
 
 
-class Full(Unwritable):
-    """The fault is the disk's or the database's and no one run's, so the same write may work later."""
+class Passing(StoreError):
+    """The fault is no one run's, and the same write may work later."""
+
+
+class Full(Passing):
+    pass
+
+
+class Outdated(StoreError):
+    """A reader met an earlier format, which only a writer migrates."""
 
 
 class KeyReused(Refused):
@@ -17,3 +36,85 @@ class KeyReused(Refused):
 
 class UnknownRun(Refused):
     pass
+
+
+class RowReader(Protocol):
+    def find(self, wanted: Selection) -> tuple[Status, ...]: ...
+
+    def accepted_before(self, user: str, idempotency_key: str | None, order_digest: str) -> Status | None:
+        """Raises `KeyReused`."""
+
+    def unfinished(self) -> dict[str, str]:
+        """The process of each run in progress."""
+
+    def admission(self, run_id: str) -> Admission:
+        """Raises `UnknownRun`, as `load` does."""
+
+    def load(self, run_id: str) -> Stored: ...
+
+    def news(self, run_id: str, after: int) -> tuple[News, ...]: ...
+
+    def money(self, day: str) -> Money: ...
+
+    def decisions(self, repo_folder: str) -> dict[str, Triage]: ...
+
+    def last_number(self, repo_folder: str) -> int:
+        """The highest that a run folder of this repository has ever had."""
+
+
+class RowWriter(RowReader, Protocol):
+    def accept(self, admission: Admission, status: Status, process: str, day: str, ceiling: int | None) -> Status:
+        """The run is held if its cap does not fit under the day's `ceiling`, or if others are held before it."""
+
+    def set_aside(self, process: str, day: str, ceiling: int | None) -> list[Status]:
+        """The runs that are no longer held. None overtakes another, so a large cap gets its turn."""
+
+    def commit(self, updates: Sequence[Update], day: str) -> None:
+        """What a run has cost since its last commit counts for `day`."""
+
+    def decide(self, repo_folder: str, decision: Triage) -> None: ...
+
+    def prune(self, before: str) -> None:
+        """Forget all but the status of runs that ended before this time."""
+
+
+class FileReader(Protocol):
+    """Both methods raise `FileNotFoundError` if the run's folder is gone."""
+
+    def names(self, status: Status) -> tuple[str, ...]: ...
+
+    def open(self, status: Status, path: str) -> BinaryIO | None: ...
+
+
+class FileWriter(Protocol):
+    """Each file appears whole or not at all."""
+
+    def allot(self, repo_folder: str, after: int, run: Run) -> str:
+        """A run folder with a higher number than `after`. It appears with its metadata."""
+
+    def withdraw(self, output_dir: str) -> None:
+        """Remove the folder of a run that was never accepted."""
+
+    def publish(self, output_dir: str, run: Run) -> None: ...
+
+    def keep(self, status: Status, artifacts: Mapping[str, bytes], transcripts: Mapping[str, str]) -> None:
+        """Artifacts go by their path in the run folder, and transcripts by agent."""
+
+    def mask_transcripts(self, run_id: str, masker: Masker) -> None: ...
+
+    def manifest(self, run_id: str) -> Manifest: ...
+
+    def claim(self, run_ids: Iterable[str]) -> None:
+        """Until they are released, or this process dies, `unclaimed` leaves out these runs' snapshots."""
+
+    def release(self, run_id: str) -> None: ...
+
+    def unclaimed(self) -> set[str]:
+        """The runs that have a snapshot or transcripts."""
+
+    def discard_snapshot(self, run_id: str) -> None: ...
+
+    def discard_transcripts(self, run_id: str) -> None: ...
+
+    def discard_unaccepted(self, run_ids: set[str]) -> None:
+        """What is left of runs whose process was killed as it accepted them."""

@@ -5,22 +5,22 @@ The kernel drops a lock when its holder dies, however it dies. All of this block
 
 import fcntl
 import os
-import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from sandbox.owners import Ownership
+from vulnhunt.store.home import Home
 
 DAEMON = "daemon"
 _TAKING, _CANCEL = "taking-", "cancel-"
 
 
-def _owners(home: Path) -> Path:
-    return home / "processes" / "owners"
+def _owners(home: Home) -> Path:
+    return home.processes / "owners"
 
 
-def alive(home: Path, names: Iterable[str]) -> set[str]:
+def alive(home: Home, names: Iterable[str]) -> set[str]:
     found = set()
     for name in names:
         with suppress(FileNotFoundError):
@@ -34,12 +34,7 @@ def alive(home: Path, names: Iterable[str]) -> set[str]:
     return found
 
 
-def stop_signals() -> list[signal.Signals]:
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
-
-
-def ask_to_cancel(home: Path, process: str, run_id: str) -> None:
+def ask_to_cancel(home: Home, process: str, run_id: str) -> None:
     with suppress(FileNotFoundError):  # it has just gone
         (_owners(home) / process / f"{_CANCEL}{run_id}").mkdir(exist_ok=True)
 
@@ -47,9 +42,9 @@ def ask_to_cancel(home: Path, process: str, run_id: str) -> None:
 class ProcessLock:
     """The sole right to act as the process `name`, until `close`. Raises `SandboxError` if another has it."""
 
-    def __init__(self, home: Path, name: str) -> None:
+    def __init__(self, home: Home, name: str) -> None:
         self.name = name
-        self._ownership = Ownership(home / "processes", name)
+        self._ownership = Ownership(home.processes, name)
         self._folder = self._ownership.folder
 
     def close(self) -> None:

@@ -1,12 +1,20 @@
-"""What is stored."""
+"""What the database holds besides the state of each audit. A new field needs a default, or a migration."""
 
-from msgspec import Struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from actors import Request
+from msgspec import Raw, Struct
+from msgspec.json import encode
+
 from vulnhunt.formats.run import Metadata, Reason, RunStatus
 from vulnhunt.method.history.recall import History
-from vulnhunt.method.state.rows import Phase, Spec
-from vulnhunt.models.interface import Model
+from vulnhunt.method.state.rows import BUILTIN, Change, Phase, Spec
+
+# Some of the reasons in `Status.waiting`.
+HELD = "held back by the daily money ceiling"
+QUEUED = "queued"
+NO_DAEMON = "its daemon is not running"
+KILLED = "its process was killed"
 
 
 class Admission(Struct, frozen=True, kw_only=True):
@@ -16,8 +24,9 @@ class Admission(Struct, frozen=True, kw_only=True):
     spec: Spec
     user: str
     repo_folder: str
-    model: Model | None = None  # None is the built-in analyst
-    verifier_model: Model | None = None
+    # The settings of that day, as JSON, since today's configuration may not accept them. Null is the built-in analyst.
+    model: Raw = Raw(b"null")
+    verifier_model: Raw = Raw(b"null")
     history: History = History()
     idempotency_key: str | None = None
     order_digest: str = ""
@@ -30,7 +39,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     @property
     def cap_microusd(self) -> int | None:
         """The most that it can cost, if there is a most."""
-        return self.spec.max_cost_microusd if self.model or self.verifier_model else 0
+        return 0 if self.spec.model == self.spec.verifier_model == BUILTIN else self.spec.max_cost_microusd
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -74,7 +83,7 @@ class News(Struct, frozen=True):
     text: str
 
 
-class Find(Request[tuple[Status, ...]], frozen=True, kw_only=True):
+class Selection(Struct, frozen=True, kw_only=True):
     """Runs, newest first. Each field that is set narrows them."""
 
     run_id: str | None = None
@@ -83,4 +92,46 @@ class Find(Request[tuple[Status, ...]], frozen=True, kw_only=True):
     process: str | None = None
     run_status: RunStatus | None = None
     before: str | None = None  # a run id
-    limit: int = 100
+    limit: int | None = 100
+
+
+class Named(Struct):
+    """Of a run folder's metadata, only whose it is."""
+
+    run_id: str
+
+
+class Stored(Struct, frozen=True):
+    """All the rows of one run."""
+
+    admission: Admission
+    status: Status
+    rows: Change
+    last_seq: int
+
+
+class Money(Struct, frozen=True):
+    """What counts against one day's ceiling, in millionths of a dollar."""
+
+    spent: int
+    set_aside: int  # what admitted runs may still spend
+
+
+@dataclass
+class Update:
+    """What one commit writes of one run."""
+
+    status: Status
+    rows: dict[tuple[str, str], bytes] = field(default_factory=dict)  # by kind and key
+    news: list[News] = field(default_factory=list)
+
+    def add(self, change: Change, news: Sequence[News]) -> None:
+        """Adds all or, if something cannot be encoded, nothing."""
+        encode(news)
+        self.rows |= {
+            **({("progress", ""): encode(change.progress)} if change.progress else {}),
+            **{("work", each.handle): encode(each) for each in change.works},
+            **{("candidate", each.fingerprint): encode(each) for each in change.candidates},
+            **{("ticket", each.id): encode(each) for each in change.tickets},
+        }
+        self.news += news

@@ -1,0 +1,1 @@
+"""The ledger keeper: the only writer of the store."""

@@ -1,0 +1,27 @@
+"""Opening the store to write it. Only the keeper may import this."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+
+from vulnhunt.formats.run import Run
+from vulnhunt.store import files, sqlite
+from vulnhunt.store.home import Home
+from vulnhunt.store.interface import FileWriter, RowWriter, StoreError
+from vulnhunt.store.locks import ProcessLock
+from vulnhunt.store.sqlite_file import connect
+
+
+@contextmanager
+def open_writers(
+    home: Home, lock: ProcessLock, render: Callable[[Run], Mapping[str, bytes]]
+) -> Iterator[tuple[RowWriter, FileWriter]]:
+    """Makes the store, or migrates it."""
+    try:
+        # These hold other people's source, and are private even where the operator made the state folder.
+        for folder in (home.snapshots, home.transcripts, home.runs):
+            folder.mkdir(exist_ok=True, mode=0o700)
+        db = connect(home.database, to_write=True)
+    except OSError as error:
+        raise StoreError(f"Cannot use the state folder {home.root}: {error.strerror}. Set VULNHUNT_HOME.") from None
+    with closing(db):
+        yield sqlite.Writer(db, home.database), files.Writer(home, lock, render)
