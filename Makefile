@@ -6,13 +6,16 @@ export TARGET
 # The tests start hundreds of processes, and without cached bytecode each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: audit test lint pins
+.PHONY: audit test test-fast lint pins
 
 audit: $(VENV)/.product
 	@$(VENV)/bin/vulnhunt audit "$$TARGET" $(FLAGS)
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest -q -n 4 --dist worksteal $(FLAGS)
+
+test-fast: $(VENV)/.dev
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not (slow or docker or needs)" $(FLAGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .

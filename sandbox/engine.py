@@ -63,6 +63,9 @@ class Container(Protocol):
     async def promote(self, paths: tuple[str, ...]) -> tuple[tuple[Promoted, ...], tuple[tuple[str, str], ...]]:
         """Copy files from scratch to the artifacts: those copied, and (path, reason) for the rest."""
 
+    def counter(self, name: str) -> int | None:
+        """Of its control group: `processes` now, or how often it was `throttled`. None if that cannot be read."""
+
     async def remove(self) -> None:
         """Never fails and cannot be cancelled. What an absent engine keeps is removed at the next `connect`."""
 

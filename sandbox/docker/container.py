@@ -67,6 +67,9 @@ class RunningContainer:
         self._promoted_bytes = 0
         self._lost: str | None = None
 
+    def counter(self, name: str) -> int | None:
+        return self.procfs.counter(name)
+
     async def write(self, files: tuple[File, ...]) -> None:
         # Also shows that the container lives: the scratch of a dead one would take the files without complaint.
         await self._clear()

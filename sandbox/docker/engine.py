@@ -15,9 +15,9 @@ import anyio
 import anyio.to_thread
 from aiodocker import Docker, DockerError
 
-from sandbox import host, promotion, toolchains
+from sandbox import controls, host, promotion, toolchains
 from sandbox.commands import TEMPORARY, encoded, path_parts
-from sandbox.docker import controls, images
+from sandbox.docker import images
 from sandbox.docker.container import RunningContainer, hang_up, patiently
 from sandbox.docker.procfs import Procfs
 from sandbox.docker.request import HOSTS, container_request, differences

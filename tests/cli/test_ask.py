@@ -12,6 +12,8 @@ from bench.model_server import Answer, ModelServer
 from bench.scripted_model import Auditor, Defect, View, submit
 from tests.agents.stage import calling, first
 
+pytestmark = pytest.mark.slow
+
 KEY = "q7Zr2LmX9vB4nT6wK1pD8sYc"
 APP = f'import os\n\nAPI_TOKEN = "{KEY}"\n\n\ndef ping(host):\n    os.system("ping " + host)\n'
 AUDITOR = Auditor(defects=[Defect("os.system(")])

@@ -15,6 +15,8 @@ from bench.scripted_model import Auditor, View
 from vulnhunt.reports.checking import check
 from vulnhunt.reports.reading import read_run
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parents[2] / "examples" / "notes-app"
 COMMAND = (sys.executable, "-m", "vulnhunt")
 

@@ -16,6 +16,8 @@ from vulnhunt.cli.targets import read_targets
 from vulnhunt.errors import InputError
 from vulnhunt.reports.checking import check
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--no-sandbox", "--profile", "quick")
 
 

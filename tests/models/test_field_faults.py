@@ -16,6 +16,8 @@ from bench.model_server import PROTOCOLS, Answer, Error, ModelServer, error_of
 from bench.scripted_model import Auditor, Defect, View, submit
 from tests.models.audits import finish, start, table, target
 
+pytestmark = pytest.mark.slow
+
 AUDITOR = Auditor(defects=[Defect("SELECT * FROM notes")])
 PRICE = "price = { input = 1, output = 10, cache_write = 1 }"
 COMPLETE, FAILED = ("complete", None), ("incomplete", "agent_failures")

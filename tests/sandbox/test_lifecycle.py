@@ -16,8 +16,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from sandbox import host
-from sandbox.docker import controls, engine
+from sandbox import controls, host
+from sandbox.docker import engine
 from sandbox.interface import Check, File, Prepare, Release, SandboxError, Write
 from tests.support.sandboxing import ENGINE, containers, docker, running_broker, write_tree
 

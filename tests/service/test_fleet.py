@@ -2,8 +2,12 @@
 
 import signal
 
+import pytest
+
 from bench.model_server import ModelServer, error_of
 from tests.support.daemons import SOURCE, Gate, Installation, model_table, target, until
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_daily_ceiling_holds_audits_back_and_survives_a_kill(tmp_path):

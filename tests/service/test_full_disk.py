@@ -12,6 +12,8 @@ from bench.model_server import ModelServer
 from tests.support.daemons import Gate, Installation, finish, model_table, target, until
 from vulnhunt.reports.checking import check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def disk(tmp_path):

@@ -17,6 +17,8 @@ from tests.support.daemons import Installation, target, until
 from vulnhunt.reports.checking import check
 from vulnhunt.service.listener import USER_CONNECTIONS_MAX
 
+pytestmark = pytest.mark.slow
+
 POST = b"POST /v1/audits HTTP/1.1\r\nHost: x\r\n"
 
 

@@ -20,6 +20,8 @@ from vulnhunt.service.runtime import open_runtime
 from vulnhunt.store.home import Home
 from vulnhunt.store.locks import ProcessLock
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_off_audits_run_side_by_side_and_each_reaches_an_ending(tmp_path):
     gate = Gate("critic")

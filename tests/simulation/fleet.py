@@ -63,15 +63,18 @@ class Story:
     poisoned: bool = False  # its conductor crashes every time
 
     @property
-    def admission(self):
-        spec, price = self.spec, Price(input=1, output=1, cache_write=1)
-        model = Model(
+    def model(self):
+        return Model(
             protocol="compatible",
             model=self.run_id,
             url="http://127.0.0.1:9/v1",
-            price=price,
+            price=Price(input=1, output=1, cache_write=1),
             output_tokens=OUTPUT_TOKENS,
         )
+
+    @property
+    def admission(self):
+        spec, model = self.spec, self.model
         metadata = Metadata(
             vulnhunt_version="0",
             run_id=self.run_id,

@@ -7,6 +7,8 @@ from vulnhunt.method import settlement
 from vulnhunt.method.contract import proof
 from vulnhunt.method.state import budget
 
+pytestmark = pytest.mark.slow
+
 SEEDS, PER_TEST = 200, 20
 
 

@@ -1,7 +1,7 @@
 """Proof that each control has its effect, from one throwaway container.
 
 Its limits are small, so that passing them takes milliseconds and is harmless where one is not enforced. They are asked
-for in the same way as the real ones, which `Engine.start` compares with Docker's record for every container.
+for in the same way as the real ones, which `Engine.start` compares with the engine's record for every container.
 """
 
 from collections import defaultdict
@@ -13,8 +13,7 @@ import anyio
 from msgspec.structs import replace
 
 from sandbox.commands import command
-from sandbox.docker.container import RunningContainer
-from sandbox.engine import FLOOD_FACTOR, SCRATCH, Environment, Spec
+from sandbox.engine import FLOOD_FACTOR, SCRATCH, Container, Environment, Spec
 from sandbox.interface import Control, Execution, Limits, SandboxError
 
 _PROBE = files(__package__).joinpath("probe.sh").read_text()
@@ -35,7 +34,7 @@ _SPIN = "spin() { n=0; while [ $n -lt $1 ]; do n=$((n + 1)); done; }"
 
 
 async def prove(
-    start: Callable[[Spec], Awaitable[RunningContainer]], environment: Environment, limits: Limits, folder: Path
+    start: Callable[[Spec], Awaitable[Container]], environment: Environment, limits: Limits, folder: Path
 ) -> tuple[Control, ...]:
     target = anyio.Path(folder / "target")
     await target.mkdir()
@@ -59,19 +58,19 @@ async def prove(
         allowed = {name for name, _ in command(environment, ("sh",), 1).env} | _SHELL_VARIABLES
         controls = [*_isolation(seen, allowed), *_storage(seen, container), await _promotion(container)]
         controls += await _exhaustion(run, container)
-        throttled = container.procfs.counter("throttled")
+        throttled = container.counter("throttled")
     finally:
         await container.remove()
     throttled = throttled or await _throttled_on_a_sliver(start, spec)
     return (*controls, Control("cpu", throttled > 0, f"a busy loop was throttled {throttled} times"))
 
 
-async def _throttled_on_a_sliver(start: Callable[[Spec], Awaitable[RunningContainer]], spec: Spec) -> int:
+async def _throttled_on_a_sliver(start: Callable[[Spec], Awaitable[Container]], spec: Spec) -> int:
     """A loaded host may never give the loop as much as its limit, so try again with a far lower one."""
     container = await start(replace(spec, limits=replace(SMALL, cpus=0.03)))
     try:
         for _ in range(6):
-            if throttled := container.procfs.counter("throttled"):
+            if throttled := container.counter("throttled"):
                 return throttled
             await container.run(command(spec.environment, ("sh", "-c", f"{_SPIN}; spin 10000"), 30))
         return 0
@@ -103,7 +102,7 @@ def _isolation(seen: dict[str, list[str]], allowed: set[str]) -> Iterator[Contro
     yield Control("process isolation", alone, f"{len(seen['process'])} processes in sight; the first is {reach} to it")
 
 
-def _storage(seen: dict[str, list[str]], container: RunningContainer) -> Iterator[Control]:
+def _storage(seen: dict[str, list[str]], container: Container) -> Iterator[Control]:
     size, pieces, count = (int("".join(seen[key]).strip() or -1) for key in ("file_bytes", "pieces", "files"))
     yield Control("file size", size == SMALL.file_bytes, f"a file stopped at {size} bytes; limit {SMALL.file_bytes}")
     held, limit = pieces * _PIECE, SMALL.scratch_bytes
@@ -114,19 +113,19 @@ def _storage(seen: dict[str, list[str]], container: RunningContainer) -> Iterato
     yield Control("open files", fixed, f"{seen['descriptors'][-1]}, and {'cannot' if fixed else 'can'} be raised")
 
 
-async def _promotion(container: RunningContainer) -> Control:
+async def _promotion(container: Container) -> Control:
     promoted, refused = await container.promote(("kept", "link"))
     right = [file.path for file in promoted] == ["kept"] and [path for path, _ in refused] == ["link"]
     return Control("promotion", right, "a file was copied out and a link refused" if right else f"refused: {refused}")
 
 
-async def _exhaustion(run: Callable[..., Awaitable[Execution]], container: RunningContainer) -> list[Control]:
+async def _exhaustion(run: Callable[..., Awaitable[Execution]], container: Container) -> list[Control]:
     hog = await run('dd if=/dev/zero of=/dev/null count=1 bs="$1"', 2 * SMALL.memory_bytes)
     flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
     busy = await run(f"{_SPIN}; spin 1000000 & spin 1000000 & sleep 2", timeout_s=_WALL_CLOCK_S)
     # This serves two controls: it leaves processes behind as it meets their limit.
     forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 20 & n=$((n + 1)); done)', 2 * SMALL.processes)
-    left = container.procfs.counter("processes")
+    left = container.counter("processes")
     return [
         Control("memory", hog.ending == "out_of_memory", f"taking twice the limit ended as {hog.ending}"),
         Control("processes", forks.ending == "process_limit", f"starting twice the limit ended as {forks.ending}"),
