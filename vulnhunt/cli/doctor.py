@@ -20,8 +20,8 @@ from vulnhunt.agents.library import load_library
 from vulnhunt.agents.limits import fitted
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.errors import InputError
+from vulnhunt.formats.run import BUILTIN
 from vulnhunt.formats.terms import visible
-from vulnhunt.method.state.rows import BUILTIN
 from vulnhunt.models.gateway import PING, Gateway
 from vulnhunt.models.interface import Complete, Failure, GatewayMessage, Model, Reply
 from vulnhunt.models.specs import describe, resolve

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method.state.rows import BUILTIN
+from vulnhunt.formats.run import BUILTIN
 from vulnhunt.models.interface import Model, Price, Protocol
 
 _IDENTITY = ("protocol", "model", "url", "key_env", "key_file")

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from sandbox.settings import HOST
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.method.state.rows import BUILTIN
+from vulnhunt.formats.run import BUILTIN
 from vulnhunt.models.specs import describe
 from vulnhunt.service.config import Config, People
 from vulnhunt.service.orders import Order

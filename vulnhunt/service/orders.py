@@ -9,9 +9,8 @@ from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.formats.run import Profile
+from vulnhunt.formats.run import BUILTIN, Profile
 from vulnhunt.method.state import budget
-from vulnhunt.method.state.rows import BUILTIN
 from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import Manifest

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from vulnhunt.formats.run import Metadata, Reason, RunStatus
+from vulnhunt.formats.run import BUILTIN, Metadata, Reason, RunStatus
 from vulnhunt.method.history.recall import History
-from vulnhunt.method.state.rows import BUILTIN, Change, Phase, Spec
+from vulnhunt.method.state.rows import Change, Phase, Spec
 
 # Some of the reasons in `Status.waiting`.
 HELD = "held back by the daily money ceiling"
