@@ -76,5 +76,6 @@ def test_rule_3_what_cannot_be_checked_exits_2(tmp_path, validate, name, message
 
 
 def test_a_newer_format_exits_2(tmp_path, validate):
-    code, printed = validate(write_run(tmp_path, make_run(format_version=2)))
+    edit_json(write_run(tmp_path, make_run()) / "run-metadata.json", lambda it: it.update(format_version=99))
+    code, printed = validate(tmp_path)
     assert code == 2 and "Upgrade vulnhunt" in printed

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from tests.support.folders import edit_json, write_foreign, write_run, write_snapshot
+from tests.support.folders import write_foreign, write_run, write_snapshot
 from tests.support.runs import make_refused_run, make_run, make_unfinished_run, make_unit, with_detail, with_metadata
 from vulnhunt.formats.run import Unvalidated
 from vulnhunt.method.target import classes
@@ -158,11 +158,6 @@ def rewrite(old, new):
         ("run-metadata.json", rewrite(RECEIPT, "../outside"), "not a path inside"),
         ("run-metadata.json", rewrite("_version", "_v"), "vulnhunt did not write"),
         ("run-metadata.json", rewrite('"agents_spent": 15', '"agents_spent": 0'), "units were examined"),
-        ("findings.json", rewrite('"high"', '"low"'), "findings.sarif: is not what"),
-        ("findings.sarif", rewrite('"needs_validation"', '"confirmed"'), "findings.sarif: is not what"),
-        ("findings.sarif", lambda path: path.write_text("[]"), "findings.sarif: is not what"),
-        ("REPORT.md", rewrite("SQL injection", "Nothing"), "REPORT.md: is not what"),
-        ("report.html", lambda path: path.unlink(), "report.html: is missing"),
     ],
 )
 def test_a_folder_edited_afterwards_fails(folder, checked, name, damage, error):
@@ -191,14 +186,6 @@ def test_an_excerpt_may_differ_from_the_snapshot_only_by_masks_and_cuts(tmp_path
     assert "snapshot is not on this machine" in checked().skipped[0]
     write_snapshot(tmp_path / "snapshots", RUN)
     assert ["excerpt of line 9" in error for error in checked().errors] == ([] if agrees else [True])
-
-
-def test_another_versions_wording_is_skipped_but_its_sarif_must_still_agree(folder, checked):
-    write_run(folder, with_metadata(RUN, vulnhunt_version="0.0.1"))
-    (folder / "REPORT.md").write_text("Worded differently.")
-    assert checked().valid and "0.0.1" in checked().skipped[-1]
-    edit_json(folder / "findings.sarif", lambda log: log["runs"][0]["results"].pop())
-    fails(checked(), "findings.sarif")
 
 
 def test_the_skills_folder_passes_and_lists_what_cannot_be_checked(folder, checked):

@@ -10,7 +10,7 @@ from vulnhunt.errors import InputError
 from vulnhunt.formats.documents import FILE_BYTES_MAX, Limits, split
 from vulnhunt.formats.layout import FINDINGS
 from vulnhunt.formats.run import FileCoverage
-from vulnhunt.reports.folder import InvalidRunError, count_parts, render
+from vulnhunt.reports.folder import InvalidRunError, render
 from vulnhunt.reports.reading import read_run
 
 
@@ -74,7 +74,7 @@ def test_findings_past_the_limit_go_on_in_parts_and_the_report_says_so(tmp_path)
     run = make_run(confirmed=0, leads=0, rejected=3)
     run = replace(run, findings=tuple(replace(each, claimed_root_cause="x" * (3 << 20)) for each in run.findings))
     write_run(tmp_path, run)
-    assert count_parts(run) == (3, 1)
+    assert {path.stem for path in tmp_path.glob("*-[0-9].json")} == {"findings-2", "findings-3"}
     assert "findings-2.json" in (tmp_path / "REPORT.md").read_text().replace("\\", "")
     assert read_run(tmp_path) == run
     (tmp_path / "findings-2.json").unlink()
@@ -91,8 +91,8 @@ def test_parts_that_are_each_valid_must_also_follow_on():
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("run-metadata.json", lambda it: it.update(format_version=2, profile=[]), "format_version 2.*Upgrade"),
-        ("run-metadata.json", lambda it: it.update(format_version="1"), "format_version: must be 1"),
+        ("run-metadata.json", lambda it: it.update(format_version=99, profile=[]), "format_version 99.*Upgrade"),
+        ("run-metadata.json", lambda it: it.update(format_version="1"), "format_version: must be"),
         ("run-metadata.json", lambda it: it.clear(), "vulnhunt did not write"),
         ("run-metadata.json", lambda it: it.pop("agents_spent"), '"agents_spent" is missing'),
         ("run-metadata.json", lambda it: it.update(run_status="clean"), "run_status"),

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tests.support import runs
 from tests.support.shown import MARKDOWN, Page, markdown_text
+from vulnhunt.formats import layout
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports import markdown, wording
 from vulnhunt.reports.digest import digest
@@ -84,7 +85,7 @@ def test_a_long_output_is_cut_around_the_proof():
     assert len(detail) < 10_000
 
 
-@pytest.mark.parametrize("name", markdown.FILES)
+@pytest.mark.parametrize("name", layout.MARKDOWN)
 def test_hostile_text_stays_text(name):
     source = render_markdown(runs.make_hostile_run())[name]
     assert all(visible(line) == line for line in source.split("\n"))
@@ -92,7 +93,7 @@ def test_hostile_text_stays_text(name):
     blocks = MARKDOWN.parse(source)
     spans = [span for block in blocks for span in block.children or ()]
     assert not {token.type for token in blocks + spans} & {"html_block", "html_inline", "image", "hr", "em_open"}
-    assert {span.attrs["href"] for span in spans if span.type == "link_open"} <= set(markdown.FILES)
+    assert {span.attrs["href"] for span in spans if span.type == "link_open"} <= set(layout.MARKDOWN)
     assert not [span.content for span in spans if span.type == "text" and BARE_ADDRESS.search(span.content)]
     assert tags(source).count("h1") == 1
 

@@ -1,6 +1,7 @@
 """Run folders on disk, from the runs of `tests.support.runs`."""
 
 import json
+from pathlib import Path
 
 import msgspec
 
@@ -34,6 +35,16 @@ def write_foreign(folder, run, **metadata):
     return write_files(
         folder, artifacts_of(run) | {name: msgspec.json.encode(each) for name, each in documents.items()}
     )
+
+
+def blamed(outcome):
+    """The files in which `validate` found something wrong."""
+    return sorted({error.partition(": ")[0] for error in outcome.errors})
+
+
+def as_git_on_windows(folder):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
 
 
 def edit_json(path, change):

@@ -1,5 +1,7 @@
 """Which files a run folder has, and how the two files with a fixed format go on in parts."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -9,14 +11,20 @@ from msgspec import Struct
 from vulnhunt.formats.documents import FINDINGS_LIMITS, LEDGER_LIMITS, Limits, split
 from vulnhunt.formats.findings import findings_errors
 from vulnhunt.formats.ledger import labels_of, ledger_errors
-from vulnhunt.formats.run import Run
 
 METADATA = "run-metadata.json"
 FILES = "coverage-files.json"
 DETAILS = "finding-details.json"
 SARIF = "findings.sarif"
 REPORT = "REPORT.md"
+FINDINGS_DETAIL = "FINDINGS-DETAIL.md"
+NEEDS_VALIDATION = "NEEDS-VALIDATION.md"
+ARCHITECTURE = "architecture.md"
 PAGE = "report.html"
+MARKDOWN = (REPORT, FINDINGS_DETAIL, NEEDS_VALIDATION, ARCHITECTURE)
+
+# From format 2 on, the metadata holds the hash of each other file that is rendered, and a hash of its own content.
+FILE_HASHES, OWN_HASH = "file_sha256", "metadata_sha256"
 
 
 class Format(Struct, frozen=True):
@@ -50,6 +58,7 @@ FINDINGS = Format("findings", "fingerprint", FINDINGS_LIMITS, findings_errors)
 LEDGER = Format("coverage-ledger", "coverage_id", LEDGER_LIMITS, ledger_errors)
 
 
-def count_parts(run: Run) -> tuple[int, int]:
-    """How many files the findings take, and how many the ledger."""
-    return len(FINDINGS.parts(run.findings)), len(LEDGER.parts(run.ledger))
+def own_hash(metadata: Mapping[str, object]) -> str:
+    """Of its content and not of its bytes, since the hash is among them."""
+    content = {key: value for key, value in metadata.items() if key != OWN_HASH}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

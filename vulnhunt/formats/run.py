@@ -8,7 +8,7 @@ from sandbox.interface import Receipt, Reproduction, Toolchain
 from vulnhunt.formats.records import Closed, Level, Record
 from vulnhunt.formats.units import PriorStatus, Status, Unit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUILTIN = "builtin"  # the analyst, where a model is named
 
 Role: TypeAlias = Literal["recon", "hunter", "critic", "verifier", "reviewer"]
@@ -257,6 +257,10 @@ class Detail(Struct, frozen=True, kw_only=True):
     prior_status: PriorStatus = "none"
     predates_change: bool = False  # in a --diff run: known at the base, and no worse now
     triage: Triage | None = None
+
+    @property
+    def suppressed(self) -> bool:
+        return self.triage is not None and self.triage.suppresses
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -4,29 +4,40 @@ import codecs
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from sandbox.interface import Receipt
-from vulnhunt import __version__
 from vulnhunt.agents.library import load_library
 from vulnhunt.errors import InputError
 from vulnhunt.formats.documents import FILE_BYTES_MAX, limit_errors
-from vulnhunt.formats.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, REPORT, SARIF, Format
+from vulnhunt.formats.layout import (
+    DETAILS,
+    FILE_HASHES,
+    FILES,
+    FINDINGS,
+    LEDGER,
+    MARKDOWN,
+    METADATA,
+    OWN_HASH,
+    PAGE,
+    SARIF,
+    Format,
+    own_hash,
+)
 from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Run
 from vulnhunt.formats.shapes import ERRORS_MAX, quoted
-from vulnhunt.formats.terms import is_path
+from vulnhunt.formats.terms import is_path, visible
 from vulnhunt.formats.units import Unit
-from vulnhunt.reports import agreement, reading
+from vulnhunt.reports import agreement, format_1, reading
 from vulnhunt.reports.access import ARTIFACT_BYTES_MAX, Folder, FolderError
 from vulnhunt.reports.excerpts import excerpt_errors
-from vulnhunt.reports.folder import render_reports
-from vulnhunt.reports.sarif import claims_of, render_sarif
 
+_RENDERED = (FILES, DETAILS, SARIF, PAGE, *MARKDOWN)
 _BOM_NOTE = "The file starts with a byte order mark, which security-audit-skill's own validators refuse."
 
 
@@ -55,7 +66,7 @@ def check(path: Path, snapshots: Path) -> Outcome:
     real = path.resolve()
     if not (real.is_file() and os.access(real, os.R_OK)):
         raise InputError(f"{path} is not a regular file that you can read.")
-    if path.name in (METADATA, DETAILS, SARIF, REPORT, FILES):
+    if path.name in (METADATA, *_RENDERED):
         raise InputError(f"{path.name} is checked only as part of its run. Name the folder: {path.parent}")
     return _check_file(path, Folder(real.parent), real.name)
 
@@ -117,7 +128,7 @@ def _check_folder(folder: Folder, snapshots: Path) -> Outcome:
     try:
         stated = folder.json(METADATA) if METADATA in folder.names else {}
         ours = ours or reading.is_ours(stated)
-        return _check_run(folder, reading.load_run(folder), snapshots) if ours else _check_foreign(folder, stated)
+        return _check_run(folder, stated, snapshots) if ours else _check_foreign(folder, stated)
     except FolderError as error:
         return _outcome(folder.path, error.problems, kind="run" if ours else "foreign_run")
 
@@ -151,7 +162,8 @@ def _check_foreign(folder: Folder, stated: object) -> Outcome:
     )
 
 
-def _check_run(folder: Folder, run: Run, snapshots: Path) -> Outcome:
+def _check_run(folder: Folder, stated: dict[str, Any], snapshots: Path) -> Outcome:
+    run = reading.load_run(folder)
     metadata = run.metadata
     if metadata.run_status == "in_progress":
         error = f"{METADATA}: the run has not ended, so there is nothing to check yet"
@@ -166,11 +178,12 @@ def _check_run(folder: Folder, run: Run, snapshots: Path) -> Outcome:
         errors += excerpt_errors(run, snapshot)
     elif run.findings:
         skipped.append("Whether the excerpts are what the source held: the run's snapshot is not on this machine.")
-    if metadata.vulnhunt_version != __version__:
-        version = quoted(metadata.vulnhunt_version)
-        skipped.append(f"Whether the reports' wording follows from the JSON: vulnhunt {version} wrote them.")
-    # What is derived from a run that is wrong says nothing more.
-    errors = errors or list(_derived_errors(folder, run))
+    # Any key of format 2 is enough, so that losing some does not get a run the lighter checks of format 1.
+    if metadata.format_version > 1 or stated.keys() & {FILE_HASHES, OWN_HASH, "rules"}:
+        errors += _edit_errors(folder, stated)
+    else:
+        errors += format_1.report_errors(folder, run)
+        skipped.append(format_1.SKIPPED)
     return _outcome(
         folder.path,
         errors,
@@ -194,13 +207,31 @@ def _cited_artifacts(ledger: Iterable[Unit]) -> dict[str, str | None]:
     return {check.artifact: None for unit in ledger for check in agreement.checks_of(unit) if check.artifact}
 
 
-def _artifact_errors(folder: Folder, hashes: dict[str, str | None]) -> Iterator[str]:
+def _artifact_errors(folder: Folder, hashes: Mapping[str, str | None]) -> Iterator[str]:
+    return (f"the artifact {error}" for error in _hash_errors(folder, hashes))
+
+
+def _edit_errors(folder: Folder, stated: dict[str, Any]) -> Iterable[str]:
+    """The reports were made from the JSON when the hashes were, so an edit on either side shows."""
+    if stated.get(OWN_HASH) != own_hash(stated):
+        return [f"{METADATA}: has been edited: its {OWN_HASH} is missing, or is not that of its content"]
+    parts = (name for kind in (FINDINGS, LEDGER) for name in reading.part_names(folder, kind))
+    present = sorted(folder.names.intersection((*_RENDERED, *parts)))
+    hashes = reading.convert(METADATA, stated.get(FILE_HASHES), dict[str, str])
+    return _hash_errors(folder, dict.fromkeys(present, "") | hashes)
+
+
+def _hash_errors(folder: Folder, hashes: Mapping[str, str | None]) -> Iterator[str]:
+    """A file whose hash is None need only be there."""
     for path, recorded in hashes.items():
         try:
-            if recorded not in (hashlib.sha256(folder.read(path, ARTIFACT_BYTES_MAX)).hexdigest(), None):
-                yield f"{quoted(path)}: does not have the hash that {METADATA} records"
+            content = folder.read(path, ARTIFACT_BYTES_MAX)
         except FolderError as error:
-            yield f"the artifact {error}"
+            yield str(error)
+            continue
+        as_written = content, content.replace(b"\r\n", b"\n")  # git on Windows changes line endings
+        if recorded is not None and all(hashlib.sha256(each).hexdigest() != recorded for each in as_written):
+            yield f"{visible(path)}: does not have the hash that {METADATA} records"
 
 
 def _receipt_errors(folder: Folder, run: Run) -> Iterator[str]:
@@ -211,19 +242,3 @@ def _receipt_errors(folder: Folder, run: Run) -> Iterator[str]:
                     yield f"{DETAILS}: {quoted(detail.fingerprint)}: a receipt differs from its artifact {quoted(path)}"
             except FolderError as error:
                 yield f"the artifact {error}"
-
-
-def _derived_errors(folder: Folder, run: Run) -> Iterator[str]:
-    """Reports are a function of the JSON, so making them again shows any edit on either side."""
-    same_version = run.metadata.vulnhunt_version == __version__
-    for name, content in render_reports(run).items():
-        try:
-            # Git on Windows changes line endings.
-            if folder.read(name).replace(b"\r\n", b"\n") != content.replace(b"\r\n", b"\n") and same_version:
-                yield f"{name}: is not what the JSON files give"
-        except FolderError as error:
-            yield str(error)
-    if run.metadata.agents_spent:
-        stated, derived = folder.json(SARIF), folder.decode(SARIF, render_sarif(run))
-        if claims_of(stated) != claims_of(derived) or (same_version and stated != derived):
-            yield f"{SARIF}: is not what the JSON files give"

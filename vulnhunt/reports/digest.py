@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vulnhunt.formats.layout import FINDINGS, LEDGER, count_parts
+from vulnhunt.formats.layout import FINDINGS, LEDGER
 from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Usage
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
@@ -235,8 +235,8 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     yield "Earlier runs", some(metadata.prior_run_paths, 5) or "none used"
     yield "Added domains", ", ".join(metadata.selected_companion_files)
     yield "Operator's classes", ", ".join(metadata.operator_class_files)
-    for kind, parts in zip((FINDINGS, LEDGER), count_parts(run), strict=True):
-        if parts > 1:
+    for kind, items in ((FINDINGS, run.findings), (LEDGER, run.ledger)):
+        if (parts := len(kind.parts(items))) > 1:
             rest = kind.name(2) if parts == 2 else f"{kind.name(2)} to {kind.name(parts)}"
             yield "Split file", f"{kind.name()} goes on in {rest}: read all {parts:,} parts"
     yield "Started", metadata.started_at

@@ -1,15 +1,15 @@
 """The files of a run folder, from a `Run`."""
 
+import hashlib
+
 import msgspec
 
+from vulnhunt.formats import layout
 from vulnhunt.formats.documents import encode, limit_errors, parse
-from vulnhunt.formats.layout import DETAILS, FILES, FINDINGS, LEDGER, METADATA, PAGE, REPORT, SARIF, Format, count_parts
-from vulnhunt.formats.run import Run
+from vulnhunt.formats.run import FORMAT_VERSION, Run
 from vulnhunt.reports.html import render_html
 from vulnhunt.reports.markdown import render_markdown
 from vulnhunt.reports.sarif import render_sarif
-
-__all__ = ["InvalidRunError", "count_parts", "render", "render_reports"]
 
 
 class InvalidRunError(Exception):
@@ -22,27 +22,31 @@ def render(run: Run) -> dict[str, bytes]:
     run-metadata.json comes last. Written in this order, a folder never says that its run has ended before
     the other files are there.
     """
-    files: dict[str, bytes] = {}
-    if run.metadata.run_status != "in_progress" and run.metadata.agents_spent:
-        files |= _valid_parts(FINDINGS, run.findings) | _valid_parts(LEDGER, run.ledger)
-        files[FILES] = encode(run.files)
-        files[DETAILS] = encode({detail.fingerprint: detail for detail in run.details})
-        files[SARIF] = render_sarif(run)
-    # architecture.md is escaped for display, so the text that it was made from is kept here.
-    metadata = msgspec.to_builtins(run.metadata) | {"architecture": run.architecture}
-    return files | render_reports(run) | {METADATA: encode(metadata)}
+    files = {} if run.metadata.run_status == "in_progress" else _results(run)
+    metadata = msgspec.to_builtins(run.metadata) | {
+        "format_version": FORMAT_VERSION,  # also of a run that an earlier version accepted
+        "architecture": run.architecture,  # architecture.md is escaped for display
+        layout.FILE_HASHES: {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+    }
+    return files | {layout.METADATA: encode(metadata | {layout.OWN_HASH: layout.own_hash(metadata)})}
 
 
-def render_reports(run: Run) -> dict[str, bytes]:
-    """The files that are for people to read."""
-    if run.metadata.run_status == "in_progress":
-        return {}
-    markdown = render_markdown(run)
-    texts = {**markdown, PAGE: render_html(run)} if run.metadata.agents_spent else {REPORT: markdown[REPORT]}
-    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+def _results(run: Run) -> dict[str, bytes]:
+    texts = render_markdown(run)
+    if not run.metadata.agents_spent:
+        return {layout.REPORT: texts[layout.REPORT].encode(errors="backslashreplace")}
+    texts[layout.PAGE] = render_html(run)
+    return {
+        **_valid_parts(layout.FINDINGS, run.findings),
+        **_valid_parts(layout.LEDGER, run.ledger),
+        layout.FILES: encode(run.files),
+        layout.DETAILS: encode({detail.fingerprint: detail for detail in run.details}),
+        layout.SARIF: render_sarif(run),
+        **{name: text.encode(errors="backslashreplace") for name, text in texts.items()},
+    }
 
 
-def _valid_parts(kind: Format, items: tuple[object, ...]) -> dict[str, bytes]:
+def _valid_parts(kind: layout.Format, items: tuple[object, ...]) -> dict[str, bytes]:
     parts = kind.parts(items)
     errors = [f"{name}: {error}" for name, part in parts.items() for error in limit_errors(part, kind.limits)]
     errors += kind.whole_errors({name: parse(part) for name, part in parts.items()})

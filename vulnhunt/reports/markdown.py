@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 import jinja2
 
+from vulnhunt.formats.layout import MARKDOWN
 from vulnhunt.formats.run import Run
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports import wording
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.entries import Passage
 from vulnhunt.reports.templating import environment
-
-FILES = ("REPORT.md", "FINDINGS-DETAIL.md", "NEEDS-VALIDATION.md", "architecture.md")
 
 # Only what could start markup is escaped, because these files are also read as plain text.
 _INLINE = re.compile(r"[\\`*\[\]<|~]|\$(?!\d)|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|#$")
@@ -31,7 +30,7 @@ def render_markdown(run: Run) -> dict[str, str]:
     report = digest(run)
     return {
         name: _environment().get_template(f"{name}.jinja").render(report=report, run=run).rstrip() + "\n"
-        for name in FILES
+        for name in MARKDOWN
     }
 
 

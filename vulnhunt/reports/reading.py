@@ -41,8 +41,8 @@ def load_run(folder: Folder) -> Run:
             f"The run in {folder.path} has format_version {version}, and this vulnhunt reads up to {FORMAT_VERSION}. "
             "Upgrade vulnhunt to read it."
         )
-    if version != FORMAT_VERSION:
-        raise FolderError(f"{METADATA}: $.format_version: must be {FORMAT_VERSION}, not {quoted(version)}")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise FolderError(f"{METADATA}: $.format_version: must be from 1 to {FORMAT_VERSION}, not {quoted(version)}")
     # A struct would fill these in, and a default must never stand in for what a run says of itself.
     if missing := [key for key in ("run_status", "agents_spent", "budget", "partial") if key not in document]:
         raise FolderError(f'{METADATA}: the key "{missing[0]}" is missing')

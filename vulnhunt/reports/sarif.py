@@ -45,23 +45,6 @@ def render_sarif(run: Run) -> bytes:
         kept = kept * 3 // 4
 
 
-def claims_of(log: Any) -> object:
-    """What a decoded findings.sarif says, less its wording, which may change between versions. None if malformed."""
-    try:
-        (run,) = log["runs"]
-        return run["invocations"][0]["executionSuccessful"], [
-            (
-                result["partialFingerprints"][FINGERPRINT_KEY],
-                [result["properties"].get(key) for key in ("verdict", "cwe", "severity")],
-                result["locations"][0]["physicalLocation"],
-                bool(result["suppressions"]),
-            )
-            for result in run["results"]
-        ]
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return None
-
-
 def _rank(record: _Reported) -> int:
     return -LEVELS.index(record.severity.overall_severity) if isinstance(record, Confirmed) else 1
 
