@@ -147,7 +147,8 @@ def test_what_no_grouping_can_fit_is_deferred_and_the_run_incomplete(monkeypatch
     works = planner(files, profile="deep", scope=scope).first_ledger()
     assert len(works) <= UNITS_MAX
     assert sum(each.lines for each in Lines(each for work in works for each in work.ranges).ranges()) == 120 * 7
-    assert ending_of(Spec(target="t", repo="r"), Progress(), works, ()).detail.startswith("Units not examined")
+    assert ending_of(Spec(target="t", repo="r"), Progress(), works, ()).reason == "nothing_examined"
+    assert any(work.excuse == "nothing_examined" for work in works)
 
 
 def test_a_long_file_is_cut_into_units_that_a_hunter_can_read():

@@ -72,11 +72,11 @@ class Walk:
         self.audit.apply(change)
         return change
 
-    def refuses(self, event, why):
+    def refuses(self, event, rule):
         before = self.audit.view()
-        with pytest.raises(Illegal, match=why):
+        with pytest.raises(Illegal) as refused:
             self.do(event)
-        assert self.audit.view() == before
+        assert (refused.value.rule, self.audit.view()) == (rule, before)
 
     def issue(self, role, *subject):
         return self.do(events.Issued(role, subject)).tickets[0].id
@@ -121,9 +121,9 @@ def hunted(ticket, handles, *found, served=ALL):
 def test_a_unit_has_one_owner_who_answers_only_for_its_own_and_only_if_served():
     walk = Walk()
     ticket = walk.issue("hunter", "u1")
-    walk.refuses(events.Issued("hunter", ("u1",)), "in_progress")
-    walk.refuses(hunted(ticket, ("u1", "u2")), "its own units")
-    walk.refuses(hunted(ticket, ("u1",), served=(Range("app.py", 1, 2),)), "not served")
+    walk.refuses(events.Issued("hunter", ("u1",)), "ownership")
+    walk.refuses(hunted(ticket, ("u1", "u2")), "ownership")
+    walk.refuses(hunted(ticket, ("u1",), served=(Range("app.py", 1, 2),)), "served")
 
 
 def test_settling_twice_changes_nothing():
@@ -165,7 +165,7 @@ def test_surfaces_that_were_refused_together_are_each_tried_once_alone():
         return [len({work.unit.surface for work in each}) for each in packs]
 
     assert [refuse_all() for _ in range(3)] == [[2], [1, 1], []]
-    assert {work.unit.unresolved for work in walk.audit.works.values()} == {("The model refused: why not",)}
+    assert all(work.excuse == "agent_failures" and "why not" in work.last_fault for work in walk.audit.works.values())
 
 
 @pytest.mark.parametrize(("verifier", "partial"), [("m", False), ("builtin", True)])
@@ -212,14 +212,14 @@ def test_a_final_critic_that_finds_work_has_not_agreed():
 @pytest.mark.parametrize("receipts", [(), RECEIPTS[:2], (*RECEIPTS[:2], replace(RECEIPTS[2], failure_text_seen=True))])
 def test_no_receipts_no_confirmed(receipts):
     walk = Walk().to_validation()
-    walk.refuses(walk.judgement(CONFIRM, receipts=receipts), "no receipt, no confirmed")
+    walk.refuses(walk.judgement(CONFIRM, receipts=receipts), "receipts")
 
 
 def test_a_verdict_from_anyone_who_took_part_is_refused():
     walk = Walk().to_validation()
     settled = walk.judgement(SUSPECT)
     walk.audit.candidates[walk.candidate.fingerprint] = replace(walk.candidate, finders=(settled.ticket,))
-    walk.refuses(settled, "has taken part")
+    walk.refuses(settled, "independence")
 
 
 LOW = replace(CONFIRM, severity=Severity(Score("low", "r"), Score("low", "r"), "low"))
@@ -249,7 +249,7 @@ def test_a_replacement_whose_check_cannot_be_funded_leaves_the_findings():
     walk = Walk(budget=6).to_validation()
     for result in (SUSPECT, CONFIRM, LOW, CONFIRM):
         walk.judge(result)
-    walk.refuses(events.Issued("reviewer", (walk.candidate.fingerprint,)), "validation_budget_exhausted")
+    walk.refuses(events.Issued("reviewer", (walk.candidate.fingerprint,)), "budget")
     walk.do(events.Unfunded((walk.candidate.fingerprint,), "validation_budget_exhausted"))
     walk.do(events.Ending("now"))
     assert (walk.candidate.stage, walk.audit.progress.ending.reason) == ("abandoned", "validation_budget_exhausted")
@@ -267,4 +267,4 @@ def test_a_run_cannot_end_complete_with_a_candidate_unjudged():
     walk = Walk().to_validation()
     walk.do(events.Ending("now"))
     assert walk.audit.progress.ending.reason == "internal_error"
-    walk.refuses(events.Issued("verifier", (walk.candidate.fingerprint,)), "reporting")
+    walk.refuses(events.Issued("verifier", (walk.candidate.fingerprint,)), "phase")

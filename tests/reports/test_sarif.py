@@ -8,9 +8,10 @@ from importlib.metadata import distribution
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from tests.support.runs import make_run, make_unfinished_run, with_detail
-from vulnhunt.formats.run import Triage
+from vulnhunt.formats.run import Earlier, Triage
 from vulnhunt.reports import sarif
 from vulnhunt.reports.alerts import read_alerts
 
@@ -74,10 +75,20 @@ def test_a_result_is_at_the_root_cause_with_its_trace_and_fingerprint():
     assert result["properties"]["cwe"] == "CWE-89"
 
 
+def levels_of(scan):
+    return [each["level"] for each in scan["invocations"][0]["toolExecutionNotifications"]]
+
+
+def test_an_earlier_result_is_a_warning_until_it_is_closed():
+    earlier = Earlier(fingerprint="f", title="t", file="a.py", line=1, severity="high", recorded_in="run-1")
+    unsettled, closed = (make_run(earlier=(replace(earlier, closed_in=run_id),)) for run_id in ("", "run-2"))
+    assert levels_of(scan_of(unsettled)) == [*levels_of(scan_of(closed)), "warning"]
+
+
 def test_an_incomplete_run_does_not_look_like_a_clean_one():
     scan = scan_of(make_unfinished_run(confirmed=0, leads=0))
     assert scan["results"] == [] and scan["invocations"][0]["executionSuccessful"] is False
-    assert "incomplete: validation_budget_exhausted" in notices_of(scan)
+    assert scan["properties"]["incomplete_reason"] in notices_of(scan)
     assert scan_of(RUN)["invocations"][0]["executionSuccessful"] is True
 
 
@@ -109,7 +120,7 @@ def test_past_githubs_result_limit_the_least_severe_are_left_out_and_counted(mon
     monkeypatch.setattr(sarif, "RESULTS_MAX", 2)
     scan = scan_of(RUN)
     assert [result["properties"]["severity"] for result in scan["results"]] == ["critical", "high"]
-    assert "limits: 4." in notices_of(scan)
+    assert scan["properties"]["results_left_out"] == 4 and "error" in levels_of(scan)
 
 
 def test_past_githubs_size_limit_results_are_left_out_until_it_fits(monkeypatch):

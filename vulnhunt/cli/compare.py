@@ -8,7 +8,7 @@ from rich.text import Text
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, out, print_json
 from vulnhunt.cli.runs import load
-from vulnhunt.formats.records import LEVELS
+from vulnhunt.formats.records import rank_of
 from vulnhunt.formats.run import Metadata
 from vulnhunt.method.history.compare import Compared, compare
 from vulnhunt.reports.foreign import read_earlier
@@ -42,7 +42,7 @@ def command(
     for state, (head, style) in _HEADS.items():
         if groups[state] or state != "disproved":
             out.print(f"\n{head}: {len(groups[state]):,}", style=style if groups[state] else None)
-        for each in sorted(groups[state], key=_rank):
+        for each in sorted(groups[state], key=lambda each: (rank_of(each.severity), each.file, each.line)):
             print_result(each)
 
 
@@ -54,10 +54,6 @@ def print_result(each: Compared) -> None:
     )
     if each.reason:
         out.print(f"{'':12}{cut(one_line(each.reason), 400)}")
-
-
-def _rank(each: Compared) -> tuple[int, str, int]:
-    return -LEVELS.index(each.severity) if each.severity else 1, each.file, each.line
 
 
 def _notices(before: Metadata, after: Metadata) -> list[str]:

@@ -9,6 +9,7 @@ import typer
 from vulnhunt.cli.console import Exit, Json, out, print_json
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports.checking import Outcome, check
+from vulnhunt.reports.wording import count
 from vulnhunt.service import places
 
 
@@ -31,14 +32,10 @@ def _print(outcome: Outcome) -> None:
             out.print(f"{label}: {visible(line)}")
     path = visible(outcome.path)
     if not outcome.valid:
-        errors = _count(len(outcome.errors), "error")
+        errors = count(len(outcome.errors), "error")
         out.print(f"{path} is not valid: {'stopped after ' * outcome.more_errors}{errors}.", style="red")
         return
     counts = ((outcome.findings, "record"), (outcome.units, "unit"))
-    held = " and ".join(_count(number, noun) for number, noun in counts if number is not None)
+    held = " and ".join(count(number, noun) for number, noun in counts if number is not None)
     unfinished = outcome.run_status not in (None, "complete")
     out.print(f"{path} is valid: {held}.{f' The run itself is {outcome.run_status}.' * unfinished}", style="green")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -119,3 +119,8 @@ class Rejected(_Record, frozen=True, tag="rejected"):
 
 
 Record: TypeAlias = Confirmed | NeedsValidation | Rejected
+
+
+def rank_of(level: Level | None) -> int:
+    """For sorting: the most severe first, and what has no severity last."""
+    return -LEVELS.index(level) if level else 1

@@ -98,14 +98,14 @@ def _require_artifacts(ticket: Ticket, checks: Iterable[Check]) -> None:
 def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Artifact]) -> None:
     answers = [(handle, answer) for answer in hunted.hunt.answers for handle in answer.units]
     if sorted(handle for handle, _ in answers) != sorted(ticket.subject):
-        raise Illegal(f"{ticket.id} must answer for each of its own units exactly once")
+        raise Illegal(f"{ticket.id} must answer for each of its own units exactly once", "ownership")
     checks = {handle: ledger.checks_of(ticket.id, answer.checks) for handle, answer in answers}
     _require_artifacts(ticket, (check for each in checks.values() for check in each))
     texts = {each.path: each.content.decode(errors="replace")[:_RETAINED_CHARS_MAX] for each in artifacts}
     fingerprints: dict[str, list[str]] = {handle: [] for handle in checks}
     for found, located in zip(hunted.hunt.candidates, hunted.located, strict=True):
         if not set(found.units) <= set(checks):
-            raise Illegal(f"{ticket.id} put a candidate on a unit that is not its own")
+            raise Illegal(f"{ticket.id} put a candidate on a unit that is not its own", "ownership")
         own = ledger.distinct(check for handle in found.units for check in checks[handle])
         runs = {check.artifact.removesuffix(".txt") for check in own if check.artifact}
         retained = tuple(
@@ -126,7 +126,7 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Ar
         elif answer.status == "not_reached":
             draft.put(ledger.plan_again(work, ticket.wave + (draft.spec.profile != "quick")))
         elif answer.status == "covered" and unread:
-            raise Illegal(f"{ticket.id} was not served the source of {handle}")
+            raise Illegal(f"{ticket.id} was not served the source of {handle}", "served")
         else:
             note = [f"{unread} of this unit's lines were not read."] if unread else []
             unresolved = (*answer.unresolved, *note)
@@ -193,7 +193,7 @@ def _criticised(draft: Draft, criticised: Criticised) -> None:
 def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
     candidate = draft.audit.candidates[ticket.subject[0]]
     if ticket.id in (*candidate.finders, *candidate.verifiers):
-        raise Illegal(f"{ticket.id} has taken part in {candidate.fingerprint} before")
+        raise Illegal(f"{ticket.id} has taken part in {candidate.fingerprint} before", "independence")
     checks = (*ledger.checks_of(ticket.id, judged.result.checks), *_replay_checks(ticket.id, candidate, judged))
     _require_artifacts(ticket, checks)
     candidate = _next_stage(draft, replace(candidate, verifiers=(*candidate.verifiers, ticket.id)), ticket, judged)
@@ -227,7 +227,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: Judg
             raise Illegal("there is no record yet to uphold")
         return replace(candidate, stage="final")
     if isinstance(result, Confirm) and (shortfalls := proof.shortfalls(judged.receipts)):
-        raise Illegal(f"no receipt, no confirmed: {shortfalls[0]}")
+        raise Illegal(f"no receipt, no confirmed: {shortfalls[0]}", "receipts")
     located = candidate.located
     if judged.corrected is not None:
         located = replace(judged.corrected, fingerprint=located.fingerprint, prior_status=located.prior_status)

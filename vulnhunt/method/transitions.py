@@ -80,7 +80,7 @@ def is_promised(audit: Audit, role: Role, subject: tuple[str, ...]) -> bool:
 
 def _require(draft: Draft, *phases: Phase) -> None:
     if draft.progress.phase not in phases:
-        raise Illegal(f"the run is in its {draft.progress.phase} phase")
+        raise Illegal(f"the run is in its {draft.progress.phase} phase", "phase")
 
 
 def _plan(draft: Draft, plan: events.Planned) -> None:
@@ -138,7 +138,7 @@ def _issue(draft: Draft, event: events.Issued) -> None:
     _require(draft, *_PHASES_OF_ROLE[role])
     # The bank has decided this already, from its own copy of the account.
     if reason := budget.refusal(audit.account(), role, promised=is_promised(audit, role, event.subject)):
-        raise Illegal(reason)
+        raise Illegal(reason, "budget")
     ticket = Ticket(
         id=f"{role}-{audit.tally[f'role:{role}'] + 1}", role=role, wave=draft.progress.wave, subject=event.subject
     )
@@ -163,7 +163,7 @@ def _meter(draft: Draft, event: events.Metered) -> None:
         raise Illegal(f"ticket {ticket.id} is closed")
     more = event.held_microusd - ticket.held_microusd
     if more > 0 and budget.may_hold(draft.audit.account(), ticket.role, more) != "now":
-        raise Illegal("the request does not fit under the money ceiling")
+        raise Illegal("the request does not fit under the money ceiling", "budget")
     draft.put(replace(ticket, usage=event.usage, held_microusd=event.held_microusd))
 
 

@@ -91,8 +91,7 @@ def _at(unit: Unit, error: str) -> str:
 def _ending_errors(run: Run) -> Iterator[str]:
     metadata = run.metadata
     complete = metadata.run_status == "complete"
-    narrowed = metadata.scope_paths or metadata.domain or metadata.diff
-    is_partial = narrowed or metadata.profile == "quick" or metadata.model == metadata.verifier_model == "builtin"
+    is_partial = metadata.narrowed or metadata.profile == "quick" or metadata.model_free
     wrong = {
         "the run is incomplete, but has no incomplete_reason": not complete and not metadata.incomplete_reason,
         "the run is complete, but has an incomplete_reason": complete and metadata.incomplete_reason,

@@ -13,21 +13,9 @@ from msgspec import Struct
 from sandbox.interface import Receipt
 from vulnhunt.agents.library import load_library
 from vulnhunt.errors import InputError
-from vulnhunt.formats.documents import FILE_BYTES_MAX, limit_errors
-from vulnhunt.formats.layout import (
-    DETAILS,
-    FILE_HASHES,
-    FILES,
-    FINDINGS,
-    LEDGER,
-    MARKDOWN,
-    METADATA,
-    OWN_HASH,
-    PAGE,
-    SARIF,
-    Format,
-    own_hash,
-)
+from vulnhunt.formats import layout
+from vulnhunt.formats.documents import FILE_BYTES_MAX
+from vulnhunt.formats.layout import DETAILS, FILE_HASHES, FINDINGS, LEDGER, METADATA, OWN_HASH, Format
 from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Run
 from vulnhunt.formats.shapes import ERRORS_MAX, quoted
@@ -37,7 +25,7 @@ from vulnhunt.reports import agreement, format_1, reading
 from vulnhunt.reports.access import ARTIFACT_BYTES_MAX, Folder, FolderError
 from vulnhunt.reports.excerpts import excerpt_errors
 
-_RENDERED = (FILES, DETAILS, SARIF, PAGE, *MARKDOWN)
+_RENDERED = (layout.FILES, DETAILS, layout.SARIF, layout.PAGE, *layout.MARKDOWN)
 _BOM_NOTE = "The file starts with a byte order mark, which security-audit-skill's own validators refuse."
 
 
@@ -81,16 +69,12 @@ def _check_file(path: Path, beside: Folder, name: str) -> Outcome:
     kind = LEDGER if re.search("ledger|coverage", path.name, re.IGNORECASE) else FINDINGS
     try:
         content = beside.read(name, FILE_BYTES_MAX)
-        document = beside.decode(name, content)
-        kind = _kind_of(path.name, document) or kind
-        if shape := reading.other_shape(kind, document):
-            raise FolderError(f"{name}: {shape}")
-        if errors := limit_errors(content, kind.limits) or kind.errors(document):
-            raise FolderError(*(f"{name}: {error}" for error in errors))
+        kind = _kind_of(path.name, beside.decode(name, content)) or kind
+        items = reading.load_items(beside, kind, [name])
         notes = (_BOM_NOTE,) if content.startswith(codecs.BOM_UTF8) else ()
         if kind is LEDGER:
-            return _lone_ledger(path, beside, reading.as_units(document), notes)
-        return _lone_findings(path, beside, reading.as_records(document), notes)
+            return _lone_ledger(path, beside, reading.as_units(items), notes)
+        return _lone_findings(path, beside, reading.as_records(items), notes)
     except FolderError as error:
         return _outcome(path, error.problems, kind="ledger" if kind is LEDGER else "findings")
 
@@ -213,7 +197,7 @@ def _artifact_errors(folder: Folder, hashes: Mapping[str, str | None]) -> Iterat
 
 def _edit_errors(folder: Folder, stated: dict[str, Any]) -> Iterable[str]:
     """The reports were made from the JSON when the hashes were, so an edit on either side shows."""
-    if stated.get(OWN_HASH) != own_hash(stated):
+    if stated.get(OWN_HASH) != layout.own_hash(stated):
         return [f"{METADATA}: has been edited: its {OWN_HASH} is missing, or is not that of its content"]
     parts = (name for kind in (FINDINGS, LEDGER) for name in reading.part_names(folder, kind))
     present = sorted(folder.names.intersection((*_RENDERED, *parts)))

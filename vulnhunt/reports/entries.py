@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from vulnhunt.formats.records import LEVELS, Confirmed, NeedsValidation, Record
+from vulnhunt.formats.records import NeedsValidation, Record, rank_of
 from vulnhunt.formats.run import Detail, Run, Triage
 from vulnhunt.method.target.classes import OF_CODE, OF_ENTRY_POINTS
 from vulnhunt.method.target.weaknesses import class_of, family_of
@@ -91,7 +91,7 @@ def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
         kinds: dict[object, list[tuple[Record, Detail]]] = defaultdict(list)
         for pair in pairs:
             kinds[_kind(*pair)].append(pair)
-        ranked = sorted(kinds.values(), key=lambda kind: (_suppressed(kind[0][1]), _class_place(kind[0][1]), len(kind)))
+        ranked = sorted(kinds.values(), key=lambda kind: (kind[0][1].suppressed, _class_place(kind[0][1]), len(kind)))
         pairs = [pair for kind in ranked for pair in kind]
     facts = dict(run.metadata.operator_facts)
     return tuple(
@@ -106,7 +106,7 @@ def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def _kind(record: Record, detail: Detail) -> object:
-    return _suppressed(detail), record.title, record.blockers if isinstance(record, NeedsValidation) else ()
+    return detail.suppressed, record.title, record.blockers if isinstance(record, NeedsValidation) else ()
 
 
 def _class_place(detail: Detail) -> int:
@@ -115,12 +115,7 @@ def _class_place(detail: Detail) -> int:
 
 def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:
     record, detail = pair
-    level = LEVELS.index(record.severity.overall_severity) if isinstance(record, Confirmed) else 0
-    return _suppressed(detail), -level, record.evidence[0].file, record.evidence[0].line
-
-
-def _suppressed(detail: Detail) -> bool:
-    return detail.triage is not None and detail.triage.suppresses
+    return detail.suppressed, rank_of(record.level), record.evidence[0].file, record.evidence[0].line
 
 
 def _entry(label: str, record: Record, detail: Detail, facts: Mapping[str, str]) -> Entry:
@@ -128,9 +123,9 @@ def _entry(label: str, record: Record, detail: Detail, facts: Mapping[str, str])
         label=label,
         record=record,
         detail=detail,
-        severity=record.severity.overall_severity if isinstance(record, Confirmed) else "",
+        severity=record.level or "",
         where=f"{record.evidence[0].file}:{record.evidence[0].line}",
-        suppressed=_suppressed(detail),
+        suppressed=detail.suppressed,
         triage=_triage(detail.triage) if detail.triage else "",
         earlier="Known before this change" if detail.predates_change else EARLIER[detail.prior_status],
         facts=tuple((name, facts.get(name, "Its text is not in this run.")) for name in detail.facts),

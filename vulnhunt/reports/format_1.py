@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from vulnhunt.formats.layout import ARCHITECTURE, FINDINGS_DETAIL, NEEDS_VALIDATION, PAGE, REPORT, SARIF
 from vulnhunt.formats.records import Rejected
-from vulnhunt.formats.run import Earlier, Run, Unvalidated
+from vulnhunt.formats.run import Run
 from vulnhunt.formats.shapes import quoted
 from vulnhunt.formats.terms import visible
 from vulnhunt.reports.access import Folder, FolderError
@@ -54,24 +54,16 @@ def _facts(run: Run) -> dict[str, list[str]]:
     whole = [metadata.run_id, status, metadata.no_sandbox, *metadata.notices, *_counts(run)]
     whole += ["Complete. The run reached its end, and every candidate"] if status == "Complete" else []
     whole += (each for each in metadata.partial_reasons if each != "the run ended before its work was done")
-    left: list[Unvalidated | Earlier] = [
-        *metadata.unvalidated,
-        *(each for each in metadata.earlier if not each.closed_in),
-    ]
-    whole += (fact for each in left for fact in (each.title, f"{each.file}:{each.line}"))
+    whole += (fact for each in metadata.unvalidated for fact in (each.title, f"{each.file}:{each.line}"))
+    whole += (each.title for each in metadata.earlier if not each.closed_in)
     detailed, leads = [status], [status]
     for record in run.findings:
         said = record.title, f"{record.evidence[0].file}:{record.evidence[0].line}"
         whole += said
         detailed += said if record.level in ("medium", "high", "critical") else ()
         leads += said if record.verdict == "needs_validation" else ()
-    return {
-        REPORT: whole,
-        PAGE: whole,
-        FINDINGS_DETAIL: detailed,
-        NEEDS_VALIDATION: leads,
-        ARCHITECTURE: [run.architecture],
-    }
+    others = {FINDINGS_DETAIL: detailed, NEEDS_VALIDATION: leads, ARCHITECTURE: [run.architecture]}
+    return {REPORT: whole, PAGE: whole, **others}
 
 
 def _counts(run: Run) -> Iterator[str]:
@@ -79,9 +71,8 @@ def _counts(run: Run) -> Iterator[str]:
     for number, noun in ((verdicts["confirmed"], "confirmed finding"), (verdicts["needs_validation"], "lead")):
         if number:
             yield f"{number:,} {noun}{'s' * (number > 1)}"
-    levels = Counter(
-        record.level for record, detail in zip(run.findings, run.details, strict=True) if not detail.suppressed
-    )
+    suppressed = {detail.fingerprint for detail in run.details if detail.suppressed}
+    levels = Counter(record.level for record in run.findings if record.fingerprint not in suppressed)
     yield from (f"{number:,} {level}" for level, number in levels.items() if level)
     rejected = {record.fingerprint for record in run.findings if isinstance(record, Rejected)}
     units = [unit for unit in run.ledger if unit.status != "not_applicable"]
@@ -108,10 +99,8 @@ def _sarif_agrees(folder: Folder, run: Run) -> bool:
             )
             if said != wanted.pop(result["partialFingerprints"]["vulnhunt/v1"]):
                 return False
-        ending = (
-            scan["invocations"][0]["executionSuccessful"],
-            *map(scan["properties"].get, ("partial", "results_left_out")),
-        )
+        complete, stated = scan["invocations"][0]["executionSuccessful"], scan["properties"]
+        ending = complete, stated["partial"], stated["results_left_out"]
     except (LookupError, TypeError, ValueError, AttributeError):
         return False
     return ending == (run.metadata.run_status == "complete", run.metadata.partial, len(wanted))

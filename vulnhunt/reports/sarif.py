@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from vulnhunt.formats.documents import encode
-from vulnhunt.formats.records import LEVELS, Confirmed, Evidence, NeedsValidation, Rejected, Step
+from vulnhunt.formats.records import Confirmed, Evidence, NeedsValidation, Rejected, Step, rank_of
 from vulnhunt.formats.run import Detail, Run
 from vulnhunt.formats.terms import visible
+from vulnhunt.reports.wording import cut, one_line
 
 FINGERPRINT_KEY = "vulnhunt/v1"
 RESULTS_MAX = 25_000
@@ -35,7 +36,8 @@ _Reported: TypeAlias = Confirmed | NeedsValidation
 def render_sarif(run: Run) -> bytes:
     """Results go most severe first, then leads. What would pass a limit is left off the end, with a notice."""
     details = {detail.fingerprint: detail for detail in run.details}
-    records = sorted((record for record in run.findings if not isinstance(record, Rejected)), key=_rank)
+    reported = (record for record in run.findings if not isinstance(record, Rejected))
+    records = sorted(reported, key=lambda record: rank_of(record.level))
     kept = min(len(records), RESULTS_MAX)
     while True:
         pairs = [(record, details[record.fingerprint]) for record in records[:kept]]
@@ -43,10 +45,6 @@ def render_sarif(run: Run) -> bytes:
         if not kept or len(content) <= GZIP_BYTES_MAX or len(zlib.compress(content, 1)) <= GZIP_BYTES_MAX:
             return content
         kept = kept * 3 // 4
-
-
-def _rank(record: _Reported) -> int:
-    return -LEVELS.index(record.severity.overall_severity) if isinstance(record, Confirmed) else 1
 
 
 def _run(run: Run, pairs: Sequence[tuple[_Reported, Detail]], left_out: int) -> _Json:
@@ -97,7 +95,7 @@ def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
 
 def _rule_id(record: _Reported, detail: Detail) -> str:
     # GitHub takes the severity from the rule, so a weakness has one rule for each severity, and one for leads.
-    return f"CWE-{detail.cwe}/{record.severity.overall_severity if isinstance(record, Confirmed) else 'lead'}"
+    return f"CWE-{detail.cwe}/{record.level or 'lead'}"
 
 
 def _rule(record: _Reported, detail: Detail) -> _Json:
@@ -169,9 +167,7 @@ def _location(place: Step | Evidence) -> _Json:
 
 def _message(text: str) -> _Json:
     """Plain text. Even there, SARIF reads `[a](b)` as a link and `{0}` as a placeholder."""
-    line = visible(" ".join(text.split()))
-    if len(line) > MESSAGE_CHARACTERS_MAX:
-        line = line[:MESSAGE_CHARACTERS_MAX] + "…"
+    line = cut(one_line(text), MESSAGE_CHARACTERS_MAX)
     if "](" in line:
         line = line.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]")
     return {"text": line.replace("{", "{{").replace("}", "}}")}

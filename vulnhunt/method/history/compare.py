@@ -1,20 +1,20 @@
 """Two runs side by side, from their folders alone. Whether something is fixed is for `outcomes` to say."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.formats.records import Level, Rejected
-from vulnhunt.formats.run import BUILTIN, Basis, Earlier, Run, Triage
+from vulnhunt.formats.run import BUILTIN, Basis, Detail, Earlier, Run
 from vulnhunt.formats.units import Unit
 from vulnhunt.method.history.moves import Contents, hashes_of
 from vulnhunt.method.history.outcomes import outcome
-from vulnhunt.method.history.recall import Cause, causes_of
+from vulnhunt.method.history.recall import Cause, History, causes_of
 from vulnhunt.method.state.rows import Recalled
-from vulnhunt.method.target.fingerprints import MODULE
+from vulnhunt.method.target.fingerprints import recognise
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.weaknesses import class_of
 
@@ -69,40 +69,32 @@ class _Sides:
                     yield _reported("still_present", new)
                 else:
                     said = self._said.get(each.fingerprint, each)
-                    yield _result(said, said.triage)
+                    yield _result(said, said)
         yield from (_reported("new", new) for new in unmatched.values() if not isinstance(new.record, Rejected))
 
     def _pairs(self) -> dict[str, str]:
         """Runs that did not know of each other give a renamed or edited root cause different fingerprints."""
-        pairs: dict[str, str] = {}
-        for likeness in range(6):
-            taken = set(pairs.values())
-            groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-            for side, causes in enumerate((self._then, self._now)):
-                for fingerprint, cause in causes.items():
-                    if (key := self._keys(cause)[likeness]) and fingerprint not in (taken if side else pairs):
-                        groups[key][side].append(fingerprint)
-            pairs |= {old[0]: new[0] for old, new in groups.values() if len(old) == len(new) == 1}
-        return pairs
-
-    def _keys(self, cause: Cause) -> list[Hashable]:
-        fingerprint, sink = cause.record.fingerprint, cause.record.trace[-1]
-        if not self._hashed or cause.detail is None:
-            return [fingerprint, (sink.file, sink.line), None, None, None, None]
         # A later run that knew of the earlier one has already said which root causes are the same.
-        if fingerprint in self._said:
-            return [fingerprint, None, None, None, None, None]
-        at = cause.detail.anchor
-        path = self._contents.renames.get(at.file, at.file)
-        moved = path in self._contents.arrived or self._contents.is_gone(path)
-        return [
-            fingerprint,
-            (at.family, path, at.symbol, at.statement, at.ordinal),
-            (at.family, at.symbol, at.statement) if moved else None,
-            (at.family, path, at.statement) if not self._contents.same([at.file]) else None,
-            (at.family, path, at.symbol) if not self._contents.same([at.file]) else None,
-            (at.family, at.symbol) if moved and at.symbol != MODULE else None,
-        ]
+        lost = [old for key, old in self._then.items() if key not in self._now and key not in self._said]
+        known = History(causes=tuple(lost))
+        # Where its source has not changed, an earlier statement is still there, and so has not become another.
+        standing = frozenset(old.detail.anchor.statement for old in lost if old.detail and old.same_source)
+        heirs = defaultdict(list)
+        for key, new in self._now.items():
+            if key not in self._then:
+                heirs[self._recognise(new, known, standing)].append(key)
+        return {key: key for key in self._now} | {old: new[0] for old, new in heirs.items() if old and len(new) == 1}
+
+    def _recognise(self, new: Cause, known: History, standing: frozenset[str]) -> str | None:
+        if new.detail is None or not self._hashed:
+            return next((old.record.fingerprint for old in known.causes if old.sink == new.sink), None)
+        at, contents = new.detail.anchor, self._contents
+
+        def exists(path: str, symbol: str) -> bool:
+            """Only the source could tell for an edited file, so it may have lost any symbol but this one."""
+            return not contents.is_gone(path) and (path != at.file or symbol == at.symbol or contents.same([path]))
+
+        return recognise(at, standing, known.anchors, exists)
 
     def _result(self, old: Cause, new: Cause | None) -> Result:
         judged = outcome(self._recalled(old), self._later, new.record if new else None, self._units)
@@ -114,7 +106,7 @@ class _Sides:
             judged = replace(judged, fate=said.fate, basis=said.basis, reason=said.reason)
         elif judged.basis == "may_stand" and not old.same_source:
             judged = replace(judged, reason=f"{judged.reason} The later run was not told of it: audit with --prior.")
-        return _result(judged, old.detail.triage if old.detail else None)
+        return _result(judged, old.detail)
 
     def _is_in_doubt(self, said: Earlier, old: Cause, new: Cause | None) -> bool:
         """A fix takes a change between these two runs, and format 1 did not ask whose rules had fallen silent."""
@@ -139,11 +131,11 @@ class _Sides:
 
 
 def _reported(state: State, new: Cause, judged: Earlier | None = None) -> Result:
-    shown = replace(_result(new.earlier, new.detail.triage if new.detail else None), severity=new.record.level)
-    return replace(shown, state=state, basis=judged.basis if judged else None, reason=judged.reason if judged else "")
+    shown = replace(new.earlier, basis=judged.basis, reason=judged.reason) if judged else new.earlier
+    return replace(_result(shown, new.detail), state=state, severity=new.record.level)
 
 
-def _result(each: Earlier, triage: Triage | None) -> Result:
+def _result(each: Earlier, decided: Detail | Earlier | None) -> Result:
     return Result(
         state="still_present" if each.fate == "only_a_lead" else each.fate,
         basis=each.basis,
@@ -153,5 +145,5 @@ def _result(each: Earlier, triage: Triage | None) -> Result:
         file=each.file,
         line=each.line,
         reason=each.reason,
-        suppressed=bool(triage and triage.suppresses),
+        suppressed=bool(decided and decided.triage and decided.triage.suppresses),
     )

@@ -58,6 +58,10 @@ class Cause(Struct, frozen=True, kw_only=True):
         return "prior_rejected_claim_changed" if isinstance(self.record, Rejected) else "prior_needs_validation"
 
     @property
+    def sink(self) -> tuple[str, int]:
+        return self.record.trace[-1].file, self.record.trace[-1].line
+
+    @property
     def earlier(self) -> Earlier:
         record = self.record
         root = record.evidence[0] if self.detail else record.trace[-1]
@@ -123,8 +127,7 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def _by_sink(self) -> Mapping[tuple[str, int], str]:
-        records = (cause.record for cause in self.causes if cause.detail is None)
-        return {(record.trace[-1].file, record.trace[-1].line): record.fingerprint for record in records}
+        return {cause.sink: cause.record.fingerprint for cause in self.causes if cause.detail is None}
 
     @cached_property
     def anchors(self) -> Mapping[str, Anchor]:

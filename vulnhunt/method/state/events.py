@@ -1,6 +1,6 @@
 """All that can happen to an audit. `transitions.step` says what each changes, or that it may not happen now."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -13,9 +13,15 @@ from vulnhunt.method.state.rows import Candidate, Fault, Located, Phase, Recalle
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
 
+Rule: TypeAlias = Literal["phase", "budget", "ownership", "served", "independence", "receipts"]
+
 
 class Illegal(Refused):
     """The event breaks a rule of the method. Nothing was changed."""
+
+    def __init__(self, message: str, rule: Rule | None = None) -> None:
+        super().__init__(message)
+        self.rule = rule
 
 
 class Artifact(Struct, frozen=True):

@@ -62,7 +62,7 @@ def checks_of(agent_id: str, checked: Iterable[Checked]) -> tuple[Check, ...]:
 
 def assign(work: Work, agent_id: str, wave: int) -> Work:
     if work.unit.status != "planned" or work.unit.wave > wave:
-        raise Illegal(f"unit {work.handle} is {work.unit.status}, not planned for wave {wave}")
+        raise Illegal(f"unit {work.handle} is {work.unit.status}, not planned for wave {wave}", "ownership")
     return _with(work, status="in_progress", agent_id=agent_id, wave=wave)
 
 
