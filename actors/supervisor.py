@@ -11,6 +11,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from actors.mailbox import Address, Inbox
+from actors.tasks import first_cause
 
 M = TypeVar("M")
 Behaviour: TypeAlias = Callable[[Inbox[M]], Awaitable[None]]
@@ -38,20 +39,18 @@ async def supervise(
     """Run `life`, and again as often as `policy` says."""
     recent: deque[float] = deque()
     while True:
-        crash: Exception | None = None
+        crash: BaseException | None = None
         try:
             await life()
         except Exception as error:
             log.exception("%s crashed", name)
-            crash = error
+            crash = first_cause(error)
         if policy.restart == "temporary" or (policy.restart == "transient" and crash is None):
             return
         now = anyio.current_time()
         while recent and recent[0] <= now - policy.window_s:
             recent.popleft()
         if len(recent) >= policy.restarts_max:
-            while isinstance(crash, ExceptionGroup):
-                crash = crash.exceptions[0]
             cause = f"{type(crash).__name__}: {crash}" if crash else "it kept returning"
             raise GaveUp(f"{name} failed {len(recent) + 1} times within {policy.window_s:g} s ({cause})") from crash
         await anyio.sleep(min(policy.backoff_s * 2 ** min(len(recent), 32), policy.backoff_max_s))

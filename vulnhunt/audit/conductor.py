@@ -5,7 +5,6 @@ phase and stores the outcome, so after a crash a new conductor goes on where the
 """
 
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import anyio
 from msgspec.structs import replace
 
 from actors import Address
+from actors.tasks import for_each
 from sandbox.interface import BrokerMessage, Prepare, SandboxError, Toolchain
 from vulnhunt.audit import jobs, plans
 from vulnhunt.audit.asking import ANSWER_S, insist
@@ -213,24 +213,19 @@ class Conductor:
 
         A job that crashes crashes the conductor, but only once the others, which are paid for, have finished.
         """
-        waiting = deque(jobs)
         refused: list[tuple[Invoke, Reason]] = []
         errors: list[Exception] = []
 
-        async def take_turns() -> None:
-            while waiting and not errors:
-                job = waiting.popleft()
-                pool = self._wiring.verifiers if job.role in VERIFYING else self._wiring.hunters
-                try:
-                    # No deadline: this waits for a turn among all audits, and agents have deadlines of their own.
-                    if reason := await pool.ask(job, timeout_s=math.inf):
-                        refused.append((job, reason))
-                except Exception as error:
-                    errors.append(error)
+        async def run(job: Invoke) -> None:
+            pool = self._wiring.verifiers if job.role in VERIFYING else self._wiring.hunters
+            try:
+                # No deadline: this waits for a turn among all audits, and agents have deadlines of their own.
+                if not errors and (reason := await pool.ask(job, timeout_s=math.inf)):
+                    refused.append((job, reason))
+            except Exception as error:
+                errors.append(error)
 
-        async with anyio.create_task_group() as tasks:
-            for _ in range(min(at_once, len(waiting))):
-                tasks.start_soon(take_turns)
+        await for_each(jobs, run, at_once=at_once)
         if errors:
             raise errors[0]
         return refused

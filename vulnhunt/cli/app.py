@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from actors.tasks import first_cause
 from sandbox.interface import SandboxError
 from vulnhunt import __version__
 from vulnhunt.cli.console import Exit, out, print_error
@@ -53,9 +54,7 @@ def main() -> None:
     except Exception as caught:
         if os.environ.get("VULNHUNT_DEBUG"):
             raise
-        error = caught
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+        error = first_cause(caught)
         if isinstance(error, InputError | SandboxError):
             print_error(error)
             sys.exit(Exit.USAGE if isinstance(error, InputError) else Exit.SANDBOX)

@@ -15,7 +15,7 @@ from vulnhunt.cli.outcome import Threshold, exit_code, failing
 from vulnhunt.cli.progress import showing_progress
 from vulnhunt.cli.results import Out, check_out, print_results
 from vulnhunt.cli.targets import read_targets
-from vulnhunt.cli.waiting import Attendance
+from vulnhunt.cli.waiting import Waiting
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
 from vulnhunt.service import places
@@ -96,13 +96,13 @@ async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit
 
     async with Client(socket) as client:
         with showing_progress(many=len(orders) > 1) as progress:
-            attendance = Attendance(client, progress)
-            await attendance.submit(orders, keep_going)
+            waiting = Waiting(client, progress)
+            await waiting.submit(orders, keep_going)
     if json:
-        print_json(attendance.statuses)
-    for status in attendance.statuses if not json else ():
+        print_json(waiting.statuses)
+    for status in waiting.statuses if not json else ():
         out.print(f"{status.run_id}  {visible(status.target)}" if out.is_terminal else status.run_id)
-    return Exit.INCOMPLETE if attendance.refused else Exit.OK
+    return Exit.INCOMPLETE if waiting.refused else Exit.OK
 
 
 async def _audit(
@@ -118,20 +118,20 @@ async def _audit(
         await check_out(orders[0].target, out_dir)
     async with open_service(local=local, model_url=model_url) as service:
         with showing_progress(many=len(orders) > 1) as progress:
-            attendance = Attendance(service, progress)
-            async with attendance.cancelling_on_signal():
-                await attendance.submit(orders, keep_going)
-                if out_dir is not None and attendance.statuses:
-                    await fetch(service, attendance.statuses[0].run_id, out_dir)
-                await attendance.wait()
-        if not (statuses := attendance.statuses):
+            waiting = Waiting(service, progress)
+            async with waiting.cancelling_on_signal():
+                await waiting.submit(orders, keep_going)
+                if out_dir is not None and waiting.statuses:
+                    await fetch(service, waiting.statuses[0].run_id, out_dir)
+                await waiting.wait()
+        if not (statuses := waiting.statuses):
             err.print("Interrupted. Nothing was started.")
             return Exit.USAGE
         if out_dir is not None:
             await fetch(service, statuses[0].run_id, out_dir)
             statuses = [replace(statuses[0], output_dir=str(out_dir.absolute()))]
         # One at a time, since hundreds of runs would not fit in memory together.
-        codes, failures = {Exit.INCOMPLETE} if attendance.refused else set(), 0
+        codes, failures = {Exit.INCOMPLETE} if waiting.refused else set(), 0
         for status in statuses:
             run = await print_results(service, status, err if json else out)
             codes.add(exit_code([run], fail_on))
@@ -139,8 +139,8 @@ async def _audit(
     if json:
         print_json(statuses)
     code = next((each for each in (Exit.INCOMPLETE, Exit.FOUND, Exit.SANDBOX) if each in codes), Exit.OK)
-    if attendance.refused:
-        print_error(f"{attendance.refused} of the {len(orders)} targets were not audited.")
+    if waiting.refused:
+        print_error(f"{waiting.refused} of the {len(orders)} targets were not audited.")
     elif code == Exit.FOUND:
         err.print(f"\n--fail-on {fail_on} is met by {failures} of the results.")
     elif code == Exit.SANDBOX:

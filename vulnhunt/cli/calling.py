@@ -7,6 +7,7 @@ from typing import TypeVar, TypeVarTuple
 import anyio
 import typer
 
+from actors.tasks import first_cause
 from vulnhunt.cli.console import Exit, print_error
 from vulnhunt.service.protocol import ServiceError
 from vulnhunt.store.interface import StoreError
@@ -21,10 +22,7 @@ def call(work: Callable[[*Args], Awaitable[R]], *args: *Args) -> R:
     try:
         return anyio.run(work, *args)
     except Exception as caught:
-        error = caught
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        if not isinstance(error, ServiceError | StoreError):
+        if not isinstance(error := first_cause(caught), ServiceError | StoreError):
             raise
         print_error(error)
         raise typer.Exit(Exit.INTERNAL) from None

@@ -4,7 +4,8 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +14,7 @@ import typer
 from msgspec import Struct
 
 from actors import ActorError, Address, Supervisor, TimedOut
+from actors.tasks import for_each
 from sandbox.broker import Broker
 from sandbox.interface import Check, SandboxError
 from sandbox.settings import Settings
@@ -90,18 +92,11 @@ def _with(models: dict[str, Model], specs: Iterable[str], loaded: config.Config,
 
 
 async def _try_all(models: dict[str, Model], settings: Settings | None, timeout_s: float) -> list[Diagnosis]:
-    found: dict[int, Diagnosis] = {}
-
-    async def keep(place: int, check: Callable[..., Awaitable[Diagnosis]], *arguments: object) -> None:
-        found[place] = await check(*arguments)
-
-    async with Supervisor() as supervisor, anyio.create_task_group() as tasks:
+    async with Supervisor() as supervisor:
         gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=16)
-        for place, (name, model) in enumerate(models.items()):
-            tasks.start_soon(keep, place, _try_model, gateway, name, model, timeout_s)
-        if settings is not None:
-            tasks.start_soon(keep, len(models), _try_sandbox, supervisor, settings)
-    return [found[place] for place in sorted(found)]
+        checks = [partial(_try_model, gateway, name, model, timeout_s) for name, model in models.items()]
+        checks += [partial(_try_sandbox, supervisor, settings)] if settings else []
+        return await for_each(checks, lambda check: check(), at_once=len(checks))
 
 
 async def _try_model(gateway: Address[GatewayMessage], name: str, model: Model, timeout_s: float) -> Diagnosis:

@@ -2,12 +2,13 @@
 
 import secrets
 import signal
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import anyio
 from msgspec.structs import replace
 
+from actors.tasks import for_each
 from sandbox.interface import SandboxError
 from vulnhunt.cli.console import err, print_error
 from vulnhunt.cli.progress import Progress
@@ -24,9 +25,9 @@ _SUBMITS_MAX = 4
 _CANCELS_MAX = 32
 
 
-class Attendance:
+class Waiting:
     def __init__(self, service: Service, progress: Progress) -> None:
-        self._desk = service
+        self._service = service
         self._progress = progress
         self._runs: dict[int, Status] = {}  # by the place of the order
         self._submitting = anyio.CancelScope()
@@ -44,7 +45,7 @@ class Attendance:
             if keep_going:
                 await self._submit_each(orders)
             else:
-                self._runs = dict(enumerate(await self._desk.submit(*orders)))
+                self._runs = dict(enumerate(await self._service.submit(*orders)))
         if self._submitting.cancelled_caught:
             await self._find_accepted(orders)
         self._submitted.set()
@@ -63,53 +64,46 @@ class Attendance:
         places, known = {order.idempotency_key: index for index, order in enumerate(orders)}, -1
         while known < (known := len(self._runs)):
             await anyio.sleep(0.5)
-            for status in await unfinished(self._desk):
+            for status in await unfinished(self._service):
                 if status.idempotency_key in places:
                     self._runs[places[status.idempotency_key]] = status
 
     async def _submit_each(self, orders: Sequence[Order]) -> None:
         errors: list[Exception] = []
 
-        async def take_turns(waiting: Iterator[tuple[int, Order]]) -> None:
-            for index, order in waiting:
-                try:
-                    (self._runs[index],) = await self._desk.submit(order)
-                except Unreachable:
-                    raise
-                except (InputError, SandboxError, ServiceError) as error:
-                    errors.append(error)
-                    print_error(f"{without_credentials(order.target)} is not audited. {error}")
+        async def submit(index: int) -> None:
+            try:
+                (self._runs[index],) = await self._service.submit(orders[index])
+            except Unreachable:
+                raise
+            except (InputError, SandboxError, ServiceError) as error:
+                errors.append(error)
+                print_error(f"{without_credentials(orders[index].target)} is not audited. {error}")
 
-        async with anyio.create_task_group() as tasks:
-            waiting = enumerate(orders)
-            for _ in range(_SUBMITS_MAX):
-                tasks.start_soon(take_turns, waiting)
+        await for_each(range(len(orders)), submit, at_once=_SUBMITS_MAX)
         if not self._runs:
             raise type(errors[0])("No target could be audited.")
 
     async def wait(self) -> None:
-        async def follow(waiting: Iterator[tuple[int, Status]]) -> None:
-            for index, status in waiting:
-                async for news in self._desk.follow(status.run_id):
-                    self._progress.say(status, news.text)
-                self._runs[index] = await self._desk.status(status.run_id)
+        async def follow(index: int) -> None:
+            status = self._runs[index]
+            async for news in self._service.follow(status.run_id):
+                self._progress.say(status, news.text)
+            self._runs[index] = await self._service.status(status.run_id)
 
         async with anyio.create_task_group() as display:
             display.start_soon(self._refresh)
-            async with anyio.create_task_group() as followers:
-                waiting = iter(sorted(self._runs.items()))
-                for _ in range(_STREAMS_MAX):
-                    followers.start_soon(follow, waiting)
+            await for_each(sorted(self._runs), follow, at_once=_STREAMS_MAX)
             display.cancel_scope.cancel()
 
     async def _refresh(self) -> None:
         while self._runs:
             await anyio.sleep((0.25 if err.is_terminal else 2) + len(self._runs) / 200)
-            listed = await self._desk.runs(run_status="in_progress", limit=PAGE_MAX) if len(self._runs) > 1 else ()
+            listed = await self._service.runs(run_status="in_progress", limit=PAGE_MAX) if len(self._runs) > 1 else ()
             known = {status.run_id: status for status in listed}
             for index, before in list(self._runs.items()):
                 if before.run_status == "in_progress" and (before.run_id in known or len(listed) < PAGE_MAX):
-                    status = known.get(before.run_id) or await self._desk.status(before.run_id)
+                    status = known.get(before.run_id) or await self._service.status(before.run_id)
                     if self._runs[index].run_status == "in_progress":
                         self._runs[index] = status
                     self._explain(status)
@@ -117,15 +111,10 @@ class Attendance:
 
     @asynccontextmanager
     async def cancelling_on_signal(self) -> AsyncIterator[None]:
-        async def cancel_each(waiting: Iterator[Status]) -> None:
-            for status in waiting:
-                await self._desk.cancel(status.run_id)
-
         async def cancel() -> None:
             await self._submitted.wait()
             waiting = reversed(self.statuses)  # or each one that stops would make room for the next to start
-            for _ in range(_CANCELS_MAX):
-                tasks.start_soon(cancel_each, waiting)
+            await for_each(waiting, lambda status: self._service.cancel(status.run_id), at_once=_CANCELS_MAX)
 
         async def listen(signals: AsyncIterator[signal.Signals]) -> None:
             await anext(signals)

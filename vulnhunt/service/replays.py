@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import anyio
 from msgspec.structs import replace
 
 from actors import Address
+from actors.tasks import for_each
 from sandbox.interface import BrokerMessage, Lease, Receipt, Replay, Reproduction, SandboxError, Toolchain, Trial
 from vulnhunt.analyst.proof.unpinning import mishap, unpinned
 from vulnhunt.audit.context import masker_of
@@ -38,17 +38,16 @@ class Replayer:
         self._renames = moves.Contents(*hashes).renames
 
     async def replay(self, findings: Sequence[tuple[Confirmed, Detail]]) -> list[Replayed]:
-        masker, turns = await masker_of(self._source), anyio.Semaphore(_AT_ONCE)
-        results: dict[str, Replayed] = {}
+        masker = await masker_of(self._source)
 
-        async def one(record: Confirmed, detail: Detail) -> None:
+        async def one(finding: tuple[Confirmed, Detail]) -> Replayed:
+            record, detail = finding
             receipts: list[Receipt] = []
-            async with turns:
-                try:
-                    result, reason = await self._answer(record, detail, receipts)
-                except SandboxError as error:
-                    result, reason = "could_not_run", f"The sandbox failed: {error}"
-            results[record.fingerprint] = Replayed(
+            try:
+                result, reason = await self._answer(record, detail, receipts)
+            except SandboxError as error:
+                result, reason = "could_not_run", f"The sandbox failed: {error}"
+            return Replayed(
                 fingerprint=record.fingerprint,
                 title=record.title,
                 severity=record.severity.overall_severity,
@@ -60,10 +59,7 @@ class Replayer:
                 receipts=tuple(replace(each, output=masker.text(each.output)) for each in receipts),
             )
 
-        async with anyio.create_task_group() as tasks:
-            for finding in findings:
-                tasks.start_soon(one, *finding)
-        return [results[record.fingerprint] for record, _ in findings]
+        return await for_each(findings, one, at_once=_AT_ONCE)
 
     async def _answer(self, record: Confirmed, detail: Detail, receipts: list[Receipt]) -> tuple[replaying.Answer, str]:
         if detail.reproduction is None or proof.shortfalls(detail.receipts):

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import anyio
 
 from actors import ActorError, Refused
+from actors.tasks import first_cause, for_each
 from sandbox.interface import Prepare, SandboxError
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.bank import Unsure
@@ -38,9 +39,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except* Exception as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_cause(group)
         raise _for_caller(error) from error.__cause__
 
 
@@ -75,8 +74,6 @@ class Submission:
         self._actors = runtime.actors
         self._user = user
         self._reader = reader
-        self._run_ids: dict[int, str] = {}
-        self._admissions: dict[int, Admission] = {}
         self._statuses: dict[int, Status] = {}
         self._error: Exception | None = None
 
@@ -86,17 +83,17 @@ class Submission:
         if fresh:
             await runtime.measure_disk()
             self._check_open()
-            self._run_ids = dict(zip(fresh, _new_run_ids(len(fresh)), strict=True))
+            run_ids = _new_run_ids(len(fresh))
             try:
-                await self._actors.keeper.ask(Reserve(tuple(self._run_ids.values())), timeout_s=ANSWER_S)
-                await self._prepare_all(list(fresh.items()))
+                await self._actors.keeper.ask(Reserve(run_ids), timeout_s=ANSWER_S)
+                admissions = await for_each(zip(fresh.values(), run_ids, strict=True), self._prepare, at_once=_AT_ONCE)
                 self._check_open()
             except BaseException:
                 with anyio.move_on_after(_SHIELD_S, shield=True):
-                    await self._withdraw()
+                    await self._withdraw(run_ids)
                 raise
             # From here on the runs are the fleet's, whatever becomes of the caller.
-            runtime.tasks.start_soon(self._accept_all, done := anyio.Event())
+            runtime.tasks.start_soon(self._accept_all, dict(zip(fresh, admissions, strict=True)), done := anyio.Event())
             with anyio.move_on_after(_SHIELD_S, shield=True):
                 await done.wait()
             if not done.is_set():
@@ -122,18 +119,8 @@ class Submission:
                 self._statuses[index] = earlier
         return index in self._statuses
 
-    async def _prepare_all(self, orders: list[tuple[int, Order]]) -> None:
-        waiting = iter(orders)
-
-        async def take_turns() -> None:
-            for index, order in waiting:
-                self._admissions[index] = await self._prepare(order, self._run_ids[index])
-
-        async with anyio.create_task_group() as tasks:
-            for _ in orders[:_AT_ONCE]:
-                tasks.start_soon(take_turns)
-
-    async def _prepare(self, order: Order, run_id: str) -> Admission:
+    async def _prepare(self, reserved: tuple[Order, str]) -> Admission:
+        order, run_id = reserved
         if order.needs_sandbox and order.no_sandbox:
             raise SandboxError("A severity counts confirmed findings, and with --no-sandbox there can be none.")
         home = self._actors.home
@@ -152,22 +139,18 @@ class Submission:
             await self._actors.broker.ask(prepare, timeout_s=ANSWER_S)
         return admission
 
-    async def _accept_all(self, done: anyio.Event) -> None:
+    async def _accept_all(self, admissions: dict[int, Admission], done: anyio.Event) -> None:
         """Several at a time, or each would wait for a commit of the whole fleet. The mailbox keeps their order."""
-        places = sorted(self._admissions)
-        for first in range(0, len(places), _ACCEPTS_AT_ONCE):
-            async with anyio.create_task_group() as tasks:
-                for index in places[first : first + _ACCEPTS_AT_ONCE]:
-                    tasks.start_soon(self._accept, index)
-        for index in places:
-            if (status := self._statuses.get(index)) and status.run_id == self._run_ids[index]:
+        await for_each(admissions.items(), self._accept, at_once=_ACCEPTS_AT_ONCE)
+        for index, admission in admissions.items():
+            if (status := self._statuses.get(index)) and status.run_id == admission.run_id:
                 log.info("run accepted: %s", status.repo, extra={"run_id": status.run_id, "user": self._user})
                 await self._runtime.fleet.tell(Begin(status.run_id))
-        await self._withdraw()
+        await self._withdraw(tuple(each.run_id for each in admissions.values()))
         done.set()
 
-    async def _accept(self, index: int) -> None:
-        accept = Accept(self._admissions.pop(index))
+    async def _accept(self, placed: tuple[int, Admission]) -> None:
+        index, accept = placed[0], Accept(placed[1])
         try:
             if self._error is None:
                 try:
@@ -177,14 +160,14 @@ class Submission:
         except Exception as error:
             self._error = error
 
-    async def _withdraw(self) -> None:
+    async def _withdraw(self, run_ids: tuple[str, ...]) -> None:
         with suppress(ActorError, Refused):  # then their snapshots are swept once this process has ended
-            await self._actors.keeper.ask(Withdraw(tuple(self._run_ids.values())), timeout_s=ANSWER_S)
+            await self._actors.keeper.ask(Withdraw(run_ids), timeout_s=ANSWER_S)
 
 
-def _new_run_ids(count: int) -> set[str]:
+def _new_run_ids(count: int) -> tuple[str, ...]:
     """Thousands that are drawn in one second may well hold a pair."""
     run_ids: set[str] = set()
     while len(run_ids) < count:
         run_ids.add(new_run_id())
-    return run_ids
+    return tuple(run_ids)
