@@ -12,13 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook, templates
-from vulnhunt.analyst.flow import tree
-from vulnhunt.analyst.flow.javascript import JavaScript
 from vulnhunt.analyst.flow.leads import Lowered
-from vulnhunt.analyst.flow.python import Python
 from vulnhunt.analyst.interface import Lead, Place
 from vulnhunt.analyst.rulebook import CheckRule, Family, RouteRule, pattern
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
+from vulnhunt.source.lowering import tree
+from vulnhunt.source.lowering.javascript import JavaScript
+from vulnhunt.source.lowering.python import Python
 from vulnhunt.source.text import read_text
 
 _LOWERINGS = {"python": Python, "javascript": JavaScript}

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.interpreter import Frame, written
 from vulnhunt.analyst.flow.library import Effects, Site, item
 from vulnhunt.analyst.flow.members import definition_of
@@ -29,6 +28,7 @@ from vulnhunt.analyst.flow.values import (
     literal,
 )
 from vulnhunt.analyst.interface import Input, Place
+from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.calls import Calls
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
@@ -17,6 +16,7 @@ from vulnhunt.analyst.flow.program import Program, Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.target.survey import EntryPoint
+from vulnhunt.source.lowering import tree
 
 STEPS_MAX = 100_000  # from one handler
 NAMESAKES_MAX = 2

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.library import Library
 from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
 from vulnhunt.analyst.flow.values import ANY, HOLE, Value
+from vulnhunt.source.lowering import tree
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
 Facts: TypeAlias = dict[object, frozenset[str]]

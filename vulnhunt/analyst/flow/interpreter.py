@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import guards, strings, tree
+from vulnhunt.analyst.flow import guards, strings
 from vulnhunt.analyst.flow.guards import Facts, Guards
 from vulnhunt.analyst.flow.library import Effects, Site, item, library
 from vulnhunt.analyst.flow.program import Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, cleared, join, join_all, literal
+from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine

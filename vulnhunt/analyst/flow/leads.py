@@ -7,7 +7,6 @@ from typing import cast, get_args
 from msgspec import Struct
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
@@ -16,6 +15,7 @@ from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.target.survey import EntryPoint
+from vulnhunt.source.lowering import tree
 
 _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, Site
 from vulnhunt.analyst.flow.program import Scope, fits
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Package, Referent, Value, join_all
+from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from vulnhunt.analyst.flow import tree
 from vulnhunt.analyst.flow.values import HOLE, Package, Referent, Value
+from vulnhunt.source.lowering import tree
 
 _DECODER = msgspec.msgpack.Decoder(tree.Module)
 _CODE = re.compile(r"\.(py|[cm]?[jt]sx?)$")  # what an import can name

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow.tree import Constant
 from vulnhunt.analyst.interface import Input, Place
+from vulnhunt.source.lowering.tree import Constant
 
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.program import Scope

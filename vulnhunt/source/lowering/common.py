@@ -7,8 +7,8 @@ from typing import ClassVar
 from ast_grep_py import SgNode
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import tree
-from vulnhunt.analyst.flow.tree import NOTHING, Node
+from vulnhunt.source.lowering import tree
+from vulnhunt.source.lowering.tree import NOTHING, Node
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\n": ""}
 

@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from ast_grep_py import SgNode
 
-from vulnhunt.analyst.flow import tree
-from vulnhunt.analyst.flow.lowering import Lowering, last_line, line, number, parts, string, text_of
-from vulnhunt.analyst.flow.tree import NOTHING, Node
+from vulnhunt.source.lowering import tree
+from vulnhunt.source.lowering.common import Lowering, last_line, line, number, parts, string, text_of
+from vulnhunt.source.lowering.tree import NOTHING, Node
 
 DEFAULT_EXPORT = "exports.default"
 _OPERATORS = {"&&": "and", "||": "or", "??": "or", "===": "==", "!==": "==", "!=": "==", "/": "div", "%": "mod"}
