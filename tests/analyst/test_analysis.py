@@ -1,13 +1,17 @@
 import anyio
 import pytest
+from msgspec.structs import replace
 
+from tests.source import failing
+from tests.source.targets import source_of as surveyed
 from tests.support.analysed import analysed, source_of
-from vulnhunt.analyst import analysis
+from vulnhunt.analyst import analysis, rulebook
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Input
 from vulnhunt.analyst.roles.leads import Leads
 from vulnhunt.method.target import classes
 from vulnhunt.method.target.survey import Range
+from vulnhunt.source.languages import LANGUAGES
 from vulnhunt.source.surveying import whole
 from vulnhunt.source.worker import WorkerFailed, map_isolated
 
@@ -67,8 +71,8 @@ async def test_it_is_computed_once_and_its_cache_holds_no_secret(tmp_path, monke
             tasks.start_soon(ask)
     assert len(computed) == len(set(answers)) == 1
     assert [lead.cwe for lead in answers[0].leads] == [78, 798]
+    assert not any(b"k7Qw93" in each.read_bytes() for each in source.root.parent.glob("*.cache"))
     [cache] = source.root.parent.glob("analysis-*")
-    assert b"k7Qw93" not in cache.read_bytes()
     cache.write_text("{")
     assert await analysis.analyse(source) == answers[0]
 
@@ -77,7 +81,7 @@ async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
     steps = "".join(f"    def f{n}(): {f'f{n + 1}(); ' * 9}\n" for n in range(9)) + "    f0()\n"
     files = {
         "app.py": HEAD + VIEW,
-        "deep.py": "x = " + "[" * 5000 + "]" * 5000,
+        "deep.py": HEAD + VIEW + "x = " + "[" * 5000 + "]" * 5000,
         "broken.py": HEAD + VIEW + "x = 1 $ ? 2\n",
         "long.py": HEAD + VIEW + steps,
         "many.html": "<p>{{ note.text | safe }}</p>\n" * 300,
@@ -85,33 +89,49 @@ async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
     found = await analysed(tmp_path, files)
     assert dict(found.skipped) == {
         "broken.py": "line 7 does not parse, so code near it may be missed",
-        "deep.py": "analysing it is nested too deeply",
+        "deep.py": "line 7 is nested too deeply, so code near it is missed",
         "long.py": "the flows from line 5 are too deep, or take over 100,000 steps to follow",
         "many.html": "it has 300 leads, of which only 200 are kept",
     }
-    assert {lead.root_cause.file for lead in found.leads} == set(files) - {"deep.py"}
+    assert {lead.root_cause.file for lead in found.leads} == set(files)
 
 
 async def test_a_file_whose_flows_kill_the_worker_is_found_and_the_rest_go_on(tmp_path, monkeypatch):
-    isolated = analysis.isolated
+    async def fatal(function, items, *rest, timeout_s):
+        if function is follow and "b.py" in items[0]:
+            return [WorkerFailed("ran out of memory")]
+        return await map_isolated(function, items, *rest, timeout_s=timeout_s)
 
-    async def fatal(function, starts, *rest, timeout_s):
-        if function is follow and "b.py" in starts:
-            raise WorkerFailed("ran out of memory")
-        return await isolated(function, starts, *rest, timeout_s=timeout_s)
-
-    monkeypatch.setattr(analysis, "isolated", fatal)
+    monkeypatch.setattr(analysis, "map_isolated", fatal)
     found = await analysed(tmp_path, dict.fromkeys(["a.py", "b.py", "c.py"], HEAD + VIEW))
     assert found.skipped == (("b.py", "following its flows ran out of memory"),)
     assert [lead.root_cause.file for lead in found.leads] == ["a.py", "c.py"]
 
 
-async def test_a_file_on_which_the_survey_failed_does_not_count_as_analysed(tmp_path, monkeypatch):
-    async def timing_out(function, items, *arguments, **options):
-        if function is whole.find_secrets:
-            return [WorkerFailed("took too long") for _ in items]
-        return await map_isolated(function, items, *arguments, **options)
+@pytest.mark.parametrize("reader", ["symbols_of", "bindings_of", "find_secrets"])
+async def test_a_file_on_which_the_survey_failed_has_its_leads_but_does_not_count_as_analysed(
+    tmp_path, monkeypatch, reader
+):
+    monkeypatch.setattr(whole, reader, failing.read)
+    found = await analysed(tmp_path, dict.fromkeys(["crash.py", "fine.py", "raise.py"], HEAD + VIEW))
+    assert [path for path, _ in found.skipped] == ["crash.py", "raise.py"]
+    assert [lead.root_cause.file for lead in found.leads] == ["crash.py", "fine.py", "raise.py"]
 
-    monkeypatch.setattr(whole, "map_isolated", timing_out)
-    found = await analysed(tmp_path, {"app.yaml": "port: 80\n"})
-    assert found.skipped == (("app.yaml", "searching it for secrets took too long"),)
+
+async def test_a_file_on_which_the_analyst_failed_is_still_surveyed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.analysed.EXAMINING", replace(analysis.EXAMINING, reader=failing.read))
+    source = await source_of(tmp_path, dict.fromkeys(["crash.py", "fine.py", "raise.py"], HEAD + VIEW))
+    assert (source.survey.unparsed, len(source.survey.symbols), len(source.survey.entry_points)) == ((), 3, 3)
+    assert [path for path, _ in (await analysis.analyse(source)).skipped] == ["crash.py", "raise.py"]
+
+
+async def test_a_snapshot_that_was_surveyed_alone_gives_the_same_analysis(tmp_path):
+    files = {"app.py": HEAD + VIEW, "page.html": "<p>{{ note.text | safe }}</p>"}
+    alone = await analysis.analyse(await surveyed(tmp_path, files))
+    assert len(alone.leads) == 2
+    assert alone == await analysed(tmp_path, files)
+
+
+def test_every_language_that_has_flow_rules_is_lowered_by_the_front_end_of_its_family():
+    for name in set(rulebook.FAMILIES) - {"templates"}:
+        assert {LANGUAGES[each].front_end for each in rulebook.family(name).languages} == {LANGUAGES[name].front_end}

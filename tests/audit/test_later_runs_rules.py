@@ -10,7 +10,7 @@ import pytest
 import vulnhunt
 from tests.support.histories import bases
 from tests.support.teams import APP, FIXED, STORE, Audited, Done, Team, compared
-from vulnhunt.analyst import version
+from vulnhunt.source import version
 
 PACKAGE = Path(vulnhunt.__file__).parent
 

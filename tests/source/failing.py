@@ -21,12 +21,17 @@ def behave(how):
     return how
 
 
-def parse_file(file, root):
-    behave(file.path.removesuffix(".py"))
-    return single.parse_file(file, root)
+def symbols_of(parsed):
+    behave(parsed.file.path.removesuffix(".py"))
+    return single.symbols_of(parsed)
 
 
-def link(pickled, packaged):
+def read(parsed):
+    """Stands for any reader, and fails in the way that a file is named after."""
+    behave(parsed.file.path.removesuffix(".py"))
+
+
+def link(pickled, location):
     if any(b"unlinkable" in module for module in pickled):
         behave("crash")
-    return single.link(pickled, packaged)
+    return single.link(pickled, location)

@@ -122,3 +122,25 @@ async def test_go(tmp_path):
         "server.go old: PUT /m/old [withAuth]",
         "users/users.go show: GET /v1/users/:id [AuthRequired]",
     ]
+
+
+async def test_a_handler_is_found_through_modules_spreads_and_wrappers(tmp_path):
+    files = {
+        "app.js": """
+            const app = require("express")();
+            const show = require("./show");
+            app.get("/direct", require("./direct"));
+            app.get("/spread", ...[isAdmin], show);
+            app.get("/named", show.named);
+        """,
+        "direct.js": "module.exports = requireLogin(function (req, res) {});",
+        "show.js": "function show(req) {}\nmodule.exports = show;\nmodule.exports.named = (req) => {};",
+        "src/app/a/route.ts": "import { logged } from '@/wrap';\nexport const GET = logged(async (request) => {});",
+        "src/wrap.ts": "export const logged = (inner) => async (request) => inner(request);",
+    }
+    assert await entries_of(tmp_path, files) == [
+        "direct.js exports: GET /direct [requireLogin]",
+        "show.js show: GET /spread [isAdmin]",
+        "show.js named: GET /named",
+        "src/app/a/route.ts GET: GET /a",
+    ]

@@ -12,7 +12,8 @@ from vulnhunt.errors import InputError
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source import git as git_module
 from vulnhunt.source.identity import folder_name, identify
-from vulnhunt.source.snapshot import git_host, is_git_url, take_snapshot, without_credentials
+from vulnhunt.source.snapshot import take_snapshot
+from vulnhunt.source.urls import git_host, is_git_url, without_credentials
 
 pytestmark = pytest.mark.anyio
 TEN = "".join(f"line {number}\n" for number in range(1, 11))

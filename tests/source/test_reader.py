@@ -5,9 +5,9 @@ from tests.source.targets import source_of, write
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source import reader
 from vulnhunt.source.interface import Hit, SourceError
+from vulnhunt.source.languages import LANGUAGES
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.surveying import whole
-from vulnhunt.source.surveying.grammars import GRAMMARS
 
 pytestmark = pytest.mark.anyio
 ROUTE = "from flask import Flask\napp = Flask('a')\n@app.get('/')\ndef index(): pass\n"
@@ -60,14 +60,14 @@ async def test_cached_lines_are_bounded(tmp_path, monkeypatch):
 
 
 async def test_a_pathological_file_costs_only_itself_and_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(whole, "parse_file", failing.parse_file)
+    monkeypatch.setattr(whole, "symbols_of", failing.symbols_of)
     monkeypatch.setattr(whole, "link", failing.link)
     files = {"app.py": ROUTE, "crash.py": "password = 'hunter22'\n", "unlinkable.py": ROUTE}
-    files |= {"broken.py": "def fine(): pass\ndef (:\n", "deep.py": f"x = {'[' * 3000}{']' * 3000}\n"}
+    files |= {"broken.py": "def fine(): pass\ndef (:\n", "deep.py": f"{ROUTE}x = {'[' * 3000}{']' * 3000}\n"}
     source = await source_of(tmp_path, files | {"lib.min.js": "function a(){}"})
-    assert [path for path, _ in source.survey.unparsed] == ["broken.py", "crash.py", "unlinkable.py"]
+    assert [path for path, _ in source.survey.unparsed] == ["broken.py", "crash.py", "deep.py", "unlinkable.py"]
     assert "line 2" in source.survey.unparsed[0][1]
-    assert [entry.range.path for entry in source.survey.entry_points] == ["app.py"]
+    assert [entry.range.path for entry in source.survey.entry_points] == ["app.py", "deep.py"]
     assert [symbol.name for symbol in source.symbols("broken.py")] == ["fine"]
     assert [secret.path for secret in source.survey.secrets] == ["crash.py"]
     assert await source.lines("lib.min.js") == ("function a(){}",)
@@ -101,9 +101,15 @@ SAMPLES = {
 
 async def test_every_language_has_symbols_and_calls(tmp_path):
     source = await source_of(tmp_path, {f"a.{suffix}": f"{text}\n" for suffix, text in SAMPLES.items()})
-    assert {file.language for file in source.files.values()} == GRAMMARS.keys()
+    assert {file.language for file in source.files.values()} == {name for name in LANGUAGES if LANGUAGES[name].grammar}
     assert source.survey.unparsed == ()
     found = {
         suffix: [(s.name, s.calls) for s in source.symbols(f"a.{suffix}") if s.kind == "function"] for suffix in SAMPLES
     }
     assert found == {suffix: [("Job.run" if "Job" in text else "run", ("save",))] for suffix, text in SAMPLES.items()}
+
+
+async def test_a_function_calls_its_decorators_and_dependencies(tmp_path):
+    text = "@app.get('/')\n@staff  # only\n# and\n@limit(3)\ndef view(user=Depends(auth.caller)): save()\n"
+    [view] = (await source_of(tmp_path, {"a.py": text})).symbols("a.py")
+    assert (view.range.first, set(view.calls)) == (1, {"staff", "limit", "Depends", "caller", "save"})

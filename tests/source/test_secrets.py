@@ -4,6 +4,7 @@ import hashlib
 import pytest
 
 from vulnhunt.method.target.survey import TargetFile
+from vulnhunt.source.parsing import Parsed
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.surveying.secrets import find_secrets
 
@@ -13,10 +14,9 @@ AWS = "AKIA" + base64.b32encode(hashlib.sha256(b"noise").digest()).decode()[:16]
 BEGIN, END = (f"-----{word} RSA PRIVATE KEY-----" for word in ("BEGIN", "END"))
 
 
-def secrets_in(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
+def secrets_in(name, text):
     language, purpose = classify(name, text)
-    found = find_secrets(TargetFile(path=name, language=language, purpose=purpose), tmp_path)
+    found = find_secrets(Parsed(TargetFile(path=name, language=language, purpose=purpose), text))
     return [(s.kind + "+" * s.continued, text.split("\n")[s.line - 1][s.start : s.end]) for s in found]
 
 
@@ -44,8 +44,8 @@ def secrets_in(tmp_path, name, text):
         ("a.xml", "<password>{}</password>", "password", "hunter22"),
     ],
 )
-def test_a_credential_is_found_exactly(tmp_path, name, line, kind, value):
-    assert secrets_in(tmp_path, name, f"first\n{line.format(value)}\n") == [(kind, value)]
+def test_a_credential_is_found_exactly(name, line, kind, value):
+    assert secrets_in(name, f"first\n{line.format(value)}\n") == [(kind, value)]
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_a_credential_is_found_exactly(tmp_path, name, line, kind, value):
         ("a.sh", "PASSWORD=$FROM_VAULT"),
     ],
 )
-def test_a_look_alike_is_left_out(tmp_path, name, line):
-    assert secrets_in(tmp_path, name, line) == []
+def test_a_look_alike_is_left_out(name, line):
+    assert secrets_in(name, line) == []
 
 
-def test_all_of_a_private_key_is_found_and_only_its_first_line_stands_alone(tmp_path):
+def test_all_of_a_private_key_is_found_and_only_its_first_line_stands_alone():
     block = [BEGIN, "Proc-Type: 4,ENCRYPTED", "", NOISE, NOISE[::-1], "c2hvcnQx==", END, NOISE]
     expected = [("private_key", NOISE), ("private_key+", NOISE[::-1]), ("private_key+", "c2hvcnQx==")]
-    assert secrets_in(tmp_path, "key.pem", "\n".join(block)) == expected
+    assert secrets_in("key.pem", "\n".join(block)) == expected
     body = rf"{NOISE}\n{NOISE}"
-    assert secrets_in(tmp_path, "a.json", rf'{{"private_key": "{BEGIN}\n{body}\n{END}\n"}}') == [("private_key", body)]
+    assert secrets_in("a.json", rf'{{"private_key": "{BEGIN}\n{body}\n{END}\n"}}') == [("private_key", body)]

@@ -12,8 +12,9 @@ from tests.source.targets import commit, git, readable, skipped, write
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import is_path
 from vulnhunt.source import tree
+from vulnhunt.source.access import Reader
 from vulnhunt.source.purposes import classify
-from vulnhunt.source.snapshot import Reader, is_git_ignored, read_manifest, remove_snapshot, take_snapshot
+from vulnhunt.source.snapshot import is_git_ignored, read_manifest, remove_snapshot, take_snapshot
 
 pytestmark = pytest.mark.anyio
 STRANGER = Reader(uid=54321, gids=(54321,))

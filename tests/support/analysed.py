@@ -1,6 +1,6 @@
 """Analyses a target that a test writes, through a real snapshot, survey and workers."""
 
-from vulnhunt.analyst.analysis import analyse
+from vulnhunt.analyst.analysis import EXAMINING, analyse
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
 
@@ -10,7 +10,7 @@ async def source_of(folder, files):
         (folder / "target" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "target" / path).write_text(text)
     await take_snapshot(str(folder / "target"), folder / "snapshot")
-    return await open_source(folder / "snapshot")
+    return await open_source(folder / "snapshot", EXAMINING)
 
 
 async def analysed(folder, files):

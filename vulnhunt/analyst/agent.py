@@ -7,7 +7,6 @@ import anyio
 from msgspec.structs import asdict
 
 from vulnhunt.agents.interface import AgentFailed, Capacity, ToolError, Tools
-from vulnhunt.analyst import version
 from vulnhunt.analyst.interface import Analysis
 from vulnhunt.analyst.roles import critic, hunter, recon, verifier
 from vulnhunt.analyst.roles.leads import Leads
@@ -22,6 +21,7 @@ from vulnhunt.method.contract.assignments import (
     Validate,
 )
 from vulnhunt.method.state.events import HuntByRules
+from vulnhunt.source import version
 from vulnhunt.source.interface import Source
 
 _SNAPSHOTS_MAX = 16  # a daemon's one analyst serves audit after audit

@@ -1,87 +1,64 @@
 """The analysis of a whole snapshot: computed once, in workers, and kept beside the snapshot."""
 
-import functools
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import anyio
-import msgspec
-from anyio.lowlevel import RunVar
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.checks import Examined, controls_in, examine
+from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Lead, Place
 from vulnhunt.method.target.survey import EntryPoint, Secret, TargetFile
 from vulnhunt.method.target.weaknesses import family_of
+from vulnhunt.source.cache import Cache
+from vulnhunt.source.imports import Location
 from vulnhunt.source.interface import Source
-from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
+from vulnhunt.source.readings import FILE_TIMEOUT_S, Reading, Results, read_files
+from vulnhunt.source.worker import WorkerFailed, map_isolated
 
-FILE_TIMEOUT_S = 20.0
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
 _SECRETS_APART_LINES_MAX = 10
 _TEMPLATES_APART_MAX = 4
 
-_running: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("analyses under way")
+# Give this to `open_source` for a snapshot that will be analysed, and its files are not parsed a second time.
+EXAMINING = Reading(examine, Cache("examined", Results[Examined]))
+_analyses = Cache("analysis", Analysis)
 
 
 async def analyse(source: Source) -> Analysis:
-    """Callers that ask at once share one computation. If the one that computes is cancelled, the next starts afresh."""
-    if (locks := _running.get(None)) is None:
-        _running.set(locks := WeakValueDictionary())
-    async with locks.setdefault(source.root, anyio.Lock()):
-        cache = source.root.parent / f"analysis-{await anyio.to_thread.run_sync(_edition)}.json"
-        with suppress(OSError, msgspec.DecodeError):
-            return await anyio.to_thread.run_sync(_load, cache)
-        analysis = await _compute(source)
-        with suppress(OSError):  # a full disk costs only the time to compute it again
-            await anyio.to_thread.run_sync(_store, cache, analysis)
-        return analysis
-
-
-@functools.cache
-def _edition() -> str:
-    """A snapshot may outlive an upgrade, so the cache is named after the code and rules that made it."""
-    own = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".toml"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in own)).hexdigest()[:12]
-
-
-def _load(cache: Path) -> Analysis:
-    return msgspec.json.decode(cache.read_bytes(), type=Analysis)
-
-
-def _store(cache: Path, analysis: Analysis) -> None:
-    partial = cache.with_suffix(".partial")
-    partial.write_bytes(msgspec.json.encode(analysis))
-    partial.replace(cache)
+    analysis = await _analyses.get(source.root.parent, lambda: _compute(source))
+    await EXAMINING.cache.discard(source.root.parent)  # it is as large as the source
+    return analysis
 
 
 async def _compute(source: Source) -> Analysis:
-    files = {path: file for path, file in source.files.items() if file.purpose in ("code", "template", "config")}
+    async def examine_now() -> Results[Examined]:
+        return (await read_files(source.root, source.manifest, examine))[0]
+
+    results = await EXAMINING.cache.get(source.root.parent, examine_now)
+    files, examined = {path: file for path, file in source.files.items() if file.purpose in PURPOSES}, results.by_path
     entries: dict[str, list[EntryPoint]] = {}
     for entry in source.survey.entry_points:
         if entry.kind in ("http", "message"):  # the user of a command or a library can harm only themselves
             entries.setdefault(entry.range.path, []).append(entry)
-    jobs = [(file, entries.get(path, [])) for path, file in files.items() if rulebook.family_of(file.language)]
-    answers = await map_isolated(examine, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
-    results = {file.path: answer for (file, _), answer in zip(jobs, answers, strict=True)}
-    examined = {path: each for path, each in results.items() if isinstance(each, Examined)}
     # The rules start from the survey's entry points and secrets, so where it failed their silence shows nothing.
     skipped = {path: why for path, why in source.survey.failed if path in files}
-    skipped |= {path: f"analysing it {each}" for path, each in results.items() if isinstance(each, WorkerFailed)}
+    skipped |= {path: f"analysing it {why}" for path, why in results.failed.items()}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
-    starts = [
-        files[path] for path, each in examined.items() if each.lowered and (each.lowered.reads_input or path in entries)
-    ]
-    flows = await _flows(starts, examined, entries, skipped)
-    checked = [lead for each in examined.values() for lead in each.leads]
+    leads = await _flows(source, examined, entries, skipped)
+    leads += [lead for each in examined.values() for lead in each.leads]
+    jobs = [(files[path], own) for path, own in entries.items() if path in examined]
+    answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
+    for (file, _), answer in zip(jobs, answers, strict=True):
+        if isinstance(answer, WorkerFailed):
+            skipped[file.path] = f"checking its routes {answer}"
+        else:
+            leads += answer
     serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
-    found = await _uncontrolled(flows + checked, files, source.root, serves)
+    found = await _uncontrolled(leads, files, source.root, serves)
     return await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
 
 
@@ -99,28 +76,29 @@ async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], root
 
 
 async def _flows(
-    starts: Sequence[TargetFile],
+    source: Source,
     examined: Mapping[str, Examined],
     entries: Mapping[str, Sequence[EntryPoint]],
     skipped: dict[str, str],
 ) -> list[Lead]:
-    """One worker follows them all, so that summaries are shared. If it fails, halving finds the file to blame."""
-    if not starts:
-        return []
-    lowered = {path: each.lowered for path, each in examined.items() if each.lowered}
+    """One worker follows each language, so that summaries are shared. If it fails, halving finds the file to blame."""
     outputs = [output for each in examined.values() for output in each.outputs]
-    timeout_s = FILE_TIMEOUT_S + sum(file.lines for file in starts) / FLOW_LINES_PER_S_MIN
-    try:
-        paths = [file.path for file in starts]
-        leads, partial = await isolated(follow, paths, lowered, entries, outputs, timeout_s=timeout_s)
-    except Exception as failure:  # a fault of the engine's own must not cost the other files either
-        if len(starts) == 1:
-            what = failure if isinstance(failure, WorkerFailed) else f"raised {type(failure).__name__}"
-            skipped[starts[0].path] = f"following its flows {what}"
-            return []
-        halves = starts[: len(starts) // 2], starts[len(starts) // 2 :]
-        return [lead for half in halves for lead in await _flows(half, examined, entries, skipped)]
-    skipped.update(partial)
+    location, leads = Location(source.root, source.manifest.folder), []
+    for name in rulebook.FAMILIES:
+        lowered = {
+            path: each.lowered for path, each in examined.items() if each.lowered and each.lowered.family == name
+        }
+        pending = [[path for path, each in lowered.items() if each.reads_input or path in entries]]
+        while pending and (starts := pending.pop()):
+            timeout_s = FILE_TIMEOUT_S + sum(source.files[path].lines for path in starts) / FLOW_LINES_PER_S_MIN
+            [answer] = await map_isolated(follow, [starts], lowered, entries, outputs, location, timeout_s=timeout_s)
+            if not isinstance(answer, WorkerFailed):
+                leads += answer[0]
+                skipped.update(answer[1])
+            elif len(starts) == 1:
+                skipped[starts[0]] = f"following its flows {answer}"
+            else:
+                pending += starts[len(starts) // 2 :], starts[: len(starts) // 2]
     return leads
 
 

@@ -1,28 +1,25 @@
-"""The work on one file, which runs in a worker: its checks, and its lowering for the flow engine."""
+"""The work on one file, which runs in a worker: its checks, and its tree as the flow engine takes it."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from ast_grep_py import SgNode, SgRoot
+from ast_grep_py import SgNode
 from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook, templates
 from vulnhunt.analyst.flow.leads import Lowered
+from vulnhunt.analyst.flow.program import Module
 from vulnhunt.analyst.interface import Lead, Place
-from vulnhunt.analyst.rulebook import CheckRule, Family, RouteRule, pattern
+from vulnhunt.analyst.rulebook import CheckRule, RouteRule, pattern
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
-from vulnhunt.source.lowering import tree
-from vulnhunt.source.lowering.javascript import JavaScript
-from vulnhunt.source.lowering.python import Python
-from vulnhunt.source.text import read_text
+from vulnhunt.source.parsing import Parsed
+from vulnhunt.source.text import read_lines, read_text
 
-_LOWERINGS = {"python": Python, "javascript": JavaScript}
-_RECURSION_MAX = 3000
+PURPOSES = ("code", "template", "config")
 _GUARDED_SHARE_MIN = 0.6
 
 
@@ -33,30 +30,27 @@ class Examined(Struct, frozen=True, kw_only=True):
     fault: str = ""
 
 
-def examine(job: tuple[TargetFile, Sequence[EntryPoint]], root: Path) -> Examined:
-    file, entries = job
-    text, name = read_text(root / file.path), rulebook.family_of(file.language)
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_MAX))
-    if name in _LOWERINGS:
-        return _examine_code(file.path, name, file.language, text, entries)
+def examine(parsed: Parsed) -> Examined | None:
+    file, text = parsed.file, parsed.text
+    if file.purpose not in PURPOSES or not (name := rulebook.family_of(file.language)):
+        return None
+    if name != "templates":
+        return _examine_code(parsed, name)
     # A template's own tags may leave its scripts unparsable, so that is no fault of the file's.
     script = templates.scripts(text)
-    inside = _examine_code(file.path, "javascript", "javascript", script, ()) if script else Examined()
+    inside = _examine_code(Parsed(replace(file, language="javascript"), script), "javascript") if script else Examined()
     return replace(inside, outputs=tuple(templates.unescaped_outputs(file.path, text)), fault="")
 
 
-def _examine_code(path: str, name: str, language: str, text: str, entries: Sequence[EntryPoint]) -> Examined:
-    family, parsed, folded = rulebook.family(name), SgRoot(text, language).root(), text.lower()
-    checks = [rule for rule in family.check if any(word in folded for word in rule.words)]
-    error = parsed.find(kind="ERROR")
-    return Examined(
-        leads=(
-            *(lead for rule in checks for lead in _check(rule, path, text, parsed)),
-            *_routes(family, text, [each for each in entries if each.kind == "http"]),
-        ),
-        lowered=_lower(path, name, text, parsed),
-        fault=f"line {error.range().start.line + 1} does not parse, so code near it may be missed" if error else "",
-    )
+def _examine_code(parsed: Parsed, name: str) -> Examined:
+    folded, fault = parsed.text.lower(), ""
+    checks = [rule for rule in rulebook.family(name).check if any(word in folded for word in rule.words)]
+    if error := parsed.syntax.find(kind="ERROR"):
+        fault = f"line {error.range().start.line + 1} does not parse, so code near it may be missed"
+    elif parsed.lowered.too_deep_line:
+        fault = f"line {parsed.lowered.too_deep_line} is nested too deeply, so code near it is missed"
+    leads = tuple(lead for rule in checks for lead in _check(rule, parsed.file.path, parsed.text, parsed.syntax))
+    return Examined(leads=leads, lowered=_packed(parsed, name), fault=fault)
 
 
 def controls_in(path: str, root: Path, controls: Sequence[str]) -> list[str]:
@@ -64,18 +58,13 @@ def controls_in(path: str, root: Path, controls: Sequence[str]) -> list[str]:
     return [each for each in controls if pattern(each).search(text)]
 
 
-def _lower(path: str, name: str, text: str, parsed: SgNode) -> Lowered:
-    family = rulebook.family(name)
-    lowering = _LOWERINGS[name](family.input_words)
-    definitions = lowering.module(parsed)
-    module = tree.Module(path, name, definitions, tuple(lowering.stars), bool(pattern(family.serves).search(text)))
-    methods = tuple((each.name, index) for index, each in enumerate(definitions) if each.receiver and each.name)
-    return Lowered(
-        msgspec.msgpack.encode(module),
-        methods,
-        module.serves or any(each.reads_input for each in definitions),
-        module.serves,
-    )
+def _packed(parsed: Parsed, name: str) -> Lowered:
+    family, lowered = rulebook.family(name), parsed.lowered
+    reading = frozenset(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.input_words))
+    serves = bool(pattern(family.serves).search(parsed.text))
+    module = Module(parsed.file.path, name, tuple(lowered.definitions), tuple(lowered.stars), serves, reading)
+    methods = tuple((each.name, index) for index, each in enumerate(module.definitions) if each.receiver and each.name)
+    return Lowered(name, msgspec.msgpack.encode(module), methods, serves or bool(reading), serves)
 
 
 def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Lead]:
@@ -99,9 +88,10 @@ def _spelt_out(rule: Any) -> Any:
     return [_spelt_out(each) for each in rule] if isinstance(rule, list) else rule
 
 
-def _routes(family: Family, text: str, entries: Sequence[EntryPoint]) -> Iterator[Lead]:
+def check_routes(job: tuple[TargetFile, Sequence[EntryPoint]], root: Path) -> list[Lead]:
     """Rules on a handler's own text, which is preceded by a line with its methods, route and name."""
-    lines = text.split("\n") if entries else []
+    file, entries = job[0], [each for each in job[1] if each.kind == "http"]
+    family, lines, leads = rulebook.family(rulebook.family_of(file.language)), read_lines(root / file.path), []
     guarded = Counter(bool(each.guards) for each in entries)
     mostly_guarded = guarded[True] >= 2 and guarded[True] >= _GUARDED_SHARE_MIN * len(entries)
     for entry in entries:
@@ -110,7 +100,8 @@ def _routes(family: Family, text: str, entries: Sequence[EntryPoint]) -> Iterato
         for rule in family.route:
             if _applies(rule, entry, handler, mostly_guarded):
                 place = Place(entry.range.path, entry.range.first, rule.says)
-                yield rulebook.weaknesses()[rule.weakness].lead(rule.id, place, entry_point=entry)
+                leads.append(rulebook.weaknesses()[rule.weakness].lead(rule.id, place, entry_point=entry))
+    return leads
 
 
 def _applies(rule: RouteRule, entry: EntryPoint, handler: str, mostly_guarded: bool) -> bool:

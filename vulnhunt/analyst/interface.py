@@ -35,29 +35,34 @@ class Sink(Struct, frozen=True, kw_only=True):
     call: str  # what is called, with imports resolved: `subprocess.run`, `sqlite3.connect().execute`; or `return`
 
 
-class Lead(Struct, frozen=True, kw_only=True):
-    """One root cause in one family of weakness. No text in it holds the value of a secret."""
+class Described(Struct, frozen=True, kw_only=True):
+    """What is said of a weakness, wherever it is found."""
 
-    rule: str
     attack_class: str
     cwe: int
+    severity: Level  # if it is proved
     title: str
     description: str
     attacker: str
     affected: str  # the principal who is harmed
-    root_cause: Place
-    trace: tuple[Place, ...]  # entry first, sink last; a check may have one step
     intended: str  # how the code should behave
     fix: str
     regression: str
-    severity: Level  # if it is proved
+    blocker: str | None = None  # why running code cannot settle it
+
+
+class Lead(Described, frozen=True, kw_only=True):
+    """One root cause in one family of weakness. No text in it holds the value of a secret."""
+
+    rule: str
+    root_cause: Place
+    trace: tuple[Place, ...]  # entry first, sink last; a check may have one step
     language: str = ""
     entry_point: EntryPoint | None = None
     sink: Sink | None = None  # flows have one, checks do not
     input: Input | None = None  # the one that reaches the sink
     other_inputs: tuple[Input, ...] = ()  # what else the handler reads
     also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
-    blocker: str | None = None  # why running code cannot settle it
 
 
 class Coverage(Struct, frozen=True, kw_only=True):

@@ -10,8 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from vulnhunt.analyst.interface import Coverage, Lead, Place
-from vulnhunt.formats.records import Level
+from vulnhunt.analyst.interface import Coverage, Described, Lead, Place
 from vulnhunt.method.target import classes
 
 Meaning = TypeVar("Meaning")
@@ -24,33 +23,18 @@ class _Closed(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Weakness(_Closed, frozen=True, kw_only=True):
-    attack_class: str = field(name="class")
-    cwe: int
-    severity: Level
-    title: str
-    description: str
-    attacker: str
-    affected: str
-    intended: str
-    fix: str
-    regression: str
-    blocker: str | None = None
+class Weakness(Described, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    attack_class: str = field(name="class")  # without its file's name
     kind: str = ""  # the kind of sink, if not the weakness's own name
     assembled: bool = False  # the root cause is where the text is put together, not where it is used
     once: bool = False  # a habit: a check reports all its places in one file as one lead
     safe_after: str = ""  # input is harmless after literal text that matches
 
     def lead(self, rule: str, root_cause: Place, trace: tuple[Place, ...] = (), **details: Any) -> Lead:
-        texts = ("cwe", "severity", "title", "description", "attacker", "affected", "intended", "fix", "regression")
-        return Lead(
-            rule=rule,
-            attack_class=self.class_id,
-            root_cause=root_cause,
-            trace=(*trace[:-1][: TRACE_STEPS_MAX - 1], *trace[-1:]) or (root_cause,),
-            blocker=self.blocker,
-            **{name: getattr(self, name) for name in texts} | details,
-        )
+        texts = {name: getattr(self, name) for name in Described.__struct_fields__}
+        texts["attack_class"] = self.class_id
+        trace = (*trace[:-1][: TRACE_STEPS_MAX - 1], *trace[-1:]) or (root_cause,)
+        return Lead(rule=rule, root_cause=root_cause, trace=trace, **texts, **details)
 
     @property
     def class_id(self) -> str:
@@ -144,8 +128,8 @@ def family(name: str) -> Family:
     return msgspec.convert({key: value for part in parts for key, value in _read(part).items()}, Family)
 
 
-def family_of(language: str) -> str | None:
-    return next((name for name in FAMILIES if language in family(name).languages), None)
+def family_of(language: str) -> str:
+    return next((name for name in FAMILIES if language in family(name).languages), "")
 
 
 def coverage() -> tuple[Coverage, ...]:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vulnhunt.agents.interface import Agent
-from vulnhunt.analyst import version
 from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.formats.run import BUILTIN, Reason
@@ -15,6 +14,7 @@ from vulnhunt.method.state import budget, ledger
 from vulnhunt.method.state.events import Planned
 from vulnhunt.method.state.rows import Ticket, Work
 from vulnhunt.method.target.lines import is_under
+from vulnhunt.source import version
 from vulnhunt.source.purposes import classify
 from vulnhunt.source.tree import NOT_SOURCE
 

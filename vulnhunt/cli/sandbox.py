@@ -126,7 +126,8 @@ def build(
 ) -> None:
     """Download a target's Python and Node dependencies, which later audits of it then use. Runs none of their code."""
     from sandbox.build import toolchain as building
-    from vulnhunt.source.snapshot import is_git_url, take_snapshot
+    from vulnhunt.source.snapshot import take_snapshot
+    from vulnhunt.source.urls import is_git_url
 
     settings = config.load().sandbox
     with working_folder() as working:

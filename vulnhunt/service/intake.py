@@ -9,6 +9,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from vulnhunt import __version__
+from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit.context import masker_of
 from vulnhunt.audit.offloading import now
 from vulnhunt.formats.run import Alert, Metadata
@@ -24,15 +25,11 @@ from vulnhunt.service.config import Config
 from vulnhunt.service.history import history_of
 from vulnhunt.service.orders import Order, domain_of, scope_of, terms_of
 from vulnhunt.service.places import refuse_inside
-from vulnhunt.source.access import read_bytes
+from vulnhunt.source.access import Reader, read_bytes
 from vulnhunt.source.identity import identify
 from vulnhunt.source.reader import open_source
-from vulnhunt.source.snapshot import (
-    Reader,
-    is_git_url,
-    take_snapshot,
-    without_credentials,
-)
+from vulnhunt.source.snapshot import take_snapshot
+from vulnhunt.source.urls import is_git_url, without_credentials
 from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Admission
 
@@ -130,7 +127,7 @@ class Intake:
 async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> tuple[Alert, ...]:
     if not order.leads:
         return ()
-    source = await open_source(snapshot)
+    source = await open_source(snapshot, EXAMINING)
 
     def read(name: str) -> tuple[Alert, ...]:
         return read_alerts(read_bytes(Path(name), "--leads", SARIF_BYTES_MAX, reader), name, source.files, order.target)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from actors import Address
 from vulnhunt.agents.library import load_library
+from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit import plans
 from vulnhunt.audit.agents import RealAgents
 from vulnhunt.audit.context import Context, open_context
@@ -66,7 +67,7 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     with tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
         admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user())
         context = await open_context(
-            admission, await open_source(Path(scratch, "snapshot")), library, config.models.values()
+            admission, await open_source(Path(scratch, "snapshot"), EXAMINING), library, config.models.values()
         )
         nowhere = Address[object]("no gateway", capacity=1)
         nowhere.close()

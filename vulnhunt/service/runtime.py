@@ -14,6 +14,7 @@ from actors import ActorError, Address, Refused, Supervisor
 from sandbox.broker import Broker
 from sandbox.interface import SandboxError
 from vulnhunt.agents.library import load_library
+from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit.agents import RealAgents
 from vulnhunt.audit.conductor import Wiring
 from vulnhunt.audit.fleet import Cancel, FleetMessage
@@ -141,7 +142,7 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 library=library,
                 models=tuple(config.models.values()),
                 home=home,
-                open_source=open_source,
+                open_source=lambda snapshot: open_source(snapshot, EXAMINING),
                 offload=Threads(2),
                 now=now,
             )

@@ -3,44 +3,15 @@
 import re
 
 from vulnhunt.method.target.survey import Purpose
+from vulnhunt.source.languages import LANGUAGES
 
 
-def _by_suffix(table: str) -> dict[str, str]:
-    rows = (row.split() for row in table.split(";"))
-    return {suffix: language for language, *suffixes in rows for suffix in suffixes}
+def _languages_by(field: str) -> dict[str, str]:
+    return {word: name for name, language in LANGUAGES.items() for word in getattr(language, field).split()}
 
 
-_CODE = _by_suffix(
-    """python py pyw wsgi; javascript js jsx mjs cjs; typescript ts mts cts; tsx tsx; go go; java java; kotlin kt kts;
-    scala scala sc; c c; cpp h cc cpp cxx hh hpp hxx ino cu; csharp cs; rust rs; ruby rb rake ru; php php phtml inc;
-    swift swift; bash sh bash zsh ksh; lua lua; elixir ex exs; haskell hs; solidity sol; dart dart; perl pl pm cgi;
-    powershell ps1 psm1; batch bat cmd; objc m mm; groovy groovy; clojure clj cljs cljc; erlang erl hrl; sql sql;
-    ocaml ml; fsharp fs fsx; vb vb vbs bas; r r; julia jl; zig zig; nim nim; cython pyx; assembly s asm; vyper vy;
-    coffeescript coffee; tcl tcl; pascal pas; fortran f f90; cobol cob cbl; crystal cr; d d; apex cls trigger;
-    move move; cairo cairo; elm elm; gleam gleam; lisp lisp el scm rkt; awk awk; notebook ipynb"""
-)
-_TEMPLATES = _by_suffix(
-    """html html htm xhtml; jinja j2 jinja jinja2 njk nunjucks twig swig; ejs ejs; erb erb; pug pug jade; vue vue;
-    handlebars hbs handlebars mustache; svelte svelte; astro astro; jsp jsp jspx; razor cshtml razor; haml haml slim;
-    asp asp aspx ascx ashx; template tpl tmpl gohtml templ mako liquid ftl vm eex heex dust cfm; xslt xsl xslt"""
-)
-_CONFIG = _by_suffix(
-    """yaml yml yaml; toml toml; ini ini cfg conf cnf config properties env service socket htaccess npmrc pypirc netrc;
-    hcl tf tfvars hcl; nix nix; xml xml plist csproj; json json jsonc json5; groovy gradle; graphql graphql gql;
-    protobuf proto; rego rego; bicep bicep; rules rules; make mk cmake; dockerfile dockerfile; prisma prisma"""
-)
-_CONFIG_NAMES = {
-    "dockerfile": "dockerfile",
-    "containerfile": "dockerfile",
-    "makefile": "make",
-    "jenkinsfile": "groovy",
-    "vagrantfile": "ruby",
-    "gemfile": "ruby",
-    "rakefile": "ruby",
-    "procfile": "ini",
-    "caddyfile": "ini",
-}
-_INTERPRETERS = {"python": "python", "node": "javascript", "ruby": "ruby", "perl": "perl", "php": "php", "sh": "bash"}
+_CODE, _TEMPLATES, _CONFIG = map(_languages_by, ("code", "template", "config"))
+_CONFIG_NAMES, _INTERPRETERS = map(_languages_by, ("config_names", "interpreter"))
 _LOCK = re.compile(r"[.-]lock(\.json|\.yaml|\.hcl)?$|^npm-shrinkwrap\.json$")
 _DATA_FOLDER = re.compile(r"(^|/)(locales?|i18n|l10n|langs?|languages|translations|fixtures)/")
 _VENDORED = re.compile(r"(^|/)(node_modules|bower_components|site-packages|_vendor|third[_-]?party)/|[.-]min\.[cm]?js$")

@@ -1,24 +1,20 @@
 """A surveyed snapshot, open for reading."""
 
-import os
-import tempfile
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from threading import Lock
 from types import MappingProxyType
-from weakref import WeakValueDictionary
+from typing import Any
 
 import anyio
-import msgspec
-from anyio.lowlevel import RunVar
 
-from vulnhunt import __version__
 from vulnhunt.errors import suggestion
 from vulnhunt.method.target.survey import Manifest, Survey, Symbol, TargetFile
+from vulnhunt.source.cache import Cache
 from vulnhunt.source.interface import Hit, Source, SourceError
+from vulnhunt.source.readings import Reading
 from vulnhunt.source.searching import search_files
 from vulnhunt.source.snapshot import read_manifest
 from vulnhunt.source.surveying.whole import take_survey
@@ -59,7 +55,7 @@ class _LineCache:
 
 
 line_cache = _LineCache()
-_opening: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("snapshots being opened")
+_surveys = Cache("survey", Survey)
 
 
 class _Snapshot:
@@ -110,30 +106,12 @@ class _Snapshot:
         return f"The target has no file {path[:300]!r}.{suggestion(path, near)}"
 
 
-def _load(folder: Path, cache: Path) -> tuple[Manifest, Survey | None]:
-    manifest = read_manifest(folder)
-    try:
-        return manifest, msgspec.json.decode(cache.read_bytes(), type=Survey)
-    except (OSError, msgspec.DecodeError):
-        return manifest, None
+async def open_source(folder: Path, *also: Reading[Any]) -> Source:
+    """Surveys the snapshot the first time, and keeps the survey beside it. Raises `InputError` if it is gone.
 
-
-def _store(cache: Path, survey: Survey) -> None:
-    # It is only a cache: on a full disk the next opening surveys again.
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-        Path(scratch, "survey").write_bytes(msgspec.json.encode(survey))
-        os.replace(Path(scratch, "survey"), cache)
-
-
-async def open_source(folder: Path) -> Source:
-    """Surveys the snapshot the first time, and keeps the survey beside it. Raises `InputError` if it is gone."""
+    What is `also` to be read from its files is read then, from the same parse, and put in its own cache.
+    """
     folder = folder.absolute()
-    cache = folder / f"survey-{__version__}.json"
-    if (locks := _opening.get(None)) is None:
-        _opening.set(locks := WeakValueDictionary())
-    async with locks.setdefault(folder, anyio.Lock()):
-        manifest, survey = await anyio.to_thread.run_sync(_load, folder, cache)
-        if survey is None:
-            survey = await take_survey(folder / "tree", manifest)
-            await anyio.to_thread.run_sync(_store, cache, survey)
+    manifest = await anyio.to_thread.run_sync(read_manifest, folder)
+    survey = await _surveys.get(folder, lambda: take_survey(folder / "tree", manifest, also))
     return _Snapshot(folder / "tree", manifest, survey)

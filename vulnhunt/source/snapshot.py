@@ -19,21 +19,11 @@ from vulnhunt.source.access import Reader, open_folder
 from vulnhunt.source.changes import Hashes, describe, parse_diff
 from vulnhunt.source.git import Repository, find_repository
 from vulnhunt.source.tree import Tree, shown
-from vulnhunt.source.urls import git_host, is_git_url, parse_git_url, without_credentials
+from vulnhunt.source.urls import is_git_url, parse_git_url, without_credentials
 from vulnhunt.source.walk import GITLINK, Walk, copy_commit
 
-__all__ = [
-    "Reader",
-    "git_host",
-    "is_git_ignored",
-    "is_git_url",
-    "read_manifest",
-    "remove_snapshot",
-    "take_snapshot",
-    "without_credentials",
-]
-
 FORMAT_VERSION = 1
+_FOLDER_NAMES_MAX = 4
 _THREADS = 4
 # Slow hosts have threads of their own, so that they hold up no local folder.
 _copying: RunVar[anyio.CapacityLimiter] = RunVar("copying threads")
@@ -81,6 +71,7 @@ async def take_snapshot(
             manifest = _take(
                 target, Tree(folder / "tree"), Path(scratch), ref or head, base, reader, [*exclude, folder]
             )
+        manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
         stored = _Stored(FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(manifest)))
         (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
         return manifest
@@ -96,6 +87,13 @@ async def take_snapshot(
             raise InputError(f"Cannot copy {without_credentials(target)!r}: {error.strerror}.") from error
         raise
     return manifest
+
+
+def _last_names(target: str) -> str:
+    path = (
+        parse_git_url(target).path.rstrip("/").removesuffix(".git") if is_git_url(target) else os.path.realpath(target)
+    )
+    return "/".join(shown(name) for name in path.split("/")[-_FOLDER_NAMES_MAX:] if name)
 
 
 def _real_folder(target: str, reader: Reader | None) -> str:

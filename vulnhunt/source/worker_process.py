@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 MEMORY_BYTES_MAX = 3 * 2**30
+RECURSION_MAX = 8000  # enough to lower, and then to walk, a tree of the greatest depth allowed
 HEADER_BYTES = 8
 
 
@@ -36,6 +37,7 @@ def _answer(function: Any, arguments: tuple[object, ...]) -> bytes:
 
 
 def serve(descriptor: int) -> None:
+    sys.setrecursionlimit(RECURSION_MAX)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # a lower limit is already in force
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES_MAX, MEMORY_BYTES_MAX))

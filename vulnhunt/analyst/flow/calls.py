@@ -75,11 +75,11 @@ class Calls:
             tuple([(name, frame.evaluate(each)) for name, each in node.keywords]),
             receiver,
         )
-        callee, results, changed = members.unwrapped(frame, callee), [], []
+        callee, results, changed = members.unwrapped(callee), [], []
         targets = [each for each in callee.referents if isinstance(each, Defined)]
         names = [each for each in callee.referents if isinstance(each, str)] or [written(node.callee)] * (not targets)
         if not targets and owner and names[0][0] == "?" and _carries_input(arguments) and not receiver.taints:
-            targets = self._engine.methods_named(names[0].rpartition(".")[2], frame.module.family)
+            targets = self._engine.methods_named(names[0].rpartition(".")[2])
         for target in targets:
             result, after = self._call_defined(frame, node, target, callee, arguments, site)
             results.append(result.clearing(frame.library.sanitises("?." + definition_of(target).name)))
@@ -104,7 +104,7 @@ class Calls:
         if not definition.receiver:
             return self.invoke(frame, target, replace(arguments, receiver=UNKNOWN), site)[0], receiver
         through_class = any(isinstance(each, Defined) for each in receiver.referents)
-        if through_class and frame.module.family == "python" and "classmethod" not in definition.decorators:
+        if through_class and frame.module.family == "python" and "classmethod" not in definition.decoration:
             shifted = Arguments(arguments.positional[1:], arguments.keywords, arguments.pick(0))
             result, after = self.invoke(frame, target, shifted, site)
             if node.arguments:
@@ -141,10 +141,7 @@ class Calls:
                 return members.reflected(frame, first, wanted, site), receiver
             return members.member(frame, first, wanted, site, "?"), receiver
         if "import" in roles:
-            program = self._engine.program
-            if HOLE in first.text:
-                return Value(referents=tuple(program.matching(first.text, frame.module))), receiver
-            return Value(referents=(program.imported(first.text, frame.module),)), receiver
+            return self._engine.program.imported(first.text, frame.module.path), receiver
         if "exit" in roles:
             frame.stop()
         result = frame.library.result(name, callee, arguments, site, frame.effects)
@@ -301,6 +298,6 @@ def _bound(definition: tree.Definition, arguments: Arguments) -> dict[str, Value
         elif spread:
             value = join_all(item(each, name, Effects()) for each in spread).loose()
         else:
-            value = literal(parameter.default.value) if parameter.default else UNKNOWN
+            value = literal(parameter.default.value) if isinstance(parameter.default, tree.Literal) else UNKNOWN
         variables[name.lstrip("*")] = value
     return variables

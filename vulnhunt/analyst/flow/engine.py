@@ -12,7 +12,7 @@ from vulnhunt.analyst.flow.calls import Calls
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
-from vulnhunt.analyst.flow.program import Program, Scope
+from vulnhunt.analyst.flow.program import Module, Program, Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.target.survey import EntryPoint
@@ -35,8 +35,8 @@ class TooLong(Exception):
 
 class Engine:
     def __init__(self, program: Program, methods: Mapping[str, list[tuple[str, int]]]) -> None:
-        self.program, self.members, self.calls = program, Members(self), Calls(self)
-        self._methods = methods
+        self.program, self._methods = program, methods
+        self.members, self.calls = Members(self), Calls(self)
         self._steps = 0
 
     def spend(self, steps: int = 1) -> None:
@@ -52,13 +52,12 @@ class Engine:
                 scope.variables[name] = frame.library.named(meaning, frame.site(scope.definition.first))
         return frame
 
-    def methods_named(self, name: str, family: str) -> list[Defined]:
+    def methods_named(self, name: str) -> list[Defined]:
         """What a method of an object of unknown class may be, if few in the target have its name."""
         found = self._methods.get(name, [])
         if name in _COMMON_METHODS or len(found) > NAMESAKES_MAX:
             return []
-        defined = [self._defined(path, index) for path, index in found]
-        return [each for each in defined if each.scope.module.family == family]
+        return [self._defined(path, index) for path, index in found]
 
     def receiver_of(self, frame: Frame, method: Defined) -> Value:
         """An instance of a method's class, made with unknown arguments."""
@@ -93,7 +92,7 @@ class Engine:
         return Defined(self.program.scope(path, self.program.scope(path).module.definitions[index].parent), index)
 
 
-def is_handler(definition: tree.Definition, module: tree.Module) -> bool:
+def is_handler(definition: tree.Definition, module: Module) -> bool:
     """Whether a framework calls it because of its name."""
     return bool(rulebook.pattern(rulebook.family(module.family).handlers).fullmatch(definition.name))
 

@@ -79,7 +79,7 @@ class Guards:
     def _of_call(self, call: tree.Call, mark: str) -> Facts:
         """By the name of what is called: `x.isdigit()`, `is_safe_url(x)`, or `!isNaN(x)`."""
         callee = call.callee
-        name = callee.name if isinstance(callee, tree.Name | tree.Member) else ""
+        name = tree.last_name(callee)
         listed = frozenset(self._library.guards(mark + name))
         if listed and isinstance(callee, tree.Member) and call.arguments:
             listed = _as_strong_as(name, mark, listed, self._value_of(callee.owner), self._value_of(call.arguments[0]))
@@ -107,14 +107,14 @@ class Guards:
             and subject.callee.name in _RECASING
         ):
             subject = subject.callee.owner
-        name = subject.name if isinstance(subject, tree.Name | tree.Member) else ""
+        name = tree.last_name(subject)
         if any(word in name.lower() for word in ("host", "netloc", "origin", "domain")):
             return both(
                 self._about_input(subject, _DESTINATIONS), {name: _ALL} if isinstance(subject, tree.Name) else {}
             )
         if isinstance(subject, tree.Name):
             return {name: _ALL}
-        if isinstance(subject, tree.Call) and "commonp" in getattr(subject.callee, "name", ""):
+        if isinstance(subject, tree.Call) and "commonp" in tree.last_name(subject.callee):
             return self._about_input(subject, frozenset({"path"}))
         # `query.kind` or `args["kind"]` is the input itself; `kind.split()[0]` is only a part of it.
         key = subject.key if isinstance(subject, tree.Index) else None

@@ -186,7 +186,7 @@ class Frame:
         return Value(referents=(Defined(self.scope, node.index),))
 
     def _import(self, node: tree.Import) -> Value:
-        return Value(referents=(self.engine.program.imported(node.module, self.module),))
+        return self.engine.program.imported(node.module, self.module.path)
 
     def _assign(self, node: tree.Assign) -> Value:
         value, proved = self._condition(node.value)
@@ -269,4 +269,4 @@ _EVALUATORS: dict[type, Callable[[Frame, Any], Value]] = {
 
 def written(node: tree.Node) -> str:
     """A name for something of which only the spelling is known."""
-    return "?" + (node.name if isinstance(node, tree.Name | tree.Member) else "")
+    return "?" + tree.last_name(node)

@@ -10,11 +10,13 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
-from vulnhunt.analyst.flow.program import Program
+from vulnhunt.analyst.flow.program import Module, Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.target.survey import EntryPoint
+from vulnhunt.source.imports import Location
+from vulnhunt.source.languages import LANGUAGES
 from vulnhunt.source.lowering import tree
 
 _OTHER_INPUTS_MAX = 30
@@ -22,6 +24,7 @@ _OVERRUNS_MAX = 3
 
 
 class Lowered(Struct, frozen=True):
+    family: str  # its rule file, which is named after one of the languages that it serves
     module: bytes
     methods: tuple[tuple[str, int], ...]  # (name, index) of each method
     reads_input: bool
@@ -33,13 +36,15 @@ def follow(
     lowered: Mapping[str, Lowered],
     entry_points: Mapping[str, Sequence[EntryPoint]],
     outputs: Sequence[Output],
+    location: Location,
 ) -> tuple[list[Lead], list[tuple[str, str]]]:
-    """The leads from the handlers in `starts`, and the files that were followed only in part."""
+    """The leads from the handlers in `starts`, and the files followed only in part. All are of one family."""
     methods: dict[str, list[tuple[str, int]]] = {}
     for path, each in lowered.items():
         for name, index in each.methods:
             methods.setdefault(name, []).append((path, index))
-    engine = Engine(Program({path: each.module for path, each in lowered.items()}), methods)
+    imports = LANGUAGES[lowered[starts[0]].family].front_end.imports(lowered, location)
+    engine = Engine(Program({path: each.module for path, each in lowered.items()}, imports), methods)
     templates = Outputs(outputs)
     leads: list[Lead] = []
     partial: dict[str, str] = {}
@@ -62,7 +67,7 @@ def follow(
     return leads, list(partial.items())
 
 
-def _handlers(module: tree.Module, entries: Sequence[EntryPoint]) -> Iterator[tuple[int, EntryPoint | None, bool]]:
+def _handlers(module: Module, entries: Sequence[EntryPoint]) -> Iterator[tuple[int, EntryPoint | None, bool]]:
     """Each definition to start from, the entry point that holds it, and whether it is that entry point's handler."""
     holding: dict[int, EntryPoint] = {}
     for each in sorted(entries, key=lambda each: (-each.range.lines, not each.guards)):
@@ -77,7 +82,7 @@ def _handlers(module: tree.Module, entries: Sequence[EntryPoint]) -> Iterator[tu
         if direct and entry and module.definitions[definition.parent].bases is not None:
             # An entry point may be a whole class, whose other methods the framework does not call.
             direct = entry.range.first > module.definitions[definition.parent].first or _is_verb(definition.name)
-        if direct or definition.reads_input or (module.serves and is_handler(definition, module)):
+        if direct or index in module.reading_input or (module.serves and is_handler(definition, module)):
             yield index, entry, direct
 
 
@@ -87,11 +92,8 @@ def _is_verb(name: str) -> bool:
 
 def _returned(frame: Frame, entry: EntryPoint | None) -> None:
     """Some frameworks send a handler's string as HTML. With no known framework, only a string with tags counts."""
-    if (
-        entry
-        and entry.framework not in frame.library.family.html_frameworks
-        and "HTML" not in (frame.scope.definition.decorators)
-    ):
+    is_html = "HTML" in frame.scope.definition.decoration
+    if entry and entry.framework not in frame.library.family.html_frameworks and not is_html:
         return
     for value, line in frame.returns:
         status = value.field(1) if value.shape == "list" else None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, Site
-from vulnhunt.analyst.flow.program import Scope, fits
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Package, Referent, Value, join_all
+from vulnhunt.analyst.flow.program import Scope, fits, value_of
+from vulnhunt.analyst.flow.values import ANY, Arguments, Defined, Instance, Referent, Value, join_all
+from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
@@ -23,9 +25,14 @@ def definition_of(defined: Defined) -> tree.Definition:
     return defined.scope.module.definitions[defined.index]
 
 
+def _may_be_standard(referent: Referent) -> bool:
+    """A module of the target that is named `pickle` must not hide the sinks of the real one."""
+    return isinstance(referent, Package) and referent.library in sys.stdlib_module_names
+
+
 class Members:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._program = engine, engine.program
         self._class_scopes: dict[Defined, Scope] = {}
         self._lineages: dict[Defined, list[Defined | str]] = {}
         self._searching: set[tuple[Scope, str]] = set()
@@ -65,12 +72,7 @@ class Members:
         try:
             for star in scope.module.stars:
                 self._engine.spend()
-                package = self._engine.program.imported(star, scope.module)
-                top = (
-                    self._engine.program.top_level(package, scope.module.family)
-                    if isinstance(package, Package)
-                    else None
-                )
+                top = self._program.top_level(self._program.imports.find(star, scope.module.path))
                 if top and (value := self.own(top, name)):
                     return value
             return None
@@ -78,26 +80,26 @@ class Members:
             self._searching.discard((scope, name))
 
     def exported(self, frame: Frame, package: Package, name: str, site: Site) -> Value | None:
-        top = self._engine.program.top_level(package, frame.module.family)
-        if frame.module.family == "python":
-            child = self._engine.program.child(package, name)
-            value = top and self.own(top, name)
-            return value.loose() if value else Value(referents=(child,)) if child else None
-        if top is None:
-            return None
-        if value := self.own(top, f"exports.{name}"):
+        top, imports = self._program.top_level(package), self._program.imports
+        if top and (value := self.own(top, imports.exports + name)):
             return value.loose()
-        default = self.own(top, "exports.default")
+        if inner := imports.submodule(package, name):
+            return value_of(inner)
+        default = self._default_export(package)
         if default and package not in default.referents:
             return self.member(frame, default, name, site, "?")
         return None
+
+    def _default_export(self, package: Package) -> Value | None:
+        top, exports = self._program.top_level(package), self._program.imports.exports
+        return self.own(top, f"{exports}default") if top and exports else None
 
     def member(self, frame: Frame, owner: Value, name: str, site: Site, spelt: str, *, called: bool = False) -> Value:
         self._engine.spend(len(owner.referents))
         if (held := owner.field(name)) and not (called and owner.shape and frame.module.family == "python"):
             return held.loose()
         found = [value for each in owner.referents if (value := self._defined(frame, owner, each, name, site, called))]
-        if not found or owner.taints:
+        if not found or owner.taints or any(map(_may_be_standard, owner.referents)):
             for start in self.outside_names(owner, spelt):
                 found.append(frame.library.member(owner, start, name, site, frame.effects, called=called))
         if not called and (anything := owner.field(ANY)) and name != "length":
@@ -111,7 +113,7 @@ class Members:
             return self.exported(frame, of, name, site)
         value = self.inherited(of.of if isinstance(of, Instance) else of, name)
         getters = [each for each in value.referents if isinstance(each, Defined)] if value and not called else []
-        if getters and "property" in definition_of(getters[0]).decorators:
+        if getters and "property" in definition_of(getters[0]).decoration:
             return self._engine.calls.invoke(frame, getters[0], Arguments(receiver=owner), site)[0]
         return value and value.loose()
 
@@ -129,18 +131,15 @@ class Members:
             self._lineages[of] = [of]  # a class may name itself among its bases
             frame = Frame(self._engine, Scope(of.scope.module, of.scope.index, of.scope), Effects())
             found: list[Defined | str] = [of]
-            for base in (each for node in bases for each in self.unwrapped(frame, frame.evaluate(node)).referents):
+            for base in (each for node in bases for each in self.unwrapped(frame.evaluate(node)).referents):
                 found += self.lineage(base) if isinstance(base, Defined) else [base] if isinstance(base, str) else []
             self._lineages[of] = list(dict.fromkeys(found))[:_ANCESTORS_MAX]
         return self._lineages[of]
 
-    def unwrapped(self, frame: Frame, value: Value) -> Value:
-        """A JavaScript module that is called or extended stands for its default export."""
-        packages = [each for each in value.referents if isinstance(each, Package)]
-        if frame.module.family == "python" or not packages:
-            return value
-        tops = [self._engine.program.top_level(each, frame.module.family) for each in packages]
-        return join_all(self.own(top, "exports.default") or UNKNOWN for top in tops if top)
+    def unwrapped(self, value: Value) -> Value:
+        """A module that is called or extended stands for its default export."""
+        defaults = [self._default_export(each) for each in value.referents if isinstance(each, Package)]
+        return join_all(filter(None, defaults)) if any(defaults) else value
 
     def outside_names(self, value: Value, spelt: str) -> list[str]:
         names: list[str] = []
@@ -157,7 +156,7 @@ class Members:
         """`getattr(owner, text)` when the text is partly known: every function or class that it may name."""
         names: set[str] = set()
         for each in owner.referents:
-            if isinstance(each, Package) and (top := self._engine.program.top_level(each, frame.module.family)):
+            if isinstance(each, Package) and (top := self._program.top_level(each)):
                 names |= {definition.name for definition in top.module.definitions if definition.parent == 0}
             elif isinstance(each, Instance) and text.strip("\0"):
                 for base in (base for base in self.lineage(each.of) if isinstance(base, Defined)):

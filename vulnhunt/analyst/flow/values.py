@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst.interface import Input, Place
+from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering.tree import Constant
 
 if TYPE_CHECKING:
@@ -45,12 +46,6 @@ class Taint(Struct, frozen=True):
 
     def through(self, step: Place) -> Taint:
         return replace(self, steps=(*self.steps, step))
-
-
-class Package(Struct, frozen=True):
-    """A module or folder of the target, by its path without an ending."""
-
-    stem: str
 
 
 class Defined(Struct, frozen=True):

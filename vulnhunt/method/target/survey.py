@@ -49,6 +49,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source_ref: SourceRef
     files: tuple[TargetFile, ...]  # in path order
     diff: Diff | None = None
+    folder: str = ""  # the last names of the target's own path, by which its code may import itself
 
 
 class Symbol(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from vulnhunt.source.lowering import tree
 from vulnhunt.source.lowering.tree import NOTHING, Node
 
+DEPTH_MAX = 800
+_SPREADS = {"list_splat": "*", "spread_element": "*", "dictionary_splat": "**"}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\n": ""}
 
 
@@ -17,8 +19,10 @@ def line(node: SgNode) -> int:
     return node.range().start.line + 1
 
 
-def last_line(node: SgNode) -> int:
-    return node.range().end.line + 1
+def lines_of(node: SgNode) -> tuple[int, int]:
+    span = node.range()
+    first, end = span.start.line + 1, span.end
+    return first, max(first, end.line + (end.column > 0))
 
 
 def parts(node: SgNode | None) -> list[SgNode]:
@@ -28,6 +32,15 @@ def parts(node: SgNode | None) -> list[SgNode]:
 def text_of(node: SgNode, field: str) -> str:
     found = node.field(field)
     return found.text() if found else ""
+
+
+def decorators_of(node: SgNode) -> list[SgNode]:
+    """Those that it holds, and those that stand before it."""
+    found, before = node.field_children("decorator"), node.prev()
+    while before is not None and before.kind() in ("decorator", "attribute_item", "export", "default", "comment"):
+        found[:0] = [before] if before.kind() in ("decorator", "attribute_item") else []
+        before = before.prev()
+    return found
 
 
 def string(text: str, raw: bool = False) -> tree.Literal:
@@ -41,34 +54,41 @@ def number(text: str) -> Node:
 
 
 class Lowering:
+    """One file, lowered."""
+
     constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False}
+    operators: ClassVar[dict[str, str]] = {}  # those that Python spells otherwise
     ignored: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, input_words: Iterable[str]) -> None:
+    def __init__(self, root: SgNode) -> None:
         self.definitions: list[tree.Definition] = []
-        self.stars: list[str] = []
-        self._input_words = frozenset(input_words)
-        self._reading_input: set[int] = set()
-        self._parent = -1
+        self.words: list[set[str]] = []  # for each definition, the variables and members that its own text names
+        self.calls: list[tuple[int, tree.Call]] = []  # inner before outer, with the definition that makes each
+        self.imports: dict[str, list[str]] = {}  # each module that it names, with the names taken from it
+        self.stars: list[str] = []  # modules whose every name it imports
+        self.main = (0, 0)  # the lines that run only when the file is run as a program
+        self.too_deep_line = 0  # where code was first left out, for being nested past DEPTH_MAX
+        self._parent, self._depth = -1, 0
         self._methods: dict[str, Callable[[SgNode], Node]] = {
             name.removeprefix("on_"): getattr(self, name) for name in dir(self) if name.startswith("on_")
         }
-
-    def module(self, root: SgNode) -> tuple[tree.Definition, ...]:
-        self.define(root, "", lambda: self.block(parts(root)))
-        return tuple(self.definitions)
+        self.define(root, lambda: self.lower(root))
 
     def lower(self, node: SgNode | None) -> Node:
-        if node is None:
+        if node is None or (kind := node.kind()) in self.ignored:
             return NOTHING
-        kind = node.kind()
-        if method := self._methods.get(kind):
-            return method(node)
         if kind in self.constants:
             return tree.Literal(self.constants[kind])
-        if kind in self.ignored:
+        if self._depth > DEPTH_MAX:
+            self.too_deep_line = self.too_deep_line or line(node)
             return NOTHING
-        # Brackets, `await`, blocks and syntax errors: what is inside still runs.
+        self._depth += 1
+        lowered = self._methods.get(kind, self._inside)(node)
+        self._depth -= 1
+        return lowered
+
+    def _inside(self, node: SgNode) -> Node:
+        """Brackets, `await`, blocks and syntax errors: what is inside still runs."""
         inside = parts(node)
         return self.lower(inside[0]) if len(inside) == 1 else self.block(inside)
 
@@ -78,16 +98,26 @@ class Lowering:
     def block(self, nodes: Iterable[SgNode]) -> tree.Block:
         return tree.Block(tuple([self.lower(each) for each in nodes]))
 
-    def define(self, node: SgNode, name: str, body: Callable[[], Node], **details: object) -> tree.Define:
+    def define(
+        self, node: SgNode, body: Callable[[], Node], decorators: Iterable[SgNode] = (), **details: object
+    ) -> tree.Define:
         index, parent = len(self.definitions), self._parent
-        head = tree.Definition(name, parent, line(node), last_line(node), NOTHING)
-        self.definitions.append(replace(head, **details))
-        self._parent = index
-        lowered = body()
+        head = tree.Definition(text_of(node, "name"), parent, *lines_of(node), node.range().start.index, NOTHING)
+        self.definitions.append(head := replace(head, **details))
+        self.words.append(set())
+        self._parent = index  # of a function in its decorators too, which is thus not taken for the handler
+        applied, lowered = self.block(inner for each in decorators for inner in parts(each)).body, body()
         self._parent = parent
         block = lowered if isinstance(lowered, tree.Block) else tree.Block((lowered,))
-        self.definitions[index] = replace(self.definitions[index], body=block, reads_input=index in self._reading_input)
+        self.definitions[index] = replace(head, body=block, decorators=applied)
         return tree.Define(index)
+
+    def imported(self, module: str, *names: str) -> tree.Import:
+        self.imports.setdefault(module, []).extend(names)
+        return tree.Import(module)
+
+    def declared(self, node: SgNode, value: Node) -> tree.Assign:
+        return tree.Assign(tree.Name(text_of(node, "name")), value, line(node))
 
     @property
     def in_class(self) -> bool:
@@ -101,18 +131,43 @@ class Lowering:
             )
         )
 
+    def call(self, node: SgNode, callee: Node, given: Iterable[SgNode], *, new: bool = False) -> tree.Call:
+        arguments: list[Node] = []
+        keywords: list[tuple[str, Node]] = []
+        spread_at = 0
+        for each in given:
+            if (kind := each.kind()) in ("keyword_argument", "keyed_element") and len(sides := parts(each)) == 2:
+                keywords.append((sides[0].text(), self.lower(sides[1])))
+            elif kind in _SPREADS:
+                keywords.append((_SPREADS[kind], self.lower(each)))
+                spread_at = len(arguments)
+            else:
+                arguments.append(self.lower(each))
+        call = tree.Call(callee, tuple(arguments), tuple(keywords), *lines_of(node), new, spread_at)
+        self.calls.append((self._parent, call))
+        return call
+
+    def operation(self, node: SgNode, written: str, left: Node, right: Node) -> Node:
+        operation = tree.Operation(self.operators.get(written, written), left, right, line(node))
+        return tree.Not(operation) if written in ("!=", "!==", "is not", "not in") else operation
+
     def each(self, target: Node, source: SgNode | None, body: Node, at: int) -> tree.Loop:
         return tree.Loop(tree.Block((tree.Assign(target, tree.Index(self.lower(source), None, at), at), body)))
 
     def on_identifier(self, node: SgNode) -> Node:
-        # Only a source needs its line, and asking for one is a large part of the cost of lowering.
-        name = self.noted(node.text())
-        return tree.Name(name, line(node) if name in self._input_words else 0)
+        return tree.Name(self.noted(node.text()), line(node))
 
     def noted(self, name: str) -> str:
-        if name in self._input_words:
-            self._reading_input.add(self._parent)
+        self.words[self._parent].add(name)
         return name
+
+    def on_binary_expression(self, node: SgNode) -> Node:
+        return self.operation(node, text_of(node, "operator"), self.field(node, "left"), self.field(node, "right"))
+
+    def on_augmented_assignment(self, node: SgNode, *, declares: bool = True) -> Node:
+        target = self.field(node, "left")
+        value = self.operation(node, text_of(node, "operator")[:-1], target, self.field(node, "right"))
+        return tree.Assign(target, value, line(node), declares)
 
     def on_return_statement(self, node: SgNode) -> Node:
         inside = parts(node)

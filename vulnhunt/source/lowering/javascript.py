@@ -5,34 +5,30 @@ from typing import ClassVar
 from ast_grep_py import SgNode
 
 from vulnhunt.source.lowering import tree
-from vulnhunt.source.lowering.common import Lowering, last_line, line, number, parts, string, text_of
+from vulnhunt.source.lowering.common import Lowering, decorators_of, line, number, parts, string, text_of
 from vulnhunt.source.lowering.tree import NOTHING, Node
 
 DEFAULT_EXPORT = "exports.default"
-_OPERATORS = {"&&": "and", "||": "or", "??": "or", "===": "==", "!==": "==", "!=": "==", "/": "div", "%": "mod"}
 _HOISTED = ("function_declaration", "generator_function_declaration")
 
 
 class JavaScript(Lowering):
     constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False, "null": None, "undefined": None}
+    operators: ClassVar[dict[str, str]] = {
+        "&&": "and", "||": "or", "??": "or", "===": "==", "!==": "==", "!=": "==", "/": "div", "%": "mod",
+    }  # fmt: skip
     ignored = frozenset(
         {"interface_declaration", "type_alias_declaration", "ambient_declaration", "type_annotation", "decorator"}
     )
 
-    def module(self, root: SgNode) -> tuple[tree.Definition, ...]:
-        self.define(root, "", lambda: self.on_statement_block(root))
-        return tuple(self.definitions)
-
     def on_statement_block(self, node: SgNode) -> Node:
         return self.block(sorted(parts(node), key=lambda each: each.kind() not in _HOISTED))
 
-    def on_this(self, node: SgNode) -> Node:
-        return self.on_identifier(node)
-
-    on_shorthand_property_identifier = on_shorthand_property_identifier_pattern = on_this
+    on_program = on_statement_block
+    on_this = on_shorthand_property_identifier = on_shorthand_property_identifier_pattern = Lowering.on_identifier
 
     def on_super(self, node: SgNode) -> Node:
-        return tree.Call(tree.Name("super"), (), (), line(node), line(node))
+        return self.call(node, tree.Name("super"), ())
 
     def on_number(self, node: SgNode) -> Node:
         return number(node.text())
@@ -77,26 +73,18 @@ class JavaScript(Lowering):
         callee = self.field(node, "constructor" if new else "function")
         if given and given.kind() == "template_string":  # a tag gets the values apart from the text
             return tree.Block((self.lower(given), NOTHING))
-        arguments = self.block(each for each in parts(given) if each.kind() != "spread_element").body
-        spread = tuple(("*", self.lower(each)) for each in parts(given) if each.kind() == "spread_element")
-        match callee, arguments:
-            case tree.Name(name="require"), (tree.Literal(value=str(module)),):
-                return tree.Import(module)
-            case tree.Call(callee=tree.Name(name="super")), _:
-                callee = tree.Member(callee, "constructor", line(node))
-        return tree.Call(callee, arguments, spread, line(node), last_line(node), new)
+        if isinstance(callee, tree.Call) and isinstance(callee.callee, tree.Name) and callee.callee.name == "super":
+            callee = tree.Member(callee, "constructor", line(node))
+        match call := self.call(node, callee, parts(given), new=new):
+            case tree.Call(callee=tree.Name(name="require"), arguments=(tree.Literal(value=str(module)),)):
+                return self.imported(module)
+        return call
 
     on_new_expression = on_call_expression
 
     def on_jsx_attribute(self, node: SgNode) -> Node:
         name, *value = parts(node)
         return tree.Assign(tree.Member(tree.Name("<element>"), name.text(), line(node)), self.block(value), line(node))
-
-    def on_binary_expression(self, node: SgNode) -> Node:
-        written = text_of(node, "operator")
-        left, right = self.field(node, "left"), self.field(node, "right")
-        operation = tree.Operation(_OPERATORS.get(written, written), left, right, line(node))
-        return tree.Not(operation) if written in ("!=", "!==") else operation
 
     def on_unary_expression(self, node: SgNode) -> Node:
         operator, operand = text_of(node, "operator"), self.field(node, "argument")
@@ -139,9 +127,7 @@ class JavaScript(Lowering):
         return tree.Assign(self.field(node, "left"), self.field(node, "right"), line(node), declares=False)
 
     def on_augmented_assignment_expression(self, node: SgNode) -> Node:
-        target, written = self.field(node, "left"), text_of(node, "operator")[:-1]
-        value = tree.Operation(_OPERATORS.get(written, written), target, self.field(node, "right"), line(node))
-        return tree.Assign(target, value, line(node), declares=False)
+        return self.on_augmented_assignment(node, declares=False)
 
     def on_if_statement(self, node: SgNode) -> Node:
         return tree.If(self.field(node, "condition"), self.field(node, "consequence"), self.field(node, "alternative"))
@@ -164,8 +150,7 @@ class JavaScript(Lowering):
         body = tree.Block(tuple(self.field(node, name) for name in ("condition", "increment", "body")))
         return tree.Block((self.field(node, "initializer"), tree.Loop(body)))
 
-    def on_do_statement(self, node: SgNode) -> Node:
-        return self.on_while_statement(node)
+    on_do_statement = Lowering.on_while_statement
 
     def on_try_statement(self, node: SgNode) -> Node:
         handler = node.field("handler")
@@ -173,16 +158,14 @@ class JavaScript(Lowering):
         return tree.Block((attempt, self.field(node, "finalizer")))
 
     def on_import_statement(self, node: SgNode) -> Node:
-        module, at = tree.Import(text_of(node, "source")[1:-1]), line(node)
+        clause, at = next(iter(parts(node)), node), line(node)
+        module = self.imported((text_of(node, "source") or text_of(clause, "source"))[1:-1])
         bindings: list[tuple[str, Node]] = []
-        for clause in parts(node):
-            if clause.kind() == "import_require_clause":
-                bindings.append((parts(clause)[0].text(), tree.Import(text_of(clause, "source")[1:-1])))
-            for each in parts(clause) if clause.kind() == "import_clause" else ():
-                if each.kind() == "named_imports":
-                    bindings += [(alias, tree.Member(module, name, at)) for name, alias in _specifiers(each)]
-                else:
-                    bindings.append((each.text().split()[-1], module))
+        for each in parts(clause):
+            if each.kind() == "named_imports":
+                bindings += [(alias, tree.Member(module, name, at)) for name, alias in _specifiers(each)]
+            elif each.kind() in ("identifier", "namespace_import"):
+                bindings.append((each.text().split()[-1], module))
         return tree.Block(tuple(tree.Assign(tree.Name(name), value, at) for name, value in bindings))
 
     def on_export_statement(self, node: SgNode) -> Node:
@@ -192,9 +175,9 @@ class JavaScript(Lowering):
             exported = [("default", exported[0][1] if exported else self.field(node, "value"))]
         clause = next((each for each in parts(node) if each.kind() == "export_clause"), None)
         for name, alias in _specifiers(clause):
-            exported.append((alias, tree.Member(tree.Import(source), name, at) if source else tree.Name(name)))
+            exported.append((alias, tree.Member(self.imported(source), name, at) if source else tree.Name(name)))
         if source and not clause:
-            self.stars.append(source)
+            self.stars.append(self.imported(source).module)
         return tree.Block((declared, *(tree.Assign(tree.Name(f"exports.{n}"), value, at) for n, value in exported)))
 
     def on_function_expression(self, node: SgNode) -> Node:
@@ -216,12 +199,13 @@ class JavaScript(Lowering):
             return tree.Block((*unpacking, inside))
 
         receiver = "" if node.kind() == "arrow_function" and not self.in_class else "this"
-        return self.define(node, text_of(node, "name"), lowered, parameters=tuple(parameters), receiver=receiver)
+        decorators = decorators_of(node) if self.in_class else ()
+        return self.define(node, lowered, decorators, parameters=tuple(parameters), receiver=receiver)
 
     on_arrow_function = on_generator_function = on_function_expression
 
     def on_function_declaration(self, node: SgNode) -> Node:
-        return tree.Assign(tree.Name(text_of(node, "name")), self.on_function_expression(node), line(node))
+        return self.declared(node, self.on_function_expression(node))
 
     on_generator_function_declaration = on_method_definition = on_function_declaration
 
@@ -234,10 +218,10 @@ class JavaScript(Lowering):
     def on_class(self, node: SgNode) -> Node:
         heritage = [each for clause in parts(node) if clause.kind() == "class_heritage" for each in parts(clause)]
         bases = tuple(self.lower(each.field("value") or each) for each in heritage[:1])
-        return self.define(node, text_of(node, "name"), lambda: self.block(parts(node.field("body"))), bases=bases)
+        return self.define(node, lambda: self.block(parts(node.field("body"))), decorators_of(node), bases=bases)
 
     def on_class_declaration(self, node: SgNode) -> Node:
-        return tree.Assign(tree.Name(text_of(node, "name")), self.on_class(node), line(node))
+        return self.declared(node, self.on_class(node))
 
     on_abstract_class_declaration = on_class_declaration
 

@@ -1,11 +1,12 @@
 """Lowers Python."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ast_grep_py import SgNode
 
 from vulnhunt.source.lowering import tree
-from vulnhunt.source.lowering.common import Lowering, last_line, line, number, parts, string, text_of
+from vulnhunt.source.lowering.common import Lowering, line, lines_of, number, parts, string, text_of
 from vulnhunt.source.lowering.tree import NOTHING, Node
 
 _SPREADS = ("list_splat", "list_splat_pattern", "dictionary_splat")
@@ -13,6 +14,7 @@ _SPREADS = ("list_splat", "list_splat_pattern", "dictionary_splat")
 
 class Python(Lowering):
     constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False, "none": None}
+    operators: ClassVar[dict[str, str]] = {"not in": "in", "!=": "==", "is not": "==", "is": "=="}
     ignored = frozenset({"future_import_statement", "global_statement", "delete_statement", "type_alias_statement"})
 
     def on_integer(self, node: SgNode) -> Node:
@@ -20,9 +22,9 @@ class Python(Lowering):
 
     def on_string(self, node: SgNode) -> Node:
         start, *inside, _ = node.children()
-        raw = "r" in start.text().lower()
+        prefix = start.text().lower()
         pieces = [
-            self.field(each, "expression") if each.kind() == "interpolation" else string(each.text(), raw)
+            self.field(each, "expression") if each.kind() == "interpolation" else _written(each.text(), prefix)
             for each in inside
         ]
         if len(pieces) == 1 and isinstance(pieces[0], tree.Literal):
@@ -38,44 +40,27 @@ class Python(Lowering):
         return tree.Member(self.field(node, "object"), self.noted(text_of(node, "attribute")), line(node))
 
     def on_subscript(self, node: SgNode) -> Node:
-        key = node.field("subscript")
-        sliced = key is None or key.kind() == "slice"
-        owner = self.field(node, "value")
-        if sliced:
+        owner, keys = self.field(node, "value"), parts(node)[1:]
+        if not keys or keys[0].kind() == "slice":
             return tree.Operation("slice", owner, NOTHING, line(node))
-        return tree.Index(owner, self.lower(key), line(node))
+        return tree.Index(owner, self.sequence(keys, _SPREADS) if keys[1:] else self.lower(keys[0]), line(node))
 
     def on_call(self, node: SgNode) -> Node:
         given = node.field("arguments")
-        arguments: list[Node] = []
-        keywords: list[tuple[str, Node]] = []
-        for each in [given] if given and given.kind() == "generator_expression" else parts(given):
-            kind = each.kind()
-            if kind == "keyword_argument":
-                keywords.append((text_of(each, "name"), self.field(each, "value")))
-            elif kind in _SPREADS:
-                keywords.append(("*" if kind == "list_splat" else "**", self.lower(each)))
-            else:
-                arguments.append(self.lower(each))
-        return tree.Call(self.field(node, "function"), tuple(arguments), tuple(keywords), line(node), last_line(node))
+        listed = [given] if given and given.kind() == "generator_expression" else parts(given)
+        return self.call(node, self.field(node, "function"), listed)
 
     def on_exec_statement(self, node: SgNode) -> Node:
-        return tree.Call(tree.Name("exec"), (self.field(node, "code"),), (), line(node), last_line(node))
+        return self.call(node, tree.Name("exec"), parts(node)[:1])
 
-    def on_binary_operator(self, node: SgNode) -> Node:
-        left, right = self.field(node, "left"), self.field(node, "right")
-        return tree.Operation(text_of(node, "operator"), left, right, line(node))
-
-    on_boolean_operator = on_binary_operator
+    on_binary_operator = on_boolean_operator = Lowering.on_binary_expression
 
     def on_comparison_operator(self, node: SgNode) -> Node:
         operands = parts(node)
         if len(operands) != 2:
             return tree.Block((self.block(operands), NOTHING))
         operator = " ".join(text_of(node, "operators").split())
-        positive = {"not in": "in", "!=": "==", "is not": "==", "is": "=="}.get(operator, operator)
-        compared = tree.Operation(positive, self.lower(operands[0]), self.lower(operands[1]), line(node))
-        return tree.Not(compared) if operator in ("not in", "!=", "is not") else compared
+        return self.operation(node, operator, self.lower(operands[0]), self.lower(operands[1]))
 
     def on_not_operator(self, node: SgNode) -> Node:
         return tree.Not(self.field(node, "argument"))
@@ -91,6 +76,7 @@ class Python(Lowering):
         return self.sequence(parts(node), _SPREADS)
 
     on_tuple = on_set = on_expression_list = on_pattern_list = on_tuple_pattern = on_list_pattern = on_list
+    on_generic_type = on_type_parameter = on_list
 
     def on_dictionary(self, node: SgNode) -> Node:
         return tree.Collection(tuple(self._entry(each) for each in parts(node)), mapping=True)
@@ -118,11 +104,6 @@ class Python(Lowering):
             return NOTHING
         return tree.Assign(self.field(node, "left"), self.field(node, "right"), line(node))
 
-    def on_augmented_assignment(self, node: SgNode) -> Node:
-        target = self.field(node, "left")
-        value = tree.Operation(text_of(node, "operator")[:-1], target, self.field(node, "right"), line(node))
-        return tree.Assign(target, value, line(node))
-
     def on_named_expression(self, node: SgNode) -> Node:
         return tree.Assign(self.field(node, "name"), self.field(node, "value"), line(node))
 
@@ -136,6 +117,8 @@ class Python(Lowering):
         return tree.If(self.block(parts(node)[:1]), NOTHING, tree.Jump(raises=True))
 
     def on_if_statement(self, node: SgNode) -> Node:
+        if self._parent == 0 and "__main__" in text_of(node, "condition"):
+            self.main = lines_of(node)
         rest: Node = NOTHING
         for clause in reversed([node, *node.field_children("alternative")]):
             if clause.kind() == "else_clause":
@@ -183,41 +166,36 @@ class Python(Lowering):
 
     def on_import_statement(self, node: SgNode) -> Node:
         bindings = []
-        for each in node.field_children("name"):
-            alias = text_of(each, "alias")
-            module = text_of(each, "name") if alias else each.text().partition(".")[0]
-            bindings.append(tree.Assign(tree.Name(alias or module), tree.Import(module), line(node)))
+        for name, alias in _aliases(node):
+            whole, top = self.imported(name), name.partition(".")[0]
+            bindings.append(tree.Assign(tree.Name(alias or top), whole if alias else tree.Import(top), line(node)))
         return tree.Block(tuple(bindings))
 
     def on_import_from_statement(self, node: SgNode) -> Node:
-        module, names, at = text_of(node, "module_name"), node.field_children("name"), line(node)
-        if not names:
-            self.stars.append(module)
-        named = [(text_of(each, "name") or each.text(), text_of(each, "alias")) for each in names]
-        return tree.Block(
-            tuple(
-                tree.Assign(tree.Name(alias or name), tree.Member(tree.Import(module), name, at), at)
-                for name, alias in named
-            )
-        )
+        named, at = _aliases(node), line(node)
+        module = self.imported("".join(text_of(node, "module_name").split()), *(name for name, _ in named))
+        if not named:
+            self.stars.append(module.module)
+        bindings = (tree.Assign(tree.Name(alias or name), tree.Member(module, name, at), at) for name, alias in named)
+        return tree.Block(tuple(bindings))
 
     def on_decorated_definition(self, node: SgNode) -> Node:
         *decorators, definition = parts(node)
-        if definition.kind() != "function_definition":
-            return self.lower(definition)
-        return self.on_function_definition(definition, "\n".join(each.text() for each in decorators))
+        if definition.kind() == "class_definition":
+            return self.on_class_definition(definition, decorators)
+        return self.on_function_definition(definition, decorators)
 
-    def on_function_definition(self, node: SgNode, decorators: str = "") -> Node:
-        name, parameters, receiver = text_of(node, "name"), self._parameters(node), ""
-        if self.in_class and parameters and "@staticmethod" not in decorators and parameters[0].name[:1] != "*":
+    def on_function_definition(self, node: SgNode, decorators: Sequence[SgNode] = ()) -> Node:
+        parameters, receiver = self._parameters(node), ""
+        decoration = "\n".join(each.text() for each in decorators)
+        if self.in_class and parameters and "@staticmethod" not in decoration and parameters[0].name[:1] != "*":
             receiver, parameters = parameters[0].name, parameters[1:]
-        details = {"parameters": parameters, "receiver": receiver, "decorators": decorators}
-        defined = self.define(node, name, lambda: self.field(node, "body"), **details)
-        return tree.Assign(tree.Name(name), defined, line(node))
+        details = {"parameters": parameters, "receiver": receiver, "decoration": decoration}
+        return self.declared(node, self.define(node, lambda: self.field(node, "body"), decorators, **details))
 
     def on_lambda(self, node: SgNode) -> Node:
         parameters = self._parameters(node)
-        return self.define(node, "", lambda: tree.Return(self.field(node, "body"), line(node)), parameters=parameters)
+        return self.define(node, lambda: tree.Return(self.field(node, "body"), line(node)), parameters=parameters)
 
     def _parameters(self, node: SgNode) -> tuple[tree.Parameter, ...]:
         found = []
@@ -225,13 +203,18 @@ class Python(Lowering):
             if not each.kind().endswith("separator"):
                 written = each.text()
                 name = written.partition(":")[0].partition("=")[0].strip()
-                default = self.field(each, "value")
-                literal = default if isinstance(default, tree.Literal) else None
-                found.append(tree.Parameter(name, written[len(name) :], literal))
+                annotation, default = self.field(each, "type"), self.field(each, "value")
+                found.append(tree.Parameter(name, written[len(name) :], annotation, default))
         return tuple(found)
 
-    def on_class_definition(self, node: SgNode) -> Node:
-        name = text_of(node, "name")
-        listed = [each for each in parts(node.field("superclasses")) if each.kind() != "keyword_argument"]
-        defined = self.define(node, name, lambda: self.field(node, "body"), bases=self.block(listed).body)
-        return tree.Assign(tree.Name(name), defined, line(node))
+    def on_class_definition(self, node: SgNode, decorators: Sequence[SgNode] = ()) -> Node:
+        bases = self.block(each for each in parts(node.field("superclasses")) if each.kind() != "keyword_argument").body
+        return self.declared(node, self.define(node, lambda: self.field(node, "body"), decorators, bases=bases))
+
+
+def _aliases(node: SgNode) -> list[tuple[str, str]]:
+    return [(text_of(each, "name") or each.text(), text_of(each, "alias")) for each in node.field_children("name")]
+
+
+def _written(text: str, prefix: str) -> tree.Literal:
+    return string(text.replace("{{", "{").replace("}}", "}") if "f" in prefix else text, raw="r" in prefix)

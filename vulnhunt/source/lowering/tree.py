@@ -1,7 +1,8 @@
-"""The language-neutral tree that the interpreter runs. Statements and expressions are both nodes."""
+"""The language-neutral tree. Statements and expressions are both nodes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -43,6 +44,7 @@ class Call(_Node, frozen=True):
     line: int
     last_line: int
     new: bool = False
+    spread_at: int = 0  # how many arguments come before what "*" names
 
 
 class Text(_Node, frozen=True):
@@ -71,7 +73,7 @@ class Collection(_Node, frozen=True):
 
 
 class Define(_Node, frozen=True):
-    index: int  # into Module.definitions
+    index: int  # into its file's definitions
 
 
 class Import(_Node, frozen=True):
@@ -127,7 +129,8 @@ NOTHING = Block()
 class Parameter(Struct, frozen=True, array_like=True):
     name: str  # "*rest" and "**rest" keep their stars
     declaration: str = ""  # its type, decorators and default, as written
-    default: Literal | None = None
+    annotation: Node = NOTHING
+    default: Node = NOTHING
 
 
 class Definition(Struct, frozen=True, array_like=True):
@@ -137,24 +140,21 @@ class Definition(Struct, frozen=True, array_like=True):
     parent: int
     first: int
     last: int
+    start: int  # its offset in the text
     body: Block
     parameters: tuple[Parameter, ...] = ()
     receiver: str = ""  # `self` or `this`
-    decorators: str = ""
+    decorators: tuple[Node, ...] = ()
+    decoration: str = ""  # a Python function's decorators, as written
     bases: tuple[Node, ...] | None = None  # only a class has them
-    reads_input: bool = False  # its text names something that outside input arrives in
-
-
-class Module(Struct, frozen=True, array_like=True):
-    path: str
-    family: str  # the rule file that serves its language
-    definitions: tuple[Definition, ...]
-    stars: tuple[str, ...]  # modules whose every name it imports
-    serves: bool  # it shows signs of a web framework, so its `request` comes from outside
 
 
 def flattened(node: Node) -> list[Node]:
     return [each for inner in node.body for each in flattened(inner)] if isinstance(node, Block) else [node]
+
+
+def last_name(node: Node) -> str:
+    return node.name if isinstance(node, Name | Member) else ""
 
 
 def root_name(node: Node) -> str:
@@ -164,21 +164,33 @@ def root_name(node: Node) -> str:
     return node.name if isinstance(node, Name) else ""
 
 
+def statements(node: Node) -> Iterator[Node]:
+    """What a statement is made of, through its blocks, branches and loops, but not into its expressions."""
+    pending = [node]
+    while pending:
+        match node := pending.pop():
+            case Block():
+                pending += reversed(node.body)
+            case If():
+                pending += node.otherwise, node.then
+            case Loop():
+                pending.append(node.body)
+            case Try():
+                pending += *reversed(node.handlers), node.body
+            case Assign():
+                pending.append(node.value)
+                yield node
+            case _:
+                yield node
+
+
 def bound_names(node: Node) -> set[str]:
     """The variables that a statement may set or change."""
-    match node:
-        case Assign(target=Collection(items=items)):
-            return {name for _, item in items for name in bound_names(Assign(item, NOTHING, 0))}
-        case Assign():
-            return {root_name(node.target)} | bound_names(node.value)
-        case Call(callee=Member(name="append" | "update" | "push" | "add", owner=owner)):
-            return {root_name(owner)}
-        case Block():
-            return {name for each in node.body for name in bound_names(each)}
-        case If():
-            return bound_names(node.then) | bound_names(node.otherwise)
-        case Loop():
-            return bound_names(node.body)
-        case Try():
-            return bound_names(Block((node.body, *node.handlers)))
-    return set()
+    names: set[str] = set()
+    for each in statements(node):
+        match each:
+            case Assign(target=Collection(items=items)):
+                names.update(*(bound_names(Assign(item, NOTHING, 0)) for _, item in items))
+            case Assign(target=owner) | Call(callee=Member(name="append" | "update" | "push" | "add", owner=owner)):
+                names.add(root_name(owner))
+    return names

@@ -12,19 +12,16 @@ _SOCKET_EVENTS = ("connection", "connect", "disconnect", "close", "error", "end"
 
 
 def find_in_scripts(project: Project, entries: Entries) -> None:
-    modules = project.of_language("javascript", "typescript", "tsx")
-    ChainedRouters(project, entries, modules, is_go=False).survey()
+    modules = project.modules.values()
+    routers = ChainedRouters(project, entries, is_go=False)
+    routers.survey()
     prefixes = (call.argument(0) for module in modules for call in module.calls if call.verb == "setGlobalPrefix")
     prefix = join("/", project.text(next(prefixes, None)) or "")
     for module in modules:
         _nest(project, entries, module, prefix)
-        _next(project, entries, module)
+        _next(routers, module)
         for call in module.calls:
-            if (
-                call.kind != "call"
-                or (handler := project.resolve(call.parts[-1])).kind != "function"
-                or not call.parts[1:]
-            ):
+            if not call.parts[1:] or (handler := project.resolve(call.parts[-1])).kind != "function":
                 continue
             if call.verb == "createServer" and "http" in project.origin(call):
                 entries.add(handler, "node:http", at=call)
@@ -55,25 +52,23 @@ def _nest(project: Project, entries: Entries, module: Module, prefix: str) -> No
                 entries.add(method, "nestjs", route, [verb] * (verb != "all"), guards(controller) + guards(method))
 
 
-def _next(project: Project, entries: Entries, module: Module) -> None:
+def _next(routers: ChainedRouters, module: Module) -> None:
     if not (match := _NEXT.search(module.path)):
         return
     route = re.sub(r"/\([^/]*\)", "", match["page"] or match["folder"] or "") or "/"
     for name in ["default"] if match["page"] else map(str.upper, HTTP_METHODS):
         for value in module.values.get(f"exports.{name}", ()):
-            handler = project.resolve(value)
-            handler = next((p for p in map(project.resolve, handler.parts[1:]) if p.kind == "function"), handler)
+            handler = routers.unwrap(value)[0] or routers.project.resolve(value)
             if handler.kind in ("function", "call"):
-                entries.add(handler, "nextjs", route, [name] * (name != "default"))
+                routers.entries.add(handler, "nextjs", route, [name] * (name != "default"))
 
 
 def find_in_go(project: Project, entries: Entries) -> None:
-    modules = project.of_language("go")
-    ChainedRouters(project, entries, modules, is_go=True).survey()
-    for module in modules:
+    ChainedRouters(project, entries, is_go=True).survey()
+    for module in project.modules.values():
         parsing = {call.scope for call in module.calls if call.verb == "Parse" and "flag." in project.origin(call)}
         for definition in module.definitions:
-            types = [parameter.parts[0].spelling for parameter in definition.parts]
+            types = [kind.spelling for parameter in definition.parts for kind in parameter.parts or [parameter]]
             is_handler = types == ["http.ResponseWriter", "http.Request"] and not definition.scope
             if (
                 is_handler

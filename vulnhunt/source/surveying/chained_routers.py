@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.routes import HTTP_METHODS, Entries, Mounts, Place, guards_among, join
-from vulnhunt.source.surveying.terms import Module, Term
+from vulnhunt.source.surveying.terms import Term
 
 _FRAMEWORK = re.compile(r"\b(express|fastify|koa|hono|restify|polka|hapi|gin|echo|chi|fiber|mux|httprouter|net/http)\b")
 _ROUTER_NAME = re.compile(r"(?i)(app|router|routes?|server|fastify|mux)$")
@@ -17,19 +17,19 @@ _SAME_ROUTER = {*_VERBS, "use", "methods", "routes", "middleware", "name"}
 
 
 class ChainedRouters:
-    def __init__(self, project: Project, entries: Entries, modules: list[Module], is_go: bool) -> None:
-        self.project, self.entries, self.modules, self.is_go = project, entries, modules, is_go
+    def __init__(self, project: Project, entries: Entries, is_go: bool) -> None:
+        self.project, self.entries, self.is_go = project, entries, is_go
         self.mounts = Mounts(lambda router, prefix: Place(join(prefix or "", self._own_prefix(router))))
         self._uses: dict[Term, list[tuple[Term, str, tuple[str, ...]]]] = defaultdict(list)
         self._parents: dict[Term, Term] = {}
         self._links: list[tuple[Term, Term, str | None, tuple[str, ...], Term]] = []
         self._methods: dict[Term, list[str]] = {}
         self._by_last_name: dict[str, list[Term]] = defaultdict(list)
-        for definition in (definition for module in modules for definition in module.definitions):
+        for definition in (definition for module in project.modules.values() for definition in module.definitions):
             self._by_last_name[definition.verb].append(definition)
 
     def survey(self) -> None:
-        calls = [call for module in self.modules for call in module.calls if call.kind == "call"]
+        calls = [call for module in self.project.modules.values() for call in module.calls if call.kind == "call"]
         for call in calls:
             self._mount(call)
         for parent, child, prefix, guards, call in self._links:
@@ -155,7 +155,7 @@ class ChainedRouters:
         if not chain or self._is_router(chain[-1]) or chain[-1].verb == "StripPrefix":
             return
         view = chain.pop(0 if framework == "echo" else -1)
-        handler, guards = self._unwrap(view)
+        handler, guards = self.unwrap(view)
         if not self._is_route(call, router, framework, routes, view, handler):
             return
         for route in routes:
@@ -194,7 +194,7 @@ class ChainedRouters:
         if view and (route := row.keyword("url", "path")):
             hooks = [value for name, value in row.keywords if name in ("preHandler", "onRequest", "preValidation")]
             methods = [method for method in self.project.texts(row.keyword("method")) if method != "*"]
-            handler, guards = self._unwrap(view)
+            handler, guards = self.unwrap(view)
             guards += self._guards(hooks)
             self._add(call, router, self._framework(router), self.project.text(route), methods, handler, guards)
 
@@ -205,13 +205,12 @@ class ChainedRouters:
         found = self._by_last_name.get(term.text, [])
         return found[0] if len(found) == 1 and found[0].kind == "function" else None
 
-    def _unwrap(self, term: Term) -> tuple[Term | None, tuple[str, ...]]:
+    def unwrap(self, term: Term) -> tuple[Term | None, tuple[str, ...]]:
         """The definition behind a handler such as `requireLogin(catchErrors(show))`, and the guards around it."""
         project = self.project
         guards: list[str] = []
-        for _ in range(8):
-            bound = project.bindings(term) if term.kind in ("name", "member") else []
-            if bound:
+        for _ in range(12):
+            if bound := project.bindings(term):
                 term = bound[-1]
             elif term.kind != "call":
                 break

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from typing import Literal
 
 from ast_grep_py import SgNode
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from vulnhunt.method.target.survey import Range, Symbol
-from vulnhunt.source.surveying.grammars import DEFINING_CALLS, GRAMMARS
+from vulnhunt.source.lowering.common import decorators_of, line, lines_of, parts
 
 NAME_LENGTH_MAX = 300
 _WORD = re.compile(r"[\w$]+[!?]?")
@@ -20,36 +22,23 @@ _NAMING_FIELDS = {
     "field_definition": "property",
     "public_field_definition": "name",
 }
+_DECORATED = ("function_definition", "class_definition", "method_definition", "class_declaration", "function_item")
 _REGISTERS = re.compile(r"(?i)get|post|put|patch|delete|del|head|options|all|any|use|on|route|handle(r?func)?|method")
 
 
-@dataclass(slots=True)
-class Definition:
-    node: SgNode
-    name: str
-    is_class: bool
-    range: Range
-    end: int
-    scope: str
-    calls: dict[str, None] = field(default_factory=dict)
+class Grammar(Struct, frozen=True, forbid_unknown_fields=True):
+    """The kinds of node that define and call, with spaces between."""
 
-    def symbol(self) -> Symbol:
-        kind = "class" if self.is_class else "function"
-        return Symbol(name=self.name, kind=kind, range=self.range, calls=tuple(self.calls))  # type: ignore[arg-type]
+    functions: str
+    classes: str = ""
+    calls: str = ""
+    nameless: str = ""  # functions that take a name from where they stand
+    defines_by_call: bool = False  # `functions` and `classes` are then the names of the calls that define
 
 
-@dataclass(slots=True)
-class Outline:
-    definitions: list[Definition] = field(default_factory=list)
-    calls: list[tuple[str, str, SgNode]] = field(default_factory=list)  # scope, last name, node
-    others: list[tuple[str, str, SgNode]] = field(default_factory=list)  # scope, kind, node
-    error_line: int = 0
-
-
-def lines_of(node: SgNode) -> tuple[int, int]:
-    span = node.range()
-    first, end = span.start.line + 1, span.end
-    return first, max(first, end.line + (end.column > 0))
+class Outline(Struct, frozen=True):
+    by_start: dict[int, Symbol]  # by offset in the text, outer before inner
+    error_line: int
 
 
 def _first_field(node: SgNode, fields: Iterable[str]) -> SgNode | None:
@@ -59,7 +48,7 @@ def _first_field(node: SgNode, fields: Iterable[str]) -> SgNode | None:
     return None
 
 
-def called_name(call: SgNode) -> str:
+def _called_name(call: SgNode) -> str:
     if (callee := _first_field(call, _CALLEE_FIELDS) or call.child(0)) is None:
         return ""
     if not callee.is_leaf():
@@ -104,7 +93,7 @@ def _given_name(node: SgNode, is_outermost: bool) -> str:
         if kind not in ("arguments", "argument_list") or (call := parent.parent()) is None:
             break
         label = next(iter(parent.named_children()), node)
-        if _REGISTERS.fullmatch(verb := called_name(call)) and "string" in label.kind():
+        if _REGISTERS.fullmatch(verb := _called_name(call)) and "string" in label.kind():
             return f"{verb} {printable(label.text()[1:-1][:100])}".strip()
         if verb == "Group":  # its parameter is a router of its own
             return verb
@@ -118,58 +107,53 @@ def printable(text: str) -> str:
     return text if text.isprintable() else " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
-def outline(root: SgNode, path: str, language: str, other_kinds: Iterable[str] = ()) -> Outline:
-    grammar, defining = GRAMMARS[language], DEFINING_CALLS.get(language, {})
-    found = Outline()
-    around: list[Definition] = []
-    for node in root.find_all(any=[{"kind": kind} for kind in ("ERROR", *other_kinds, *frozenset().union(*grammar))]):
+class _Definition(Struct):
+    name: str
+    kind: Literal["function", "class"]
+    range: Range
+    end: int
+    calls: list[str]
+
+    def symbol(self) -> Symbol:
+        calls = tuple(dict.fromkeys(filter(_WORD.fullmatch, self.calls)))
+        return Symbol(name=self.name, kind=self.kind, range=self.range, calls=calls)
+
+
+def outline(root: SgNode, path: str, grammar: Grammar) -> Outline:
+    functions, classes, calls, nameless = (set(kinds.split()) for kinds in astuple(grammar)[:4])
+    kinds = calls if grammar.defines_by_call else functions | classes | calls | nameless
+    found: dict[int, _Definition] = {}
+    around: list[_Definition] = []
+    error_line = 0
+    for node in root.find_all(any=[{"kind": kind} for kind in ("ERROR", *kinds)]):
         kind, span = node.kind(), node.range()
         while around and around[-1].end <= span.start.index:
             around.pop()
-        scope = around[-1].name if around else ""
-        name, is_class = "", kind in grammar.classes
-        if kind in grammar.calls:
-            called = called_name(node)
-            if called in defining and (head := node.child(1)) and (word := re.match(r"[\w.?!]+", head.text())):
-                name, is_class = word[0], defining[called] == "class"
-            elif not (defining and scope.endswith(f".{called}")):  # there, a definition's head looks like a call
-                found.calls.append((scope, called, node))
-                if around and called:
-                    around[-1].calls[called] = None
-        elif kind in grammar.nameless:
+        name, scope = "", around[-1].name if around else ""
+        if kind in calls:
+            called = _called_name(node)
+            defines = grammar.defines_by_call and called in functions | classes
+            if defines and (head := node.child(1)) and (word := re.match(r"[\w.?!]+", head.text())):
+                name, kind = word[0], called
+            elif around and not (grammar.defines_by_call and scope.endswith(f".{called}")):  # a head looks like a call
+                # A dependency or a decorator runs when the function is called, as surely as what its body calls.
+                given = parts(node.field("arguments"))[:1] if called == "Depends" else ()
+                around[-1].calls += called, *(_applied(each).rpartition(".")[2] for each in given)
+        elif kind in nameless:
             name = _given_name(node, not around)
-        elif is_class or kind in grammar.functions:
-            name = _declared_name(node, kind) if node.is_named() else ""
-            name = name or (_given_name(node, True) if kind == "class" and node.is_named() else "")
         elif kind == "ERROR":
-            found.error_line = found.error_line or span.start.line + 1
-        else:
-            found.others.append((scope, kind, node))
+            error_line = error_line or span.start.line + 1
+        elif node.is_named():
+            name = _declared_name(node, kind) or (_given_name(node, True) if kind == "class" else "")
         if name:
             name = (f"{scope}.{name}" if scope else name)[-NAME_LENGTH_MAX:]
-            lines = Range(path, _first_line(node), lines_of(node)[1])
-            around.append(Definition(node, name, is_class, lines, span.end.index, scope))
-            found.definitions.append(around[-1])
-    return found
+            decorators = decorators_of(node) if kind in _DECORATED else []
+            lines = Range(path, line(decorators[0] if decorators else node), lines_of(node)[1])
+            applied = [_applied(inner) for each in decorators for inner in parts(each)]
+            around.append(_Definition(name, "class" if kind in classes else "function", lines, span.end.index, applied))
+            found[span.start.index] = around[-1]
+    return Outline({start: definition.symbol() for start, definition in found.items()}, error_line)
 
 
-def decorators_of(node: SgNode, language: str) -> list[SgNode]:
-    if language == "python":
-        parent = node.parent()
-        is_decorated = parent is not None and parent.kind() == "decorated_definition"
-        return [child for child in parent.children() if child.kind() == "decorator"] if parent and is_decorated else []
-    found, before = node.field_children("decorator"), node.prev()
-    while before is not None and before.kind() in ("decorator", "attribute_item", "export", "default"):
-        found[:0] = [before] if before.is_named() else []
-        before = before.prev()
-    return found
-
-
-def _first_line(node: SgNode) -> int:
-    kind = node.kind()
-    if kind in ("function_definition", "class_definition"):
-        parent = node.parent()
-        node = parent if parent is not None and parent.kind() == "decorated_definition" else node
-    elif kind in ("method_definition", "class_declaration", "function_item"):
-        node = next(iter(decorators_of(node, "")), node)
-    return node.range().start.line + 1
+def _applied(node: SgNode) -> str:
+    return node.text()[:NAME_LENGTH_MAX].partition("(")[0]

@@ -1,70 +1,56 @@
 """What a name stands for, across the files of a target."""
 
-import posixpath
+import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Mapping
 
-from vulnhunt.source.surveying.terms import Module, Modules, Term
+from vulnhunt.source.imports import Imports, Package
+from vulnhunt.source.surveying.terms import Module, Term
 
 _STEPS_MAX = 40
-_SCRIPT_ENDINGS = [
-    f"{index}.{suffix}" for index in ("", "/index") for suffix in ("js", "ts", "mjs", "cjs", "tsx", "jsx")
-]
-# A target's own `flask.py` or `django/` folder is an adapter far more often than a copy of the framework.
-_FRAMEWORKS = {"flask", "django", "fastapi", "starlette", "aiohttp", "tornado", "http", "rest_framework", "click"}
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path:
-        path = path.rpartition("/")[0]
-        yield f"{path}/" if path else ""
+# Entry points are told by these names, so a target's own copy of one is not looked into.
+_FRAMEWORK = re.compile(
+    r"(flask|django|fastapi|starlette|aiohttp|tornado|http|rest_framework|click)(\..*)?"
+    r"|github\.com/(go-chi|gin-gonic|labstack|gofiber|gorilla)/\w+(/v\d+)?"
+)
 
 
 class Project:
-    def __init__(self, modules: Modules) -> None:
-        self.modules = modules
-        self._resolved: dict[Term, Term] = {}
+    """The modules of one language."""
+
+    def __init__(self, modules: Mapping[str, Module], imports: Imports) -> None:
+        self.modules, self.imports = modules, imports
+        self._followed: dict[Term, Term] = {}
         self._unbound: dict[tuple[str, str, str], Term] = {}
-        self._module_terms: dict[str, Term] = {}
+        self._packages: dict[Term, Package] = {}
+        self._shared_values: dict[Package, dict[str, list[Term]]] = {}
         self._member_names: dict[str, dict[str, list[str]]] = {}
         self._depth = 0
-        self._python_folders: set[str] = set()
-        self._importable: dict[str, str] = {}
-        self._go_packages: dict[str, dict[str, list[Term]]] = defaultdict(dict)
-        for path, module in modules.items():
-            if module.language == "go":
-                own = {name: values for name, values in module.values.items() if values[0].kind != "import"}
-                self._go_packages[posixpath.dirname(path)].update(own)
-            elif module.language == "python":
-                self._python_folders.update(_folders_above(path))
-                for root in _folders_above(path):
-                    if f"{root}__init__.py" not in modules:
-                        stem = path.removesuffix(".py").removesuffix("/__init__")
-                        self._importable.setdefault(stem.removeprefix(root), stem)
-
-    def of_language(self, *languages: str) -> list[Module]:
-        return [module for module in self.modules.values() if module.language in languages]
 
     def resolve(self, term: Term) -> Term:
         """The definition, literal, call or foreign name behind a term; the same object for the same thing."""
+        found = self._follow(term)
+        exported = [self._follow(each) for each in self._default_export(found)]
+        return exported[0] if exported and exported[0].kind not in ("mapping", "other") else found
+
+    def _follow(self, term: Term) -> Term:
+        """Stops at a module, which also has named exports, where `resolve` goes on to its default one."""
         if term.kind not in ("name", "member", "call", "import"):
             return term
-        if term not in self._resolved:
+        if term not in self._followed:
             if self._depth > _STEPS_MAX:
                 return term
-            self._resolved[term] = term  # what a cycle finds
+            self._followed[term] = term  # what a cycle finds
             self._depth += 1
-            self._resolved[term] = self._step(term)
+            self._followed[term] = self._step(term)
             self._depth -= 1
-        return self._resolved[term]
+        return self._followed[term]
 
     def _step(self, term: Term) -> Term:
         if term.kind == "import":
             return self.imported(term.text, term.path)
         if term.kind == "call":
-            if term.callee.spelling == "require" and term.parts[1:] and term.parts[1].kind == "text":
-                return self._required(self.imported(term.parts[1].text, term.path))
             callee = self.resolve(term.callee)
             if callee.kind == "function" and (results := self.members(callee, "return")):
                 return self.resolve(results[-1])
@@ -77,24 +63,23 @@ class Project:
             # `app = Middleware(app)` is still the first app, and `X = None` is only a placeholder.
             if value.kind == "other" or any(part.spelling == term.spelling for part in value.parts[1:]):
                 value = next((other for other in bound if other.kind != "other"), value)
-            return self.resolve(value)
-        if term.kind == "member" and (owner := self.resolve(term.parts[0])).kind == "foreign":
+            return self._follow(value)
+        owner = self.resolve(term.parts[0]) if term.kind == "member" else term
+        if owner.kind in ("foreign", "module") and owner.text:
             return Term("foreign", term.path, text=f"{owner.text}.{term.text}")
         return self._unbound.setdefault((term.path, term.scope, term.spelling), term)
 
-    def _required(self, module: Term) -> Term:
-        exported = (
-            self.modules[module.path].values.get("exports")
-            if module.text == "script" and module.kind == "module"
-            else None
-        )
-        whole = self.resolve(exported[-1]) if exported else module
-        return whole if whole.kind in ("call", "function", "class") else module
+    def _default_export(self, term: Term) -> list[Term]:
+        if term.kind != "module" or not self.imports.exports:
+            return []
+        return self._values(self._packages[term]).get(f"{self.imports.exports}default", [])[-1:]
 
     def bindings(self, term: Term) -> list[Term]:
-        """Everything that is assigned or added to a name."""
+        """Everything that is assigned or added to a name, a member or an import."""
         if term.kind == "member":
-            return self.members(self.resolve(term.parts[0]), term.text)
+            return self.members(self._follow(term.parts[0]), term.text)
+        if term.kind != "name":
+            return self._default_export(self._follow(term)) if term.kind == "import" else []
         module, scope = self.modules[term.path], term.scope
         while scope:
             if found := module.values.get(f"{scope}.{term.text}"):
@@ -104,24 +89,28 @@ class Project:
                 if outer.kind == "class" or (term.text == "this" and "." not in scope and outer is not term):
                     return [outer]
             scope = scope.rpartition(".")[0]
-        return self._top_level(module, term.text, set())
+        return self._top_level(Package((term.path,)), term.text, set())
 
-    def _top_level(self, module: Module, name: str, seen: set[str]) -> list[Term]:
-        if found := module.values.get(name):
+    def _values(self, package: Package) -> dict[str, list[Term]]:
+        if len(package.files) == 1:
+            return self.modules[package.files[0]].values
+        if package not in self._shared_values:  # its files share all that they bind but their imports
+            bound = (each for path in package.files for each in self.modules[path].values.items())
+            self._shared_values[package] = {name: values for name, values in bound if values[0].kind != "import"}
+        return self._shared_values[package]
+
+    def _top_level(self, package: Package, name: str, seen: set[Package]) -> list[Term]:
+        if found := self._values(package).get(name):
             return found
-        if module.language == "go":
-            return self._go_packages[posixpath.dirname(module.path)].get(name, [])
-        seen.add(module.path)
-        for star in module.stars[:_STEPS_MAX]:
-            other = self.modules.get(source.path) if (source := self.resolve(star)).kind == "module" else None
-            if (
-                other
-                and other.path not in seen
-                and len(seen) < _STEPS_MAX
-                and (found := self._top_level(other, name, seen))
-            ):
+        seen.add(package)
+        for other in (other for path in package.files[:1] for other in self.starred(path)):
+            if other not in seen and len(seen) < _STEPS_MAX and (found := self._top_level(other, name, seen)):
                 return found
         return []
+
+    def starred(self, path: str) -> list[Package]:
+        """The modules whose every name a file takes."""
+        return [found for star in self.modules[path].stars[:_STEPS_MAX] if (found := self.imports.find(star, path))]
 
     def members(self, owner: Term, name: str) -> list[Term]:
         if owner.kind == "module":
@@ -131,11 +120,8 @@ class Project:
         if owner.kind in ("call", "parameter") and owner.parts:  # an instance, of what was called or of its type
             owner = self.resolve(owner.parts[0])
         for holder in self.lineage(owner) if owner.kind in ("class", "function") else ():
-            if holder.kind not in ("class", "function"):
-                continue
-            module = self.modules[holder.path]
-            values = self._go_packages[posixpath.dirname(holder.path)] if module.language == "go" else module.values
-            if members := values.get(f"{holder.text}.{name}"):
+            is_own = holder.kind in ("class", "function")
+            if is_own and (members := self._top_level(Package((holder.path,)), f"{holder.text}.{name}", set())):
                 return members
         return []
 
@@ -147,24 +133,15 @@ class Project:
         return self._member_names[definition.path][definition.text]
 
     def _module_members(self, owner: Term, name: str) -> list[Term]:
-        if owner.text == "go":
-            return self._go_packages[owner.path].get(name, [])
-        module = self.modules.get(owner.path)
-        if owner.text == "python":
-            inner = self._python_module(f"{owner.path.removesuffix('__init__.py')}{name}")
-            found = self._top_level(module, name, set()) if module else []
-            # `from . import views` in a package's own __init__ binds the name to the submodule.
-            is_submodule = all(value.kind in ("member", "import") and value.verb == name for value in found)
-            if inner and is_submodule and not any(value.parts and value.parts[0].verb == name for value in found):
-                return [inner]
-            return found
-        assert module
-        if found := self._top_level(module, f"exports.{name}", set()):
-            return found
-        whole = [self.resolve(value) for value in module.values.get("exports", [])[-1:]]
-        if name == "default":
-            return whole or [owner]
-        return self.members(whole[0], name) if whole and whole[0].kind != "module" else []
+        package = self._packages[owner]
+        found = self._top_level(package, self.imports.exports + name, set())
+        # `from . import views` in a package's own __init__ binds the name to the submodule.
+        is_submodule = all(value.kind in ("member", "import") and value.verb == name for value in found)
+        inner = self.imports.submodule(package, name)
+        if inner and is_submodule and not any(value.parts and value.parts[0].verb == name for value in found):
+            return [self._module(inner)]
+        whole = [self.resolve(each) for each in ([] if found else self._default_export(owner))]
+        return self.members(whole[0], name) if whole and whole[0].kind != "module" else found
 
     def lineage(self, definition: Term) -> list[Term]:
         """A class and its bases, nearest first, whether they are the target's own or foreign."""
@@ -178,55 +155,15 @@ class Project:
                     pending += reversed([self.resolve(base) for base in bases])
         return found
 
-    def _module(self, path: str, language: str) -> Term:
-        return self._module_terms.setdefault(path, Term("module", path, text=language))
-
-    def _python_module(self, stem: str) -> Term | None:
-        folder = f"{stem}/" if stem else ""
-        for path in (f"{folder}__init__.py", f"{stem}.py"):
-            if path in self.modules:
-                return self._module(path, "python")
-        return self._module(folder, "python") if folder in self._python_folders else None
+    def _module(self, package: Package) -> Term:
+        """Its text is the foreign name that it may stand for instead."""
+        self._packages[term := Term("module", "", text=package.library)] = package
+        return term
 
     def imported(self, name: str, importer: str) -> Term:
-        language = self.modules[importer].language
-        find = {"python": self._import_python, "go": self._import_go}.get(language, self._import_script)
-        return find(name, importer) or Term("foreign", importer, text=name)
-
-    def _import_python(self, name: str, importer: str) -> Term | None:
-        stem, folders = name.lstrip(".").replace(".", "/"), list(_folders_above(importer))
-        if dots := len(name) - len(name.lstrip(".")):
-            return self._python_module(f"{folders[dots - 1]}{stem}".rstrip("/")) if dots <= len(folders) else None
-        if stem.partition("/")[0] in _FRAMEWORKS:
-            return None
-        roots = sorted(folders, key=lambda folder: f"{folder}__init__.py" in self.modules)
-        stems = [*(root + stem for root in roots), self._importable.get(stem, stem)]
-        if "__init__.py" in self.modules and "/" in stem:  # the target is itself the package
-            stems.append(stem.partition("/")[2])
-        found = [module for module in map(self._python_module, stems) if module and module.path != importer]
-        return min(found, key=lambda module: module.path.endswith("/"), default=None)
-
-    def _import_script(self, name: str, importer: str) -> Term | None:
-        if name.startswith("."):
-            stems = [posixpath.normpath(posixpath.join(posixpath.dirname(importer), name))]
-        else:
-            inner = name.removeprefix("@/").removeprefix("~/")
-            stems = [folder + inner for folder in _folders_above(importer)] if "/" in name else []
-        for stem in stems:
-            for path in (stem, *(stem.removesuffix(".js") + ending for ending in _SCRIPT_ENDINGS)):
-                if (module := self.modules.get(path.removeprefix("./"))) and module.language != "python":
-                    return self._module(module.path, "script")
-        return None
-
-    def _import_go(self, name: str, importer: str) -> Term | None:
-        parts = name.split("/")
-        folders = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        if parts[0] != "net":
-            for folder in folders:
-                for root in _folders_above(importer):
-                    if root + folder in self._go_packages:
-                        return self._module(root + folder, "go")
-        return None
+        if not _FRAMEWORK.fullmatch(name) and (package := self.imports.find(name, importer)):
+            return self._module(package)
+        return Term("foreign", importer, text=name)
 
     def text(self, term: Term | None, depth: int = 0) -> str | None:
         """A term's value, where it is a constant string."""
@@ -252,7 +189,7 @@ class Project:
             return list(term.parts)
         if term.kind == "sum" and not self._is_textual(term):
             return [item for part in term.parts for item in self.items(part, seen)]
-        if term.kind in ("name", "member") and (bound := self.bindings(term)):
+        if bound := self.bindings(term):
             if any(each.kind in ("list", "sum") and not self._is_textual(each) for each in map(self.resolve, bound)):
                 return [item for value in bound for item in self.items(value, seen)]
         elif self.resolve(term).kind == "list":

@@ -29,7 +29,7 @@ class Urls:
 
     def survey(self) -> None:
         project, rows = self.project, []
-        for module in project.of_language("python"):
+        for module in project.modules.values():
             for call in module.calls:
                 if self._is_row(call):
                     rows.append(call)

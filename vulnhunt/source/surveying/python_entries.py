@@ -1,7 +1,6 @@
 """Entry points of Python: routes, then handler classes, tasks, command lines and libraries."""
 
 import re
-from collections.abc import Collection
 
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.python_django import Urls
@@ -18,14 +17,14 @@ _PARSERS = {
     "argv": "sys.argv",
 }
 _MESSAGES = {"task": "celery", "shared_task": "celery", "actor": "dramatiq", "on": "socketio", "event": "socketio"}
+_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 _ASIDE = re.compile(r"(^|/)(examples?|docs?|demos?|samples?|scripts|tools|bench\w*)/")
 
 
-def find(project: Project, entries: Entries, packaged_folders: Collection[str]) -> None:
+def find(project: Project, entries: Entries) -> None:
     Routers(project, entries).survey()
     Urls(project, entries).survey()
-    modules = project.of_language("python")
-    rows = _tornado_rows(project, modules)
+    modules, rows = project.modules.values(), _tornado_rows(project)
     for module in modules:
         for definition in module.definitions:
             if definition.kind == "class":
@@ -37,13 +36,13 @@ def find(project: Project, entries: Entries, packaged_folders: Collection[str]) 
         commands = entries.paths("command")
         for module in modules:
             if module.path not in commands:
-                _library(project, entries, module, packaged_folders)
+                _library(project, entries, module)
 
 
-def _tornado_rows(project: Project, modules: list[Module]) -> dict[Term, list[str]]:
+def _tornado_rows(project: Project) -> dict[Term, list[str]]:
     rows: dict[Term, list[str]] = {}
-    for module in modules:
-        tables = [value for values in module.values.values() for value in values if value.kind == "list"]
+    for module in project.modules.values():
+        tables = [value for values in module.values.values() for value in values if value.kind in ("list", "sum")]
         for call in module.calls:
             if call.verb in ("Application", "add_handlers", "__init__"):
                 tables += [*call.parts[1:], *(value for _, value in call.keywords)]
@@ -122,10 +121,11 @@ def _command_lines(project: Project, entries: Entries, module: Module) -> None:
             entries.add(function if function.kind == "function" else call, "typer", kind="command")
 
 
-def _library(project: Project, entries: Entries, module: Module, packaged_folders: Collection[str]) -> None:
+def _library(project: Project, entries: Entries, module: Module) -> None:
     """The public definitions of public modules, and what an `__init__` takes from private ones."""
     parts = module.path.removesuffix(".py").removesuffix("/__init__").split("/")
-    starts = [at for at in range(len(parts)) if "/".join(parts[:at]) in packaged_folders]
+    root = project.imports.location.root
+    starts = [at for at in range(len(parts)) if any(root.joinpath(*parts[:at], name).is_file() for name in _PACKAGING)]
     if not starts or _ASIDE.search(module.path):
         return
     start = starts[-1] + (parts[starts[-1]] in ("src", "lib") and len(parts) > starts[-1] + 1)
@@ -133,8 +133,8 @@ def _library(project: Project, entries: Entries, module: Module, packaged_folder
     if not is_packaged or any(part.startswith("_") or part == "migrations" for part in parts[start:]):
         return
     is_front = module.path.endswith("__init__.py")
-    stars = [project.modules.get(project.resolve(star).path) for star in module.stars if is_front]
-    for source in filter(None, (module, *stars)):
+    stars = [project.modules[path] for star in project.starred(module.path) for path in star.files if is_front]
+    for source in (module, *stars):
         for name, values in source.values.items():
             if name.isidentifier() and not name.startswith("_"):
                 offered = project.resolve(values[-1]) if is_front else values[-1]

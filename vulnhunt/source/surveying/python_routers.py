@@ -47,7 +47,7 @@ def unwrap(project: Project, term: Term) -> tuple[Term | None, tuple[str, ...]]:
     guards: tuple[str, ...] = ()
     for _ in range(8):
         if term.kind != "call":
-            bound = project.bindings(term) if term.kind in ("name", "member") else []
+            bound = project.bindings(term)
             term = bound[-1] if bound and bound[-1].kind == "call" else project.resolve(term)
         if term.kind != "call":
             break
@@ -70,12 +70,9 @@ class Routers:
         self._imported: dict[str, str] = {}
 
     def survey(self) -> None:
-        modules = self.project.of_language("python")
+        modules = self.project.modules.values()
         for module in modules:
-            imports = (
-                value.parts[0] if value.parts else value for values in module.values.values() for value in values
-            )
-            names = " ".join(term.text for term in (*imports, *module.stars) if term.kind == "import")
+            names = " ".join(module.imports)
             self._imported[module.path] = next((name for name in _FRAMEWORKS if name in names), "")
             for call in module.calls:
                 self._mount(call)
@@ -138,8 +135,8 @@ class Routers:
         """The guards among FastAPI dependencies, also those that a dependency itself depends on."""
         found: list[str] = []
         for item in self.project.items(term) if depth < 5 else ():
-            if item.kind == "list":
-                found += self._dependencies(item, depth + 1)
+            if item.kind in ("list", "parameter"):
+                found += [name for part in item.parts for name in self._dependencies(part, depth)]
             elif (item := self.project.resolve(item)).verb in ("Depends", "Security") and (
                 on := item.argument(0, "dependency")
             ):

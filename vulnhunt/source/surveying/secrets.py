@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from vulnhunt.method.target.survey import Secret, TargetFile
-from vulnhunt.source.text import read_text, split_lines
+from vulnhunt.source.parsing import Parsed
+from vulnhunt.source.text import split_lines
 
 # kind: (texts one of which it holds, its shape)
 _SHAPES = {
@@ -98,8 +98,8 @@ _SLUG = re.compile(r"([A-Za-z]++\d{0,4}[_./:-]?|\d{1,4}[_./:-])++")
 _SELF_DESCRIBING = re.compile(r"(?i)pass(word|wd|phrase)?|pwd|secret|token|key")
 
 
-def find_secrets(file: TargetFile, root: Path) -> tuple[Secret, ...]:
-    text = read_text(root / file.path)
+def find_secrets(parsed: Parsed) -> tuple[Secret, ...]:
+    file, text = parsed.file, parsed.text
     lines = split_lines(text)
     tokens = [(kind, shape) for kind, marks, shape in _TOKENS if any(mark in text for mark in marks)]
     found = list(_private_keys(file.path, lines)) if "PRIVATE KEY" in text else []

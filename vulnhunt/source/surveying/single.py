@@ -1,55 +1,38 @@
-"""The survey of one file, and the linking of all files' routes. Both run in a worker."""
+"""What the survey reads from each file, and the linking of all files' routes. Both run in a worker."""
 
 import pickle
-import re
-from pathlib import Path
-from typing import NamedTuple
+from collections import defaultdict
 
-from ast_grep_py import SgRoot
-
-from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
-from vulnhunt.source.surveying import chained_entries, go_module, python_entries, python_module, script_module
-from vulnhunt.source.surveying.outline import outline
+from vulnhunt.method.target.survey import EntryPoint, Symbol
+from vulnhunt.source.imports import Location
+from vulnhunt.source.languages import LANGUAGES, FrontEnd
+from vulnhunt.source.parsing import Parsed
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.routes import Entries
-from vulnhunt.source.text import read_text
-
-_AROUND_PHP = re.compile(r"""(?:\A|\?>(?!['"])).*?(?:<\?(?:php|=)?(?!xml)|\Z)""", re.DOTALL)
+from vulnhunt.source.surveying.terms import Module
 
 
-class Facts(NamedTuple):
-    symbols: tuple[Symbol, ...]
-    module: bytes  # a pickled `Module`, which only `link` opens: the daemon need not hold its objects
-    error_line: int
+def symbols_of(parsed: Parsed) -> tuple[list[Symbol], int] | None:
+    """With the line of the first syntax error, if there is one."""
+    if parsed.file.purpose == "vendored":
+        return None
+    return list(parsed.outline.by_start.values()), parsed.outline.error_line
 
 
-def parse_file(file: TargetFile, root: Path) -> Facts:
-    text, path, language = read_text(root / file.path), file.path, file.language
-    if language == "php":  # the grammar knows nothing of the page around the code
-        text = _AROUND_PHP.sub(lambda page: ";" + "\n" * page[0].count("\n"), text)
-    tree = SgRoot(text, language).root()
-    if file.purpose != "code" or language not in ("python", "go", "javascript", "typescript", "tsx"):
-        found, module = outline(tree, path, language), None
-    elif language == "python":
-        is_web = bool(python_module.WEB.search(text))
-        found = outline(tree, path, language, python_module.WEB_KINDS if is_web else python_module.KINDS)
-        module = python_module.read_module(path, text, found, is_web)
-        if "__main__" in text or "sys.argv" in text:
-            python_module.command_line_uses(module, tree, found)
-    elif language == "go":
-        found = outline(tree, path, language, go_module.KINDS)
-        module = go_module.read_module(path, found)
-    else:
-        found = outline(tree, path, language, script_module.KINDS)
-        module = script_module.read_module(path, language, found)
-    symbols = tuple(definition.symbol() for definition in found.definitions)
-    return Facts(symbols, pickle.dumps(module) if module else b"", found.error_line)
+def bindings_of(parsed: Parsed) -> tuple[bytes, int] | None:
+    """Pickled, since only `link` need hold their objects; with the line at which lowering gave up, if it did."""
+    file = parsed.file
+    if file.purpose != "code" or not parsed.language.front_end_name:
+        return None
+    found = parsed.language.front_end.bindings(file.path, parsed.text, parsed.lowered, parsed.outline)
+    return pickle.dumps((file.language, found.module)), parsed.lowered.too_deep_line
 
 
-def link(pickled: list[bytes], packaged_folders: frozenset[str]) -> tuple[EntryPoint, ...]:
-    project = Project({module.path: module for module in map(pickle.loads, pickled)})
+def link(pickled: list[bytes], location: Location) -> tuple[EntryPoint, ...]:
+    projects: dict[FrontEnd, dict[str, Module]] = defaultdict(dict)
+    for language, module in map(pickle.loads, pickled):
+        projects[LANGUAGES[language].front_end][module.path] = module
     entries = Entries()
-    python_entries.find(project, entries, packaged_folders)
-    chained_entries.find_in_scripts(project, entries)
-    chained_entries.find_in_go(project, entries)
+    for each, modules in projects.items():
+        each.find_entry_points(Project(modules, each.imports(modules, location)), entries)
     return entries.finish()

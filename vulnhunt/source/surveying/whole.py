@@ -1,49 +1,40 @@
 """The survey of a whole snapshot, spread over the workers."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from vulnhunt.method.target.survey import EntryPoint, Manifest, Secret, Survey, Symbol
-from vulnhunt.source.surveying.grammars import GRAMMARS
+from vulnhunt.method.target.survey import EntryPoint, Manifest, Survey
+from vulnhunt.source.imports import Location
+from vulnhunt.source.readings import FILE_TIMEOUT_S, Reading, read_files
 from vulnhunt.source.surveying.secrets import find_secrets
-from vulnhunt.source.surveying.single import link, parse_file
+from vulnhunt.source.surveying.single import bindings_of, link, symbols_of
 from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
 
-FILE_TIMEOUT_S = 20.0
-_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 
-
-async def take_survey(root: Path, manifest: Manifest) -> Survey:
-    readable = [file for file in manifest.files if not file.skipped and file.lines]
-    parsed = [file for file in readable if file.language in GRAMMARS and file.purpose != "vendored"]
-    symbols: list[Symbol] = []
-    secrets: list[Secret] = []
-    modules: dict[str, bytes] = {}
+async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any]]) -> Survey:
+    readers = (symbols_of, bindings_of, find_secrets, *(each.reader for each in also))
+    outlined, bound, secrets, *others = await read_files(root, manifest, *readers)
+    for reading, results in zip(also, others, strict=True):
+        await reading.cache.put(root.parent, results)
     faults: dict[str, list[str]] = defaultdict(list)
-    errors: dict[str, list[str]] = {}
-    for file, facts in zip(parsed, await map_isolated(parse_file, parsed, root, timeout_s=FILE_TIMEOUT_S), strict=True):
-        if isinstance(facts, WorkerFailed):
-            faults[file.path].append(f"parsing it {facts}")
-            continue
-        symbols += facts.symbols
-        if facts.module:
-            modules[file.path] = facts.module
-        if facts.error_line:
-            errors[file.path] = [f"a syntax error at line {facts.error_line}; definitions after it may be missed"]
-    # A pass of its own, so that a file which defeats the parser still has its secrets masked.
-    searched = await map_isolated(find_secrets, readable, root, timeout_s=FILE_TIMEOUT_S)
-    for file, found in zip(readable, searched, strict=True):
-        if isinstance(found, WorkerFailed):
-            faults[file.path].append(f"searching it for secrets {found}")
-        else:
-            secrets += found
-    packaged = frozenset(f.path.rpartition("/")[0] for f in readable if f.path.rpartition("/")[2] in _PACKAGING)
-    entry_points = await _entry_points(modules, packaged, faults)
+    for doing, failed in (("parsing it", bound.failed | outlined.failed), ("searching it for secrets", secrets.failed)):
+        for path, why in failed.items():
+            faults[path].append(f"{doing} {why}")
+    errors = {
+        path: [f"{what} at line {line}; definitions after it may be missed"]
+        for what, results in (("code that is nested too deeply", bound), ("a syntax error", outlined))
+        for path, (_, line) in results.by_path.items()
+        if line
+    }
+    modules = {path: module for path, (module, _) in bound.by_path.items()}
+    entry_points = await _entry_points(modules, Location(root, manifest.folder), faults)
     return Survey(
-        symbols=tuple(symbols),
+        symbols=tuple(symbol for symbols, _ in outlined.by_path.values() for symbol in symbols),
         entry_points=entry_points,
-        secrets=tuple(secrets),
+        secrets=tuple(secret for found in secrets.by_path.values() for secret in found),
         unparsed=tuple(
             (path, "; ".join(errors.get(path, []) + faults.get(path, []))) for path in sorted(errors | faults)
         ),
@@ -52,19 +43,19 @@ async def take_survey(root: Path, manifest: Manifest) -> Survey:
 
 
 async def _entry_points(
-    modules: dict[str, bytes], packaged: frozenset[str], faults: dict[str, list[str]]
+    modules: dict[str, bytes], location: Location, faults: dict[str, list[str]]
 ) -> tuple[EntryPoint, ...]:
     timeout_s = FILE_TIMEOUT_S + sum(map(len, modules.values())) // 500_000
     with suppress(Exception):  # whatever it was, the same fault is met and recorded below
-        return await isolated(link, list(modules.values()), packaged, timeout_s=timeout_s)
-    alone = await map_isolated(link, [[module] for module in modules.values()], packaged, timeout_s=FILE_TIMEOUT_S)
+        return await isolated(link, list(modules.values()), location, timeout_s=timeout_s)
+    alone = await map_isolated(link, [[module] for module in modules.values()], location, timeout_s=FILE_TIMEOUT_S)
     sound = {}
     for path, found in zip(modules, alone, strict=True):
         if isinstance(found, WorkerFailed):
             faults[path].append(f"finding its entry points {found}")
         else:
             sound[path] = found
-    [together] = await map_isolated(link, [[modules[path] for path in sound]], packaged, timeout_s=timeout_s)
+    [together] = await map_isolated(link, [[modules[path] for path in sound]], location, timeout_s=timeout_s)
     if not isinstance(together, WorkerFailed):
         return together
     for path in sound:

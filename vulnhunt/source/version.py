@@ -1,4 +1,4 @@
-"""Which built-in rules these are. Their silence shows a fix only to a run whose rules had the same digest."""
+"""Which survey and built-in rules these are. Only with the same digest is a cache current, or their silence a fix."""
 
 import hashlib
 from importlib import metadata
