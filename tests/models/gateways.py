@@ -78,6 +78,9 @@ class Network:
         finally:
             self.open -= 1
 
+    async def aclose(self):
+        pass
+
 
 async def once(chunk):
     yield chunk

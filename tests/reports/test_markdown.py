@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.support import runs
 from tests.support.shown import MARKDOWN, Page, markdown_text
 from vulnhunt.formats import layout
-from vulnhunt.formats.terms import visible
+from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.reports import markdown, wording
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.markdown import render_markdown
@@ -103,7 +103,7 @@ def test_hostile_text_stays_text(name):
 def test_any_text_shows_as_written(place, value):
     source, control = place.format(markdown.text(value)), place.format("control")
     assert tags(source) == tags(control)
-    assert markdown_text(source) == markdown_text(control).replace("control", wording.one_line(value))
+    assert markdown_text(source) == markdown_text(control).replace("control", one_line(value))
 
 
 @given(value=MARKUP)

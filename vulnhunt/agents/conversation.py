@@ -11,23 +11,13 @@ from actors import ActorError, Address, Crashed
 from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError, Tools
 from vulnhunt.agents.limits import AgentLimits, room_tokens, tokens_in
 from vulnhunt.agents.reader import Reader
-from vulnhunt.agents.texts import one_line, phrase
+from vulnhunt.agents.texts import phrase
 from vulnhunt.agents.toolset import SUBMIT, Toolset, decode
 from vulnhunt.formats.run import Usage
+from vulnhunt.formats.terms import one_line
+from vulnhunt.models import interface as models
 from vulnhunt.models import pricing
-from vulnhunt.models.interface import (
-    Call,
-    Complete,
-    Failure,
-    GatewayMessage,
-    Model,
-    ModelTurn,
-    Prompt,
-    Reply,
-    Result,
-    Tool,
-    UserTurn,
-)
+from vulnhunt.models.interface import GatewayMessage, Model
 
 REMINDERS_MAX = 2  # in a row
 REPEATS_MAX = 2  # of one interrupted request
@@ -43,7 +33,7 @@ _CALL_AS_TEXT = re.compile(
 class Prefix(Struct, frozen=True, kw_only=True):
     """What all agents of a role in a run share, byte for byte, so that a server can cache it."""
 
-    tools: tuple[Tool, ...]
+    tools: tuple[models.Tool, ...]
     system: tuple[str, ...]
     result: type  # what `submit` takes
     runs: bool
@@ -67,7 +57,7 @@ class Conversation:
         self._tools = tools
         self._prefix = prefix
         self._toolset = Toolset(tools, self.reader, prefix.runs)
-        self._turns: list[UserTurn | ModelTurn] = []
+        self._turns: list[models.UserTurn | models.ModelTurn] = []
         self._context_tokens = prefix.tokens
         self._requests = self._tokens = self._submits = self._reminders = 0
         self._time_s = 0.0
@@ -102,12 +92,12 @@ class Conversation:
             self._time_s += anyio.current_time() - started
             self._say("", results)
 
-    async def _next_turn(self) -> ModelTurn | None:
+    async def _next_turn(self) -> models.ModelTurn | None:
         """The model's reply, or None if the output limit cut it off."""
         detail = ""
         for _ in range(REPEATS_MAX + 1):
             outcome = await self._request()
-            if isinstance(outcome, Reply):
+            if isinstance(outcome, models.Reply):
                 self._heard(outcome)
                 return outcome.turn
             self._tools.record("failure", f"{outcome.kind}: {outcome.detail}")
@@ -127,20 +117,20 @@ class Conversation:
                     raise AgentFailed("failed", f"the prompt overflowed the context ({outcome.detail}). {advice}")
         raise AgentFailed("failed", f"the reply was interrupted {REPEATS_MAX + 1} times: {detail}")
 
-    async def _request(self) -> Reply | Failure:
+    async def _request(self) -> models.Reply | models.Failure:
         if reached := self._reached():
             raise AgentFailed("failed", f"no result was submitted within {reached}")
-        prompt = Prompt(tools=self._prefix.tools, system=self._prefix.system, turns=tuple(self._turns))
+        prompt = models.Prompt(tools=self._prefix.tools, system=self._prefix.system, turns=tuple(self._turns))
         worst = pricing.worst_case_microusd(self._model, prompt)
         await self._tools.hold(worst)
-        request = Complete(model=self._model, prompt=prompt, group=self._tools.source.root.parent.name)
+        request = models.Complete(model=self._model, prompt=prompt, group=self._tools.source.root.parent.name)
         started = anyio.current_time()
         try:
             outcome = await self._gateway.ask(request, timeout_s=self._limits.wait_s)
         except ActorError as error:
             # Nobody knows whether it was sent, so it is charged as if it had run to its limit.
             usage = Usage(requests=1, cost_microusd=worst, estimated=True, unpriced=self._model.price is None)
-            outcome = Failure("interrupted" if isinstance(error, Crashed) else "exhausted", str(error), usage)
+            outcome = models.Failure("interrupted" if isinstance(error, Crashed) else "exhausted", str(error), usage)
         await self._tools.charge(outcome.usage)
         # A wait beyond the request's own deadline was spent in a queue or a pause, which is not the agent's doing.
         self._time_s += min(anyio.current_time() - started, self._model.timeout_s)
@@ -148,7 +138,7 @@ class Conversation:
         self._requests += 1
         return outcome
 
-    def _heard(self, reply: Reply) -> None:
+    def _heard(self, reply: models.Reply) -> None:
         turn, usage = reply.turn, reply.usage
         if turn.text.strip():
             self._tools.record("model", turn.text)
@@ -164,10 +154,10 @@ class Conversation:
         self._context_tokens += max(written, usage.output_tokens)
 
     async def _carry_out(
-        self, calls: tuple[Call, ...], accept: Callable[[Any], Awaitable[None]]
-    ) -> tuple[Result, ...] | None:
+        self, calls: tuple[models.Call, ...], accept: Callable[[Any], Awaitable[None]]
+    ) -> tuple[models.Result, ...] | None:
         """None once a result is accepted."""
-        results: dict[int, Result] = {}
+        results: dict[int, models.Result] = {}
         # A submission goes first: it was written before the model saw what the turn's other calls would show.
         order = sorted(range(len(calls)), key=lambda index: calls[index].name != SUBMIT)
         for place, index in enumerate(order):
@@ -181,14 +171,14 @@ class Conversation:
                 if self.free_bytes < _OUTPUT_BYTES_MIN:
                     raise ToolError(phrase("reminders", "no_room"))
                 text = await self._toolset.call(call, min(self._limits.tool_output_bytes, self.free_bytes))
-                results[index] = Result(call.id, text)
+                results[index] = models.Result(call.id, text)
             except ToolError as error:
-                results[index] = Result(call.id, str(error), is_error=True)
+                results[index] = models.Result(call.id, str(error), is_error=True)
             self._context_tokens += tokens_in(results[index].text) + _FRAME_TOKENS
             self._tools.record("error" if results[index].is_error else "tool", results[index].text)
         return tuple(results[index] for index in range(len(calls)))
 
-    async def _submit(self, call: Call, accept: Callable[[Any], Awaitable[None]]) -> None:
+    async def _submit(self, call: models.Call, accept: Callable[[Any], Awaitable[None]]) -> None:
         self._submits += 1
         try:
             await accept(decode(call, self._prefix.result))
@@ -200,7 +190,7 @@ class Conversation:
             raise ToolError(f"{error}\n{advice}") from None
         self._tools.record("tool", "Accepted.")
 
-    def _remind(self, turn: ModelTurn | None) -> None:
+    def _remind(self, turn: models.ModelTurn | None) -> None:
         if turn is None:
             lapse = "truncated"
         elif not turn.text.strip():
@@ -213,14 +203,14 @@ class Conversation:
             raise AgentFailed("failed", f"after {REMINDERS_MAX} reminders, {phrase('lapses', lapse)}{said}")
         self._say(phrase("reminders", lapse))
 
-    def _say(self, text: str, results: tuple[Result, ...] = ()) -> None:
+    def _say(self, text: str, results: tuple[models.Result, ...] = ()) -> None:
         self._context_tokens += tokens_in(text) + _FRAME_TOKENS
         if near := self._near():
             self._warned_at = self._requests if self._warned_at is None else self._warned_at
             text = f"{text}\n\n{phrase('reminders', 'near').format(limit=near)}".lstrip()
         if text:
             self._tools.record("vulnhunt", text)
-        self._turns.append(UserTurn(results=results, text=text))
+        self._turns.append(models.UserTurn(results=results, text=text))
 
     def _near(self) -> str:
         """The limit that leaves about enough for a submission and its corrections, if any does."""

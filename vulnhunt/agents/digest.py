@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from vulnhunt.agents.listings import capped, fits
 from vulnhunt.agents.reader import merged
-from vulnhunt.agents.texts import one_line, span
-from vulnhunt.formats.terms import visible
+from vulnhunt.agents.texts import span
+from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.method.contract.assignments import UnitBrief
 
 _SPANS_MAX = 6
@@ -59,9 +59,7 @@ def ledger(units: Sequence[UnitBrief], bytes_max: int) -> tuple[str, bool]:
 
 
 def _where(unit: UnitBrief) -> str:
-    ranges = merged(unit.ranges)
-    more = f" and {len(ranges) - _SPANS_MAX} more" if len(ranges) > _SPANS_MAX else ""
-    return ", ".join(map(span, ranges[:_SPANS_MAX])) + more
+    return some([span(each) for each in merged(unit.ranges)], _SPANS_MAX)
 
 
 def _said(notes: Iterable[str]) -> str:

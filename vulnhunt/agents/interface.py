@@ -10,7 +10,7 @@ from vulnhunt.formats.run import Usage
 from vulnhunt.method.contract.assignments import Assignment, Briefing, UnitBrief
 from vulnhunt.method.contract.submissions import Submission
 from vulnhunt.method.target.survey import Range
-from vulnhunt.source.interface import Hit, Source
+from vulnhunt.source.interface import Source
 
 SUBMITS_MAX = 3
 
@@ -39,9 +39,6 @@ class Tools(Protocol):
 
     async def read(self, lines: Range) -> tuple[str, ...]:
         """Serve these lines, as far as the file has them."""
-
-    async def search(self, pattern: str, under: str, hits_max: int) -> tuple[Hit, ...]:
-        """As `Source.search`; the lines of the hits count as served."""
 
     async def write_scratch(self, file: File) -> None:
         """For hunters and phase-3 verifiers, when the briefing has a toolchain."""

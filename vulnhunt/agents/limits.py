@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, structs
 
 from vulnhunt.agents.interface import Capacity
 from vulnhunt.models.interface import Model
-from vulnhunt.models.pricing import BYTES_PER_TOKEN
+from vulnhunt.models.pricing import BYTES_PER_TOKEN, size
 
 _SOURCE_SHARE = 0.4  # of the room; the rest is for line numbers, instructions and what the agent reads next
 _OUTPUT_TOKENS_PER_UNIT = 200
@@ -39,10 +39,6 @@ def room_tokens(model: Model) -> int:
 
 def tokens_in(text: str | bytes) -> int:
     return size(text) // BYTES_PER_TOKEN + 1
-
-
-def size(text: str | bytes) -> int:
-    return len(text) if isinstance(text, bytes) or text.isascii() else len(text.encode(errors="replace"))
 
 
 def capacity(model: Model, limits: AgentLimits, prefix_tokens: int) -> Capacity:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vulnhunt.agents.limits import size
 from vulnhunt.agents.reader import folder_or_file
-from vulnhunt.agents.texts import one_line, span
-from vulnhunt.formats.terms import visible
+from vulnhunt.agents.texts import span
+from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
+from vulnhunt.models.pricing import size
 from vulnhunt.source.interface import Source
 
 _CALLS_MAX = 12

@@ -6,23 +6,14 @@ from collections.abc import Sequence
 from actors import Address
 from vulnhunt.agents import limits as sizing
 from vulnhunt.agents.conversation import Conversation, Prefix
-from vulnhunt.agents.interface import Capacity, Tools
+from vulnhunt.agents.interface import Tools
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.openings import Opening
 from vulnhunt.agents.texts import render
 from vulnhunt.agents.toolset import offered
 from vulnhunt.formats.run import Role
-from vulnhunt.method.contract import submissions
-from vulnhunt.method.contract.assignments import (
-    Assignment,
-    Briefing,
-    Criticise,
-    HuntUnits,
-    Reconnoitre,
-    ReviewRecord,
-    UnitBrief,
-    Validate,
-)
+from vulnhunt.method.contract import assignments, submissions
+from vulnhunt.method.contract.assignments import Assignment, Briefing, HuntUnits, Reconnoitre, UnitBrief
 from vulnhunt.method.contract.submissions import Reject, Suspect, Uphold
 from vulnhunt.method.target.classes import Library
 from vulnhunt.models.interface import GatewayMessage, Model
@@ -32,11 +23,11 @@ _ROOMY_TOKENS = 40_000  # from here on, the prefix can afford text that only som
 _PACKAGES_MAX = 300
 
 _ROLES: dict[type, tuple[Role, type]] = {
-    Reconnoitre: ("recon", submissions.Recon),
-    HuntUnits: ("hunter", submissions.Hunt),
-    Criticise: ("critic", submissions.Critique),
-    Validate: ("verifier", submissions.Validation),
-    ReviewRecord: ("reviewer", submissions.Review),
+    assignments.Reconnoitre: ("recon", submissions.Recon),
+    assignments.HuntUnits: ("hunter", submissions.Hunt),
+    assignments.Criticise: ("critic", submissions.Critique),
+    assignments.Validate: ("verifier", submissions.Validation),
+    assignments.ReviewRecord: ("reviewer", submissions.Review),
 }
 
 
@@ -53,13 +44,7 @@ _SOURCE_ONLY: dict[Role, type] = {"verifier": _SourceOnlyValidation, "reviewer":
 
 
 class ModelAgent:
-    def __init__(
-        self,
-        model: Model,
-        gateway: Address[GatewayMessage],
-        library: Library,
-        limits: AgentLimits = AgentLimits(),  # noqa: B008 (frozen)
-    ) -> None:
+    def __init__(self, model: Model, gateway: Address[GatewayMessage], library: Library, limits: AgentLimits) -> None:
         self._model = sizing.fitted(model)
         self._gateway = gateway
         self._library = library
@@ -69,11 +54,7 @@ class ModelAgent:
         self._unshared = {key: each for key, each in library.classes.items() if each not in self._shared}
         self._prefixes: dict[tuple[type, bool], tuple[Briefing, Prefix]] = {}
         self._instructions = functools.cache(self._render_instructions)
-        self._capacity = sizing.capacity(self._model, limits, self._prefix(HuntUnits, Briefing()).tokens)
-
-    @property
-    def capacity(self) -> Capacity:
-        return self._capacity
+        self.capacity = sizing.capacity(self._model, limits, self._prefix(HuntUnits, Briefing()).tokens)
 
     async def declines(self, source: Source, units: Sequence[UnitBrief]) -> dict[str, str]:
         return {}

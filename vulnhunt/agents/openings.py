@@ -5,24 +5,16 @@ from collections.abc import Iterable, Mapping
 
 from vulnhunt.agents import digest, listings
 from vulnhunt.agents.interface import AgentFailed, Tools
-from vulnhunt.agents.limits import size
 from vulnhunt.agents.reader import Reader, merged, plain_path
-from vulnhunt.agents.texts import one_line, phrase, render, span
-from vulnhunt.formats.terms import visible
-from vulnhunt.method.contract.assignments import (
-    Assignment,
-    Criticise,
-    HuntUnits,
-    Pointer,
-    Reconnoitre,
-    ReviewRecord,
-    Validate,
-)
+from vulnhunt.agents.texts import phrase, render, span
+from vulnhunt.formats.terms import one_line, visible
+from vulnhunt.method.contract import assignments
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.classes import AttackClass, Library
 from vulnhunt.method.target.fingerprints import enclosing
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import Diff, Range, TargetFile
+from vulnhunt.models.pricing import size
 
 _MANIFEST = re.compile(
     r"readme(\.\w+)?|pyproject\.toml|setup\.(py|cfg)|requirements[\w.-]*\.txt|pipfile|package\.json|go\.mod|cargo\.toml"
@@ -54,28 +46,30 @@ class Opening:
         self._reader = reader
         self._free = free_bytes
 
-    async def of(self, assignment: Assignment, library: Library, unshared: Mapping[str, AttackClass]) -> str:
+    async def of(
+        self, assignment: assignments.Assignment, library: Library, unshared: Mapping[str, AttackClass]
+    ) -> str:
         """`unshared` holds the classes whose text is not in the shared prefix."""
         match assignment:
-            case Reconnoitre():
+            case assignments.Reconnoitre():
                 return await self._recon(assignment)
-            case HuntUnits():
+            case assignments.HuntUnits():
                 return await self._hunt(assignment, library, unshared)
-            case Criticise():
+            case assignments.Criticise():
                 return self._critic(assignment)
-            case Validate():
+            case assignments.Validate():
                 artifacts = [
                     (path, self._output(text, len(assignment.artifacts))) for path, text in assignment.artifacts
                 ]
                 return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment)
-            case ReviewRecord():
+            case assignments.ReviewRecord():
                 receipts = [(each, self._output(each.output, 3)) for each in assignment.receipts]
                 return await self._cited(render("review", it=assignment, receipts=receipts), assignment)
 
     async def question(self, question: str) -> str:
         return await self._overview(render("question", question=question), "")
 
-    async def _recon(self, it: Reconnoitre) -> str:
+    async def _recon(self, it: assignments.Reconnoitre) -> str:
         head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
         diff = self._source.manifest.diff
         return await (self._change(head, diff) if diff and not it.path else self._overview(head, plain_path(it.path)))
@@ -116,7 +110,7 @@ class Opening:
         handed = await self._reader.hand(choices, source_bytes)
         return _joined(head, lists, render("source", text=handed, remaining=""))
 
-    async def _hunt(self, it: HuntUnits, library: Library, unshared: Mapping[str, AttackClass]) -> str:
+    async def _hunt(self, it: assignments.HuntUnits, library: Library, unshared: Mapping[str, AttackClass]) -> str:
         ids = dict.fromkeys(unit.attack_class for unit in it.units)
         files = {each.partition("#")[0] for each in ids}
         head = render(
@@ -141,7 +135,7 @@ class Opening:
             )
         return await self._with_source(head, choices, ranges, self._free)
 
-    async def _whole_units(self, it: HuntUnits, bytes_max: int) -> list[Range]:
+    async def _whole_units(self, it: assignments.HuntUnits, bytes_max: int) -> list[Range]:
         """The source of as many units as fit, since part of a unit cannot cover it."""
         taken: list[Range] = []
         for ranges in dict.fromkeys(unit.ranges for unit in it.units):
@@ -149,7 +143,7 @@ class Opening:
                 taken += ranges
         return taken
 
-    def _critic(self, it: Criticise) -> str:
+    def _critic(self, it: assignments.Criticise) -> str:
         ledger, shortened = digest.ledger(it.units, self._share(_LEDGER_BYTES, 0.45))
         owned = {each.path for unit in it.units for each in unit.ranges}
         unowned = [
@@ -166,7 +160,7 @@ class Opening:
             unowned=listings.capped(unowned, self._share(_POINTER_BYTES, 0.05), "Use list_files."),
         )
 
-    async def _cited(self, head: str, it: Validate | ReviewRecord) -> str:
+    async def _cited(self, head: str, it: assignments.Validate | assignments.ReviewRecord) -> str:
         claim = it.claim
         if it.known:
             head = _joined(head, render("known", known=self._pointers(it.known)))
@@ -202,7 +196,7 @@ class Opening:
             for path in {each.path for each in ranges}
         ]
 
-    def _pointers(self, pointers: Iterable[Pointer]) -> str:
+    def _pointers(self, pointers: Iterable[assignments.Pointer]) -> str:
         lines = [f"- {visible(each.file)}:{each.line} {one_line(each.text)[:300]}" for each in pointers]
         return listings.capped(lines, self._share(_POINTER_BYTES, 0.05), _ROOM)
 

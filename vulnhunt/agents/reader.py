@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from vulnhunt.agents.interface import ToolError, Tools
-from vulnhunt.agents.limits import size
 from vulnhunt.agents.texts import span
 from vulnhunt.errors import suggestion
 from vulnhunt.formats.terms import visible
 from vulnhunt.method.target.fingerprints import enclosing
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Range
+from vulnhunt.models.pricing import size
 from vulnhunt.source.interface import Hit, Source
 
 HITS_MAX = 100

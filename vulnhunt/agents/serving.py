@@ -1,9 +1,9 @@
-"""Reading and searching for an agent, with a record of each line that it was served."""
+"""Reading for an agent, with a record of each line that it was served."""
 
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Range
-from vulnhunt.source.interface import Hit, Source, SourceError
+from vulnhunt.source.interface import Source, SourceError
 
 
 class Serving:
@@ -22,12 +22,3 @@ class Serving:
         served = text[first - 1 : max(0, lines.last)]
         self.served.add(Range(lines.path, first, first + len(served) - 1))
         return served
-
-    async def search(self, pattern: str, under: str, hits_max: int) -> tuple[Hit, ...]:
-        try:
-            hits = await self.source.search(pattern, under, hits_max)
-        except SourceError as error:
-            raise ToolError(str(error)) from None
-        for hit in hits:
-            self.served.add(Range(hit.path, hit.line, hit.line))
-        return hits

@@ -1,25 +1,20 @@
 """The packaged prompts. Templates are ours; whatever fills them is inserted as text and never evaluated."""
 
-import functools
 import tomllib
 from pathlib import Path
 
 import jinja2
 import msgspec
 
-from vulnhunt.formats.terms import visible
+from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.method.target.survey import Range
 
 _FOLDER = Path(__file__).with_name("prompts")
+_PHRASES: dict[str, dict[str, str]] = tomllib.loads((_FOLDER / "phrases.toml").read_text(encoding="utf-8"))
 
 
 def span(lines: Range) -> str:
     return f"{visible(lines.path)}:{lines.first}-{lines.last}"
-
-
-def one_line(text: str) -> str:
-    """Others' text on one line, so that it cannot start a heading of the prompt."""
-    return visible(" ".join(text.split()))
 
 
 def _quoted(text: str) -> str:
@@ -44,10 +39,5 @@ def render(name: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{name}.md").render(values).strip()
 
 
-@functools.cache
-def _phrases() -> dict[str, dict[str, str]]:
-    return tomllib.loads((_FOLDER / "phrases.toml").read_text(encoding="utf-8"))
-
-
 def phrase(table: str, key: str) -> str:
-    return _phrases()[table][key].strip()
+    return _PHRASES[table][key].strip()

@@ -11,8 +11,9 @@ from vulnhunt.agents import listings
 from vulnhunt.agents.interface import ToolError, Tools
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.schemas import schema_of
-from vulnhunt.agents.texts import one_line, phrase
+from vulnhunt.agents.texts import phrase
 from vulnhunt.formats.records import Closed
+from vulnhunt.formats.terms import one_line
 from vulnhunt.method.contract.schemas import decode_within_limits
 from vulnhunt.models.interface import Call, Tool
 from vulnhunt.source.interface import SourceError

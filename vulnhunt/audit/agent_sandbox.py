@@ -4,26 +4,14 @@ import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import anyio
 
 from actors import ActorError, Address
 from actors.mailbox import Asks
-from sandbox.interface import (
-    BrokerMessage,
-    Execute,
-    Execution,
-    File,
-    Lease,
-    Receipt,
-    Release,
-    Replay,
-    Reproduction,
-    SandboxError,
-    Write,
-)
+from sandbox import interface as sandbox
+from sandbox.interface import BrokerMessage, Execution, File, Lease, Receipt, Reproduction, SandboxError
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.audit.context import Context
 from vulnhunt.formats.run import Role
@@ -82,13 +70,13 @@ class AgentSandbox:
         return answer
 
     async def write(self, file: File) -> None:
-        await self._ask(Write(self._own_lease(), file))
+        await self._ask(sandbox.Write(self._own_lease(), file))
 
     async def run(self, command: str, keep: tuple[str, ...]) -> tuple[int, Execution]:
         if not all(map(is_path, keep)):
             raise ToolError("`keep` takes plain relative paths under /scratch.")
         self._staged |= bool(keep)
-        execution = await self._ask(Execute(lease=self._own_lease(), argv=("sh", "-c", command), keep=keep))
+        execution = await self._ask(sandbox.Execute(lease=self._own_lease(), argv=("sh", "-c", command), keep=keep))
         kept = {each.path: await anyio.Path(self._staging, each.path).read_bytes() for each in execution.promoted}
         self._runs.append((command, execution, kept))
         return len(self._runs), execution
@@ -96,7 +84,8 @@ class AgentSandbox:
     async def replay(self, reproduction: Reproduction, traced_files: Iterable[str]) -> tuple[Receipt, ...]:
         snapshot = self._context.source.manifest.source_ref.snapshot
         trials = proof.trials(reproduction, traced_files)
-        return await self._ask(Replay(lease=self._lease(), snapshot=snapshot, reproduction=reproduction, trials=trials))
+        replay = sandbox.Replay(lease=self._lease(), snapshot=snapshot, reproduction=reproduction, trials=trials)
+        return await self._ask(replay)
 
     def artifacts(self, numbers: Iterable[int], masker: Masker) -> Iterator[Artifact]:
         """What these runs printed, and the files that were kept of them."""
@@ -115,10 +104,6 @@ class AgentSandbox:
             if self._used:
                 # A broker that crashed or stopped has removed its containers itself.
                 with suppress(SandboxError, ActorError):
-                    await self._broker.ask(Release(self._lease()), timeout_s=_RELEASE_S)
+                    await self._broker.ask(sandbox.Release(self._lease()), timeout_s=_RELEASE_S)
             if self._staged:
-                await anyio.to_thread.run_sync(_remove, self._staging)
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+                await anyio.to_thread.run_sync(lambda: shutil.rmtree(self._staging, ignore_errors=True))

@@ -10,9 +10,10 @@ from vulnhunt.cli.console import Json, out, print_json
 from vulnhunt.cli.runs import load
 from vulnhunt.formats.records import rank_of
 from vulnhunt.formats.run import Metadata
+from vulnhunt.formats.terms import one_line
 from vulnhunt.method.history.compare import Compared, compare
 from vulnhunt.reports.foreign import read_earlier
-from vulnhunt.reports.wording import cut, one_line
+from vulnhunt.reports.wording import cut
 
 _HEADS = {
     "new": ("New", "bold red"),

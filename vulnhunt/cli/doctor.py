@@ -24,8 +24,8 @@ from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import BUILTIN
 from vulnhunt.formats.terms import visible
-from vulnhunt.models.gateway import PING, Gateway
-from vulnhunt.models.interface import Complete, Failure, GatewayMessage, Model, Reply
+from vulnhunt.models.gateway import Gateway
+from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, Model, Reply
 from vulnhunt.models.specs import describe, resolve
 from vulnhunt.models.wire import arguments_object
 from vulnhunt.service import config, places

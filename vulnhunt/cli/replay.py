@@ -16,9 +16,10 @@ from vulnhunt.cli.sandbox import own_broker, working_folder
 from vulnhunt.errors import InputError
 from vulnhunt.formats.records import Confirmed
 from vulnhunt.formats.run import Detail, Run
+from vulnhunt.formats.terms import one_line
 from vulnhunt.method.target.fingerprints import named_by
 from vulnhunt.reports.foreign import read_earlier
-from vulnhunt.reports.wording import count, one_line
+from vulnhunt.reports.wording import count
 from vulnhunt.service import config, places
 from vulnhunt.service.replays import Replayed, Replayer
 from vulnhunt.source.reader import open_source

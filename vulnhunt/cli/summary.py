@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from vulnhunt.formats.run import Run
-from vulnhunt.formats.terms import visible
+from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.digest import Digest, digest
 from vulnhunt.reports.entries import Entry
-from vulnhunt.reports.wording import ONE_RUN, count, cut, one_line, some
+from vulnhunt.reports.wording import ONE_RUN, count, cut
 
 ROWS_MAX = 8
 POINTS_MAX = 3

@@ -11,7 +11,7 @@ from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, out, print_json
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import Triage
-from vulnhunt.reports.wording import one_line
+from vulnhunt.formats.terms import one_line
 from vulnhunt.service.interface import open_service
 from vulnhunt.service.protocol import Decision
 from vulnhunt.source.urls import is_git_url

@@ -6,22 +6,10 @@ from typing import Any, get_args
 
 import msgspec
 
+from vulnhunt.formats import shapes
 from vulnhunt.formats.documents import FINDINGS_LIMITS, size_errors
 from vulnhunt.formats.records import LEVELS, ConditionKind, Record
-from vulnhunt.formats.shapes import (
-    FINGERPRINT,
-    PATH,
-    POSINT,
-    PROSE,
-    STRING,
-    Rule,
-    Shape,
-    array,
-    located,
-    members,
-    one_of,
-    sorted_by,
-)
+from vulnhunt.formats.shapes import FINGERPRINT, PATH, POSINT, PROSE, STRING, Rule, Shape, array, members, one_of
 
 ITEM_BYTES_MAX = 1 << 20
 SET_BYTES_MAX = 5 << 20
@@ -29,13 +17,13 @@ SET_BYTES_MAX = 5 << 20
 
 def findings_errors(document: object) -> tuple[str, ...]:
     """What is wrong with a decoded findings.json: the first 100 errors, each starting with its place."""
-    return located(_FINDINGS(document))
+    return shapes.located(_FINDINGS(document))
 
 
 def record_errors(record: Record) -> tuple[str, ...]:
     """What would keep this record out of findings.json."""
     plain = msgspec.to_builtins(record)
-    return located(_record(plain) or size_errors(plain))
+    return shapes.located(_record(plain) or size_errors(plain))
 
 
 def _set_of(item: Shape, *rules: Rule, least: int = 1) -> Shape:
@@ -128,4 +116,4 @@ def _record(value: Any) -> Sequence[str]:
     return _HAS_VERDICT(value) or _BY_VERDICT[value["verdict"]](value)
 
 
-_FINDINGS = array(_record, most=FINDINGS_LIMITS.root_items, rules=(sorted_by("fingerprint"),))
+_FINDINGS = array(_record, most=FINDINGS_LIMITS.root_items, rules=(shapes.sorted_by("fingerprint"),))

@@ -5,24 +5,9 @@ from typing import Any, get_args
 
 import msgspec
 
+from vulnhunt.formats import shapes
 from vulnhunt.formats.documents import LEDGER_LIMITS, size_errors
-from vulnhunt.formats.shapes import (
-    AGENT,
-    FINGERPRINT,
-    PATH,
-    POSINT,
-    REF,
-    STRING,
-    TEXT,
-    array,
-    located,
-    members,
-    nullable,
-    one_of,
-    quoted,
-    repeats,
-    sorted_by,
-)
+from vulnhunt.formats.shapes import array, located, members, nullable, one_of, quoted, repeats, sorted_by
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 
 _LABELS = ("surface", "boundary", "subsystem", "attack_class")
@@ -119,48 +104,48 @@ def _labels_are_distinct(units: Any) -> Iterable[str]:
     return (f"[{index}]: has the same labels as unit {first}" for index, first in repeats(map(labels_of, units)))
 
 
-_PATHS = array(PATH, least=1, distinct=True)
+_PATHS = array(shapes.PATH, least=1, distinct=True)
 _CHECK = members(
     {
-        "agent_id": AGENT,
+        "agent_id": shapes.AGENT,
         "reviewed_paths": _PATHS,
-        "invariant": TEXT,
+        "invariant": shapes.TEXT,
         "method": one_of(("source", "local")),
-        "result": TEXT,
-        "artifact": nullable(PATH),
+        "result": shapes.TEXT,
+        "artifact": nullable(shapes.PATH),
     },
     closed=False,
     rules=(_artifact_fits_method,),
 )
 _WORK = {
-    "wave": POSINT,
-    "agent_id": nullable(AGENT),
-    "reviewed_paths": array(PATH, distinct=True),
+    "wave": shapes.POSINT,
+    "agent_id": nullable(shapes.AGENT),
+    "reviewed_paths": array(shapes.PATH, distinct=True),
     "local_checks": array(_CHECK),
-    "result_fingerprints": array(lambda value: FINGERPRINT(value) or TEXT(value), distinct=True),
-    "unresolved": array(TEXT, distinct=True),
+    "result_fingerprints": array(lambda value: shapes.FINGERPRINT(value) or shapes.TEXT(value), distinct=True),
+    "unresolved": array(shapes.TEXT, distinct=True),
 }
 _WORK_RULES = (_state_fits_status, _paths_are_those_checked)
 _ATTEMPT = members(
-    {**_WORK, "status": one_of(("covered", "candidate", "blocked")), "reassignment_reason": TEXT},
+    {**_WORK, "status": one_of(("covered", "candidate", "blocked")), "reassignment_reason": shapes.TEXT},
     closed=False,
     rules=_WORK_RULES,
 )
 _UNIT = members(
     {
-        "coverage_id": STRING,
-        "canonical_refs": members(dict.fromkeys(_LABELS, REF), {"lifecycle": REF}),
-        **dict.fromkeys(_LABELS, TEXT),
+        "coverage_id": shapes.STRING,
+        "canonical_refs": members(dict.fromkeys(_LABELS, shapes.REF), {"lifecycle": shapes.REF}),
+        **dict.fromkeys(_LABELS, shapes.TEXT),
         "starting_paths": _PATHS,
-        "ordinary_attack_class_block": nullable(TEXT),
-        "selected_companion_blocks": array(TEXT, distinct=True),
-        "excluded_blocks": array(members({"block": TEXT, "reason": TEXT}, closed=False)),
+        "ordinary_attack_class_block": nullable(shapes.TEXT),
+        "selected_companion_blocks": array(shapes.TEXT, distinct=True),
+        "excluded_blocks": array(members({"block": shapes.TEXT, "reason": shapes.TEXT}, closed=False)),
         "prior_status": one_of(get_args(PriorStatus)),
         "attempts": array(_ATTEMPT),
         "status": one_of(tuple(_DEMANDS)),
         **_WORK,
     },
-    {"lifecycle": TEXT},
+    {"lifecycle": shapes.TEXT},
     closed=False,
     rules=(_id_fits_refs, _blocks_are_excluded_once, *_WORK_RULES, _each_attempt_is_fresh),
 )

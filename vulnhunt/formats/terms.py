@@ -7,6 +7,7 @@ that language's idea of white space, which differs from Python's.
 import hashlib
 import re
 import unicodedata
+from collections.abc import Sequence
 
 TEXT_UNITS = 4096
 REF_UNITS = 1024
@@ -73,6 +74,16 @@ def is_agent(value: object) -> bool:
 def visible(text: str) -> str:
     """Return `text` as one line that is safe on a terminal, with hidden characters as escapes."""
     return _NOT_PLAIN.sub(_shown, text)
+
+
+def one_line(text: str) -> str:
+    """Others' text with its white space folded, so that it cannot start a heading of a prompt or a report."""
+    return visible(" ".join(text.split()))
+
+
+def some(names: Sequence[str], most: int) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def as_text(text: str) -> str:

@@ -15,19 +15,9 @@ from vulnhunt.formats.units import Check
 from vulnhunt.method.contract import proof
 from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Uphold
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.state import ledger
+from vulnhunt.method.state import events, ledger
 from vulnhunt.method.state.budget import Stop
-from vulnhunt.method.state.events import (
-    Artifact,
-    Criticised,
-    Failed,
-    HuntByRules,
-    Hunted,
-    Illegal,
-    Judged,
-    Settled,
-    receipt_artifact,
-)
+from vulnhunt.method.state.events import Failed, Illegal
 from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Candidate, Located, Ticket, Work, verdict_of
 from vulnhunt.method.state.verdicts import needs_another_check
 from vulnhunt.method.target.fingerprints import fingerprint_of, place_of
@@ -40,7 +30,7 @@ _RETAINED_CHARS_MAX = 8000
 _VERDICTS = {"confirmed": "Confirmed", "needs_validation": "Lead", "rejected": "Rejected"}
 
 
-def settle(draft: Draft, ticket: Ticket, settled: Settled) -> None:
+def settle(draft: Draft, ticket: Ticket, settled: events.Settled) -> None:
     usage = settled.usage
     if settled.held_microusd:
         usage += Usage(requests=1, cost_microusd=settled.held_microusd, estimated=True)
@@ -53,12 +43,12 @@ def settle(draft: Draft, ticket: Ticket, settled: Settled) -> None:
             _fail(draft, ticket, failure)
         case "recon", Recon() as recon:
             ticket = replace(ticket, recon=recon)
-        case "hunter", Hunted() as hunted:
+        case "hunter", events.Hunted() as hunted:
             ticket = replace(ticket, hardening=hunted.hunt.hardening)
             _hunted(draft, ticket, hunted, settled.artifacts)
-        case "critic", Criticised() as criticised:
+        case "critic", events.Criticised() as criticised:
             _criticised(draft, criticised)
-        case "verifier" | "reviewer", Judged() as judged:
+        case "verifier" | "reviewer", events.Judged() as judged:
             _judged(draft, ticket, judged)
         case _:
             raise Illegal(f"a {ticket.role} cannot give this kind of result")
@@ -95,7 +85,7 @@ def _require_artifacts(ticket: Ticket, checks: Iterable[Check]) -> None:
         raise Illegal(f"a local check of {ticket.id} has no artifact")
 
 
-def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Artifact]) -> None:
+def _hunted(draft: Draft, ticket: Ticket, hunted: events.Hunted, artifacts: Sequence[events.Artifact]) -> None:
     answers = [(handle, answer) for answer in hunted.hunt.answers for handle in answer.units]
     if sorted(handle for handle, _ in answers) != sorted(ticket.subject):
         raise Illegal(f"{ticket.id} must answer for each of its own units exactly once", "ownership")
@@ -134,7 +124,7 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: Hunted, artifacts: Sequence[Ar
     for work in hunted.proposed:
         if draft.handle_of(work.unit.coverage_id) is None:
             draft.add(_for_next_wave(draft, work))
-    rules = hunted.hunt.rules if isinstance(hunted.hunt, HuntByRules) else None
+    rules = hunted.hunt.rules if isinstance(hunted.hunt, events.HuntByRules) else None
     if draft.spec.model == BUILTIN and rules != draft.progress.rules:
         draft.advance(rules="")  # the run has outlived an upgrade, so no one set of rules answers for it
     draft.news.append(f"{ticket.id} answered (units: {len(answers)}, candidates: {len(hunted.located)})")
@@ -170,7 +160,7 @@ def _for_next_wave(draft: Draft, work: Work) -> Work:
     return ledger.defer(work, "quick", ledger.QUICK) if draft.spec.profile == "quick" else work
 
 
-def _criticised(draft: Draft, criticised: Criticised) -> None:
+def _criticised(draft: Draft, criticised: events.Criticised) -> None:
     reasons = {each.unit: each.reason for each in criticised.critique.reopen}
     wanted = 0
     for work in criticised.proposed:
@@ -190,7 +180,7 @@ def _criticised(draft: Draft, criticised: Criticised) -> None:
     draft.news.append(f"The {'final ' * final}critic {asked}")
 
 
-def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
+def _judged(draft: Draft, ticket: Ticket, judged: events.Judged) -> None:
     candidate = draft.audit.candidates[ticket.subject[0]]
     if ticket.id in (*candidate.finders, *candidate.verifiers):
         raise Illegal(f"{ticket.id} has taken part in {candidate.fingerprint} before", "independence")
@@ -220,7 +210,7 @@ def _judged(draft: Draft, ticket: Ticket, judged: Judged) -> None:
         )
 
 
-def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: Judged) -> Candidate:
+def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: events.Judged) -> Candidate:
     result, old = judged.result, candidate.verdict
     if isinstance(result, Uphold):
         if old is None:
@@ -240,7 +230,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: Judg
         located=replace(located, disproved=None),
         verdict=result if isinstance(result, Reject) else replace(result, claim=None),
         receipts=judged.receipts,
-        receipt_paths=tuple(receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
+        receipt_paths=tuple(events.receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
         stage="drafted" if again else "final",
         set_aside=again and candidate.set_aside,
         strikes=0,
@@ -250,7 +240,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: Judg
     return candidate
 
 
-def _replay_checks(agent_id: str, candidate: Candidate, judged: Judged) -> Iterable[Check]:
+def _replay_checks(agent_id: str, candidate: Candidate, judged: events.Judged) -> Iterable[Check]:
     paths = ledger.distinct(cite.file for cite in (judged.corrected or candidate.located).claim.cites)
     for receipt in judged.receipts:
         yield Check(
@@ -259,7 +249,7 @@ def _replay_checks(agent_id: str, candidate: Candidate, judged: Judged) -> Itera
             invariant=f"The failure shows only with the hostile input on the real source ({receipt.trial} trial).",
             method="local",
             result=_seen(receipt),
-            artifact=receipt_artifact(agent_id, receipt),
+            artifact=events.receipt_artifact(agent_id, receipt),
         )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import orjson
 
 from vulnhunt.models.interface import Model, ModelTurn, Prompt
-from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, Wire, arguments_text, usage_with_details
+from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, arguments_text, usage_with_details
 
 _REASONING = ("reasoning", "reasoning_content")
 
 
-def _body(model: Model, prompt: Prompt) -> Json:
+def request(model: Model, prompt: Prompt) -> Json:
     # Many chat templates allow one system message only.
     messages: list[object] = [{"role": "system", "content": "\n\n".join(prompt.system)}] if prompt.system else []
     for turn in prompt.turns:
@@ -56,7 +56,7 @@ def _assistant(turn: ModelTurn) -> Json:
     return message
 
 
-class _Reader(Reader):
+class CompletionsReader(Reader):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
@@ -138,6 +138,3 @@ class _Reader(Reader):
 
 def _plain(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-
-
-WIRE = Wire("/chat/completions", _body, _Reader)

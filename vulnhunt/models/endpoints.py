@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from vulnhunt.models import messages
 from vulnhunt.models.interface import Model, ModelTurn
 from vulnhunt.models.protocols import WIRES
 from vulnhunt.models.specs import check_url
+from vulnhunt.source.access import read_bytes
 
 _HOSTED = {
     "anthropic": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
@@ -29,6 +29,7 @@ _HEADER_VALUE = re.compile(r"[!-~]{1,16384}")
 _SECRET_CHARS_MIN = 6
 _REAL_KEY_CHARS_MIN = 16
 _DETAIL_CHARS_MAX = 600
+_KEY_FILE_BYTES_MAX = 64 << 10
 
 
 class Endpoint:
@@ -108,9 +109,7 @@ def _read_key_file(name: str) -> str:
             raise InputError(f"`key_file` is relative ({name}), and systemd passed no credentials. Give a full path.")
         path = folder / path
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # a FIFO would block the loop
-            raise InputError(f"the key file {path} is not a regular file.")
-        with path.open("rb") as file:
-            return file.read(1 << 16).decode("utf-8-sig", errors="replace").strip()
-    except (OSError, ValueError) as error:
-        raise InputError(f"the key file {path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+        content = read_bytes(path, "the key file", _KEY_FILE_BYTES_MAX, pipe=False)  # a FIFO would block the loop
+    except ValueError as error:
+        raise InputError(f"the key file {path} cannot be read: {error}.") from None
+    return content.decode("utf-8-sig", errors="replace").strip()

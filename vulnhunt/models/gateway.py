@@ -12,18 +12,7 @@ from actors import Inbox
 from vulnhunt.errors import InputError
 from vulnhunt.models.endpoints import Endpoint
 from vulnhunt.models.exchange import Exchange
-from vulnhunt.models.interface import (
-    Complete,
-    Failure,
-    GatewayMessage,
-    Model,
-    Preflight,
-    Prompt,
-    Reply,
-    States,
-    Tool,
-    UserTurn,
-)
+from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, Model, Preflight, Prompt, Reply, States
 from vulnhunt.models.limiter import Attempt, Limiter, backoff_s
 from vulnhunt.models.rejections import Rejection
 from vulnhunt.models.specs import describe
@@ -31,17 +20,6 @@ from vulnhunt.models.transport import Transport
 
 log = logging.getLogger(__name__)
 
-PING = Prompt(
-    tools=(
-        Tool(
-            "ping",
-            "Confirm that the connection works.",
-            b'{"type":"object","properties":{"word":{"type":"string"}},"required":["word"]}',
-        ),
-    ),
-    system=("This is a connection test.",),
-    turns=(UserTurn(text='Call the ping tool once, with the word "ready".'),),
-)
 PREFLIGHT_OUTPUT_TOKENS = 32
 SERVER_ERRORS_MAX = 4  # for one request
 REJECTIONS_MAX = 20  # for one request, while others get through
@@ -52,8 +30,7 @@ class Gateway:
 
     def __init__(self, *, wait_for_credit: bool, transport: Transport | None = None) -> None:
         self._wait_for_credit = wait_for_credit
-        self._given = transport
-        self._own: Transport | None = None
+        self._transport = transport
         self._limiters: dict[Hashable, Limiter] = {}
 
     async def __call__(self, inbox: Inbox[GatewayMessage]) -> None:
@@ -73,19 +50,16 @@ class Gateway:
                             assert_never(message)
                 requests.cancel_scope.cancel()
         finally:
-            if (own := self._own) is not None:
-                self._own = None
+            if self._transport is not None:
                 with anyio.move_on_after(2, shield=True):
-                    await own.aclose()
+                    await self._transport.aclose()
 
-    def _transport(self) -> Transport:
-        if self._given is not None:
-            return self._given
-        if self._own is None:
+    def _connections(self) -> Transport:
+        if self._transport is None:
             from vulnhunt.models.connections import Connections  # an audit without a model never imports httpx
 
-            self._own = Connections()
-        return self._own
+            self._transport = Connections()
+        return self._transport
 
     async def _preflight(self, model: Model) -> Failure | None:
         small = replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
@@ -122,7 +96,7 @@ class Gateway:
             if not limiter.takes_boundaries:
                 model = replace(model, cache_boundaries=False)
             try:
-                outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._transport())
+                outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._connections())
             finally:
                 attempt.close()
             if not isinstance(outcome, Rejection):

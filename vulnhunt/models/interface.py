@@ -78,6 +78,14 @@ class Prompt(Struct, frozen=True, kw_only=True):
     turns: tuple[UserTurn | ModelTurn, ...]
 
 
+_WORD = b'{"type":"object","properties":{"word":{"type":"string"}},"required":["word"]}'
+PING = Prompt(
+    tools=(Tool("ping", "Confirm that the connection works.", _WORD),),
+    system=("This is a connection test.",),
+    turns=(UserTurn(text='Call the ping tool once, with the word "ready".'),),
+)
+
+
 class Reply(Struct, frozen=True):
     """A whole answer, which may still be empty or have no tool call."""
 

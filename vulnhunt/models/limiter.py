@@ -39,7 +39,7 @@ class Limiter:
         self._spacing_s = 0.0
         self._in_flight = 0
         self._gate = anyio.Lock(fast_acquire=True)
-        self._changed: anyio.Event | None = None
+        self._changed = anyio.Event()
         self._shut_until = -math.inf
         self._next_start = -math.inf
         self._window = math.inf
@@ -88,18 +88,14 @@ class Limiter:
             wait_s = wait_s or backoff_s(self.setbacks)
         if wait_s:
             self._shut_until = max(self._shut_until, now + wait_s)
-        self._notify()
+        self._changed.set()
 
     def turn_away(self, failure: Failure) -> None:
         """Answer everyone who waits with `failure`, so that each need not find it out. Later requests try afresh."""
         self._verdict = failure
         self.verdicts += 1
         self.setbacks = 0
-        self._notify()
-
-    def _notify(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
+        self._changed.set()
 
 
 class Attempt:
@@ -128,4 +124,4 @@ class Attempt:
         if self._unanswered:
             self._unanswered = False
             self._limiter._unanswered -= 1
-            self._limiter._notify()
+            self._limiter._changed.set()

@@ -6,7 +6,7 @@ import orjson
 
 from vulnhunt.formats.run import Usage
 from vulnhunt.models.interface import Call, Model, ModelTurn, Prompt, UserTurn
-from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, Wire, arguments_object, count
+from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, arguments_object, count
 
 VERSION = "2026-10-21"
 _BOUNDARY = {"type": "ephemeral"}
@@ -18,7 +18,7 @@ _DELTA_FIELDS = {
 }
 
 
-def _body(model: Model, prompt: Prompt) -> Json:
+def request(model: Model, prompt: Prompt) -> Json:
     tools: list[Json] = [
         {"name": tool.name, "description": tool.description, "input_schema": orjson.Fragment(tool.schema)}
         for tool in prompt.tools
@@ -47,26 +47,22 @@ def _user(turn: UserTurn) -> list[Json]:
         {"type": "tool_result", "tool_use_id": r.call_id, "content": r.text or NOTHING, "is_error": r.is_error}
         for r in turn.results
     ]
-    return _at_least_one(blocks + _text(turn.text))
+    return blocks + _text(turn.text) or _text(NOTHING)
 
 
 def _assistant(turn: ModelTurn) -> list[Json]:
-    return _at_least_one(_text(turn.text) + [_tool_use(call) for call in turn.calls])
+    return _text(turn.text) + [_tool_use(call) for call in turn.calls] or _text(NOTHING)
 
 
 def _text(text: str) -> list[Json]:
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
-def _at_least_one(blocks: list[Json]) -> list[Json]:
-    return blocks or _text(NOTHING)
-
-
 def _tool_use(call: Call) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments_object(call)}
 
 
-class _Reader(Reader):
+class MessagesReader(Reader):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._blocks: dict[int, Json] = {}
@@ -144,6 +140,3 @@ class _Reader(Reader):
         if not any(block["type"] in ("text", "tool_use") for block in kept):
             kept += _text(NOTHING)
         return ModelTurn(text="".join(texts), calls=tuple(calls), raw=orjson.dumps(kept))
-
-
-WIRE = Wire("/v1/messages", _body, _Reader)

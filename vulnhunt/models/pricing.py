@@ -43,14 +43,14 @@ def worst_case_microusd(model: Model, prompt: Prompt) -> int:
 
 def estimate_tokens(prompt: Prompt) -> int:
     """About how many input tokens `prompt` is, erring high for English and code."""
-    size = sum(len(tool.name) + _size(tool.description) + len(tool.schema) for tool in prompt.tools)
-    size += sum(map(_size, prompt.system))
+    total = sum(len(tool.name) + size(tool.description) + len(tool.schema) for tool in prompt.tools)
+    total += sum(map(size, prompt.system))
     for turn in prompt.turns:
         if isinstance(turn, ModelTurn):
-            size += len(turn.raw) or _size(turn.text) + sum(_size(call.arguments) for call in turn.calls)
+            total += len(turn.raw) or size(turn.text) + sum(size(call.arguments) for call in turn.calls)
         else:
-            size += _size(turn.text) + sum(len(result.call_id) + _size(result.text) for result in turn.results)
-    return math.ceil(size / BYTES_PER_TOKEN)
+            total += size(turn.text) + sum(len(result.call_id) + size(result.text) for result in turn.results)
+    return math.ceil(total / BYTES_PER_TOKEN)
 
 
 def priced(model: Model, usage: Usage) -> Usage:
@@ -59,5 +59,6 @@ def priced(model: Model, usage: Usage) -> Usage:
     return replace(usage, cost_microusd=cost_microusd(model.price, usage))
 
 
-def _size(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+def size(text: str | bytes) -> int:
+    """In bytes."""
+    return len(text) if isinstance(text, bytes) or text.isascii() else len(text.encode(errors="replace"))

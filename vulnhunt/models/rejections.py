@@ -120,12 +120,8 @@ def _read_error(body: bytes) -> tuple[str, str, int | None]:
     if not isinstance(error, dict):
         return "", error if isinstance(error, str) else text, None
     details, code, message = error.get("details"), error.get("code"), error.get("message")
-    codes = (
-        error.get("type"),
-        code,
-        error.get("param"),
-        details.get("error_code") if isinstance(details, dict) else None,
-    )
+    detailed = details.get("error_code") if isinstance(details, dict) else None
+    codes = error.get("type"), code, error.get("param"), detailed
     return (
         " ".join(each for each in codes if isinstance(each, str)),
         message if isinstance(message, str) and message else text,

@@ -5,10 +5,10 @@ import hashlib
 import orjson
 
 from vulnhunt.models.interface import Call, Model, ModelTurn, Prompt
-from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, Wire, arguments_text, usage_with_details
+from vulnhunt.models.wire import NOTHING, Json, Reader, StreamError, arguments_text, usage_with_details
 
 
-def _body(model: Model, prompt: Prompt) -> Json:
+def request(model: Model, prompt: Prompt) -> Json:
     items: list[object] = []
     if prompt.system:
         shared = _message("system", *prompt.system)
@@ -63,7 +63,7 @@ def _function_call(call: Call) -> Json:
     return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments_text(call)}
 
 
-class _Reader(Reader):
+class ResponsesReader(Reader):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._items: list[Json] = []
@@ -115,6 +115,3 @@ class _Reader(Reader):
             kept.pop()
         text = "".join(part["text"] for part in self._parts() if part["type"] == "output_text")
         return ModelTurn(text=text, calls=tuple(calls), raw=orjson.dumps(kept) if kept else b"")
-
-
-WIRE = Wire("/responses", _body, _Reader)

@@ -23,4 +23,5 @@ class Transport(Protocol):
     def post(self, url: str, headers: Mapping[str, str], body: bytes) -> AbstractAsyncContextManager[Response]:
         """Send one request and follow no redirect. Leaving the block ends it. Raises `TransportError`."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Close the connections. A later request opens new ones."""

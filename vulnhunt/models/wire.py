@@ -1,15 +1,13 @@
-"""What the three wire protocols have in common: how a request is written and how a stream is read."""
+"""What the three wire protocols have in common: how calls are written and how a stream is read."""
 
-import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import orjson
 
 from vulnhunt.formats.run import Usage
-from vulnhunt.models.interface import Call, Model, ModelTurn, Prompt
+from vulnhunt.models.interface import Call, Model, ModelTurn
 
 Json: TypeAlias = dict[str, Any]
 
@@ -59,25 +57,6 @@ class Reader(ABC):
         self._ids.add(call_id)
         written = arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
         return Call(call_id, str(name or "unnamed"), written.strip() or "{}")
-
-
-class Wire(NamedTuple):
-    path: str
-    body: Callable[[Model, Prompt], Json]
-    reader: Callable[[Model], Reader]
-
-
-def encode(body: Json) -> bytes:
-    try:
-        return orjson.dumps(body)
-    except orjson.JSONEncodeError:
-        # A file name that is not UTF-8 reaches us as lone surrogates, which no server accepts.
-        text = json.dumps(body, ensure_ascii=False, separators=(",", ":"), default=_unfold)
-        return text.encode(errors="replace")
-
-
-def _unfold(fragment: orjson.Fragment) -> object:
-    return orjson.loads(orjson.dumps(fragment))
 
 
 def arguments_object(call: Call) -> Json:

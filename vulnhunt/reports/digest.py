@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from vulnhunt.formats.layout import FINDINGS, LEDGER
 from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Usage
+from vulnhunt.formats.terms import some
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage, coverage_of
 from vulnhunt.reports.entries import Entry, entries_of
-from vulnhunt.reports.wording import count, plain, sentence, some
+from vulnhunt.reports.wording import count, plain, sentence
 
 _NO_MODEL = "No model took part."
 # Reasons for a partial pass that have a statement of their own.

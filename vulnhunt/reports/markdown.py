@@ -8,7 +8,7 @@ import jinja2
 
 from vulnhunt.formats.layout import MARKDOWN
 from vulnhunt.formats.run import Run
-from vulnhunt.formats.terms import visible
+from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.reports import wording
 from vulnhunt.reports.digest import digest
 from vulnhunt.reports.entries import Passage
@@ -38,7 +38,7 @@ def text(value: object) -> Markdown:
     """One line that shows as it is written, wherever it stands: in a heading, a list or a table's cell."""
     if isinstance(value, Markdown):
         return value
-    line = wording.one_line(str(value))
+    line = one_line(str(value))
     if _ADDRESS.search(line):
         # No escape stops every viewer from linking a bare address or a mention. A code span does.
         line = " ".join(code(word) if _ADDRESS.search(word) else _escape(word) for word in line.split(" "))
@@ -53,7 +53,7 @@ def code(value: str) -> Markdown:
 
 
 def codes(values: Sequence[str], most: int) -> Markdown:
-    return Markdown(wording.some([*map(code, values[:most]), *values[most:]], most))
+    return Markdown(some([*map(code, values[:most]), *values[most:]], most))
 
 
 def paragraphs(value: str) -> Markdown:

@@ -8,8 +8,8 @@ from urllib.parse import quote
 from vulnhunt.formats.documents import encode
 from vulnhunt.formats.records import Confirmed, Evidence, NeedsValidation, Rejected, Step, rank_of
 from vulnhunt.formats.run import Detail, Run
-from vulnhunt.formats.terms import visible
-from vulnhunt.reports.wording import cut, one_line
+from vulnhunt.formats.terms import one_line, visible
+from vulnhunt.reports.wording import cut
 
 FINGERPRINT_KEY = "vulnhunt/v1"
 RESULTS_MAX = 25_000

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jinja2
 
+from vulnhunt.formats.terms import some
 from vulnhunt.reports import coverage, entries, wording
 
 
@@ -27,7 +28,7 @@ def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> ji
         number="{:,}".format,
         percent=wording.percent,
         plain=wording.plain,
-        some=wording.some,
+        some=some,
     )
     templates.globals.update(
         ONE_RUN=wording.ONE_RUN, READ=wording.READ, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS

@@ -1,7 +1,6 @@
 """The method's codes and numbers in words that a repository's owner would use."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from sandbox.interface import Receipt, Reproduction
@@ -127,11 +126,6 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def some(names: Sequence[str], most: int) -> str:
-    shown = ", ".join(names[:most])
-    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
-
-
 def cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1].rstrip()}…"
 
@@ -163,10 +157,6 @@ def output(receipt: Receipt, reproduction: Reproduction | None) -> str:
     after = "\n[later output is in the receipt]" if end < len(receipt.output) else ""
     capped = "\n[the sandbox cut the output short]" if receipt.truncated else ""
     return f"{before}{receipt.output[start:end]}{after}{capped}" or "[no output]"
-
-
-def one_line(text: str) -> str:
-    return visible(" ".join(text.split()))
 
 
 def many_lines(text: str) -> str:

@@ -8,20 +8,8 @@ from msgspec import Struct
 
 from vulnhunt.formats.records import LEVELS
 from vulnhunt.formats.terms import is_path, is_prose
+from vulnhunt.method.contract import submissions as said
 from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnits, Reconnoitre, ReviewRecord, Validate
-from vulnhunt.method.contract.submissions import (
-    Checked,
-    Cite,
-    Claim,
-    Confirm,
-    Critique,
-    Hunt,
-    Recon,
-    Review,
-    Submission,
-    Suspect,
-    Validation,
-)
 from vulnhunt.method.target.lines import Lines, paths_of
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import TargetFile
@@ -44,32 +32,33 @@ class Witness:
     no_sandbox: str
 
 
-def claims_in(submission: Submission) -> list[Claim]:
+def claims_in(submission: said.Submission) -> list[said.Claim]:
     """Those that the agent wrote itself."""
     match submission:
-        case Hunt():
+        case said.Hunt():
             return [found.claim for found in submission.candidates]
-        case Validation() | Review():
+        case said.Validation() | said.Review():
             corrected = getattr(submission.result, "claim", None)
             return [*([corrected] if corrected else []), *submission.other_defects]
     return []
 
 
-def problems(assignment: Assignment, submission: Submission, witness: Witness) -> Iterator[str]:
+def problems(assignment: Assignment, submission: said.Submission, witness: Witness) -> Iterator[str]:
     yield from _blanks(submission, "result")
     for claim in claims_in(submission):
         yield from _claim(claim, witness)
     match assignment, submission:
-        case Reconnoitre(), Recon():
+        case Reconnoitre(), said.Recon():
             pass
-        case HuntUnits(), Hunt():
+        case HuntUnits(), said.Hunt():
             yield from _hunt(assignment, submission, witness)
-        case Criticise(), Critique():
+        case Criticise(), said.Critique():
             known = {unit.handle for unit in assignment.units}
             yield from (f"There is no unit {each.unit!r}." for each in submission.reopen if each.unit not in known)
-        case (Validate(), Validation()) | (ReviewRecord(), Review()):
-            assert isinstance(assignment, Validate | ReviewRecord) and isinstance(submission, Validation | Review)
-            yield from _judgement(assignment.claim, submission, witness)
+        case Validate(claim=claim), said.Validation():
+            yield from _judgement(claim, submission, witness)
+        case ReviewRecord(claim=claim), said.Review():
+            yield from _judgement(claim, submission, witness)
         case _:
             yield "That is not the kind of result that this assignment takes."
 
@@ -86,7 +75,7 @@ def _blanks(value: object, name: str) -> Iterator[str]:
                 yield from _blanks(getattr(value, field), field)
 
 
-def _claim(claim: Claim, witness: Witness) -> Iterator[str]:
+def _claim(claim: said.Claim, witness: Witness) -> Iterator[str]:
     for cite in claim.cites:
         if problem := _unseen(cite, witness) or _misquoted(cite, witness):
             yield problem
@@ -96,7 +85,7 @@ def _claim(claim: Claim, witness: Witness) -> Iterator[str]:
         yield f"The trace of {claim.title!r} repeats a step."
 
 
-def _unseen(cite: Cite, witness: Witness) -> str | None:
+def _unseen(cite: said.Cite, witness: Witness) -> str | None:
     if cite.file not in witness.files:
         return f"There is no file {cite.file!r}."
     if cite.line > witness.files[cite.file].lines:
@@ -106,7 +95,7 @@ def _unseen(cite: Cite, witness: Witness) -> str | None:
     return None
 
 
-def _misquoted(cite: Cite, witness: Witness) -> str | None:
+def _misquoted(cite: said.Cite, witness: Witness) -> str | None:
     line = witness.text[cite.file][cite.line - 1]
     quote = "".join(cite.quote.split())
     for form in ("".join(each.split()) for each in (line, witness.masker.text(line))):
@@ -115,7 +104,7 @@ def _misquoted(cite: Cite, witness: Witness) -> str | None:
     return f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}, or the quote is too short."
 
 
-def _checks(checks: Iterable[Checked], witness: Witness) -> Iterator[str]:
+def _checks(checks: Iterable[said.Checked], witness: Witness) -> Iterator[str]:
     runs: Counter[int] = Counter()
     for check in checks:
         for path in check.paths:
@@ -130,7 +119,7 @@ def _checks(checks: Iterable[Checked], witness: Witness) -> Iterator[str]:
             yield f"Run {number} is cited by {times} checks of one answer. Cite it once."
 
 
-def _hunt(assignment: HuntUnits, hunt: Hunt, witness: Witness) -> Iterator[str]:
+def _hunt(assignment: HuntUnits, hunt: said.Hunt, witness: Witness) -> Iterator[str]:
     own = {unit.handle: unit for unit in assignment.units}
     answered = Counter(handle for answer in hunt.answers for handle in answer.units)
     claimed = {handle for found in hunt.candidates for handle in found.units}
@@ -161,18 +150,18 @@ def _hunt(assignment: HuntUnits, hunt: Hunt, witness: Witness) -> Iterator[str]:
                 yield f"{unit.handle}: no check names its source, such as {unit.ranges[0].path}."
 
 
-def _judgement(claim: Claim, submission: Validation | Review, witness: Witness) -> Iterator[str]:
+def _judgement(claim: said.Claim, submission: said.Validation | said.Review, witness: Witness) -> Iterator[str]:
     result = submission.result
     yield from _checks(result.checks, witness)
     if getattr(result, "claim", None) is None:
         yield from filter(None, (_unseen(cite, witness) for cite in claim.cites))
-    if isinstance(result, Suspect) and not (result.validation_plan.local or result.validation_plan.deployment):
+    if isinstance(result, said.Suspect) and not (result.validation_plan.local or result.validation_plan.deployment):
         yield "validation_plan needs `local` or `deployment`."
-    if isinstance(result, Confirm):
+    if isinstance(result, said.Confirm):
         yield from _confirmation(result, witness)
 
 
-def _confirmation(confirm: Confirm, witness: Witness) -> Iterator[str]:
+def _confirmation(confirm: said.Confirm, witness: Witness) -> Iterator[str]:
     if witness.no_sandbox:
         yield f"Nothing can be confirmed without a sandbox ({witness.no_sandbox}). Use needs_validation."
     if LEVELS.index(confirm.severity.overall_severity) > LEVELS.index(confirm.severity.impact.score):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from vulnhunt.formats.records import LEVELS, Confirmed, Record
+from vulnhunt.formats.terms import some
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import AtBase, Work
@@ -13,8 +14,7 @@ _NAMED_MAX = 5
 
 
 def named(paths: Iterable[str]) -> str:
-    names = sorted(set(paths))
-    return ", ".join(names[:_NAMED_MAX]) + (f" and {len(names) - _NAMED_MAX:,} more" if names[_NAMED_MAX:] else "")
+    return some(sorted(set(paths)), _NAMED_MAX)
 
 
 def unreadable_source(diff: Diff | None, is_wanted: Callable[[str], bool]) -> Iterator[Stop]:

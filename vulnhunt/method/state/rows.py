@@ -7,20 +7,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from sandbox.interface import Receipt, Toolchain
+from vulnhunt.formats import run
 from vulnhunt.formats.records import Level, Record
-from vulnhunt.formats.run import (
-    BUILTIN,
-    Alert,
-    Anchor,
-    Detail,
-    Earlier,
-    Excerpt,
-    Hardening,
-    Profile,
-    Reason,
-    Role,
-    Usage,
-)
 from vulnhunt.formats.units import Check, PriorStatus, Unit
 from vulnhunt.method.contract.submissions import Claim, Recon, Verdict
 from vulnhunt.method.state.budget import RECON_AGENTS, Account, Reserves, Stop
@@ -31,7 +19,7 @@ Phase: TypeAlias = Literal[
 ]
 Fault: TypeAlias = Literal["failed", "refused", "model_unavailable", "cost_ceiling", "lost"]
 
-ROLES: tuple[Role, ...] = ("recon", "hunter", "critic", "verifier", "reviewer")
+ROLES: tuple[run.Role, ...] = ("recon", "hunter", "critic", "verifier", "reviewer")
 
 # Work is given up after three failed agents. One lost to a crash is less likely to be the work's fault.
 STRIKES: dict[Fault, int] = {"lost": 1, "failed": 5, "refused": 15, "cost_ceiling": 0, "model_unavailable": 0}
@@ -43,19 +31,19 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     target: str
     repo: str
-    profile: Profile = "standard"
+    profile: run.Profile = "standard"
     budget: int | None = None
     max_cost_microusd: int | None = None
     waves_max: int = 5
     scope: tuple[str, ...] = ()
     domain: str | None = None
     diff: str | None = None
-    model: str = BUILTIN
-    verifier_model: str = BUILTIN
+    model: str = run.BUILTIN
+    verifier_model: str = run.BUILTIN
     toolchain: str | None = None
     no_sandbox: str = ""  # why none is to be used
     facts: tuple[tuple[str, str], ...] = ()
-    alerts: tuple[Alert, ...] = ()
+    alerts: tuple[run.Alert, ...] = ()
 
 
 class AtBase(Struct, frozen=True):
@@ -68,13 +56,13 @@ class AtBase(Struct, frozen=True):
 class Recalled(Struct, frozen=True, kw_only=True):
     """An earlier finding or lead, and what today's source says of it."""
 
-    earlier: Earlier
+    earlier: run.Earlier
     source: Literal["same", "changed", "rewritten", "deleted", "unknown"] = "unknown"
     by_rules: bool = False  # the built-in analyst has derived it
     rules: str = ""  # its digest then, if that is known
     units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
     at_base: AtBase | None = None
-    closed: Earlier | None = None  # an earlier run's word that it is fixed, on source that has changed again
+    closed: run.Earlier | None = None  # an earlier run's word that it is fixed, on source that has changed again
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -109,7 +97,7 @@ class Work(Struct, frozen=True, kw_only=True):
     last_fault: str = ""
     apart: bool = False  # it was refused among other surfaces, so its next hunter gets only its own
     # Why it is deferred. Only a `Reason` makes the run incomplete.
-    excuse: Reason | Literal["no_rules", "unchanged", "quick", "carried"] | None = None
+    excuse: run.Reason | Literal["no_rules", "unchanged", "quick", "carried"] | None = None
 
 
 class Located(Struct, frozen=True, kw_only=True):
@@ -117,11 +105,11 @@ class Located(Struct, frozen=True, kw_only=True):
 
     claim: Claim
     fingerprint: str
-    anchor: Anchor
+    anchor: run.Anchor
     scopes: tuple[str, ...]  # the symbol around each step of the trace
-    excerpts: tuple[Excerpt, ...]
+    excerpts: tuple[run.Excerpt, ...]
     prior_status: PriorStatus = "none"
-    disproved: tuple[Record, Detail] | None = None  # an earlier rejection of this claim on this same source
+    disproved: tuple[Record, run.Detail] | None = None  # an earlier rejection of this claim on this same source
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -150,18 +138,18 @@ class Ticket(Struct, frozen=True, kw_only=True):
     """The right to one invocation. Its id is the agent's."""
 
     id: str
-    role: Role
+    role: run.Role
     wave: int
     subject: tuple[str, ...]  # a topic, a critic's phase, units' handles or a fingerprint
     state: Literal["open", "done"] | Fault = "open"
     detail: str = ""
-    usage: Usage = Usage()
+    usage: run.Usage = run.Usage()
     held_microusd: int = 0
     served: tuple[Range, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path, SHA-256)
     sandbox_fault: str = ""  # why its last command or replay could not be run
     recon: Recon | None = None
-    hardening: tuple[Hardening, ...] = ()
+    hardening: tuple[run.Hardening, ...] = ()
 
 
 class Change(Struct, frozen=True, kw_only=True):
