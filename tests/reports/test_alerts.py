@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -169,3 +170,19 @@ def test_a_file_that_cannot_be_used_is_never_read_as_no_alerts(message, content)
 def test_a_huge_file_is_refused_unread():
     with pytest.raises(InputError, match="128 MiB"):
         read(bytes((128 << 20) + 1))
+
+
+@pytest.mark.parametrize(
+    ("where", "item"), [("results", "{}"), ("results", '{"note": 12}'), ("artifacts", "{}"), ("runs", "{}")]
+)
+def test_millions_of_empty_items_are_refused_within_a_small_multiple_of_the_files_size(where, item):
+    many = ",".join([item] * (15_000_000 // (len(item) + 1))).encode()
+    content = b'{"runs": [%b]}' % many if where == "runs" else log(**{where: ["many"]}).replace(b'"many"', many)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError):
+            read(content)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * len(content)

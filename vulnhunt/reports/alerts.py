@@ -20,6 +20,7 @@ from vulnhunt.reports.placing import Placer, is_absolute
 SARIF_BYTES_MAX = 128 << 20
 ALERTS_MAX = 100_000
 RUNS_MAX = 100
+OBJECTS_MAX = 300_000  # or one in every 10 characters, which the tersest scanner is far from
 MESSAGE_CHARACTERS_MAX = 1000
 URI_CHARACTERS_MAX = 4096
 
@@ -30,7 +31,7 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([0-9]{1,3})\}")
 _NOT_A_DEFECT = {"pass": "The scanner says that this check passed.", "notApplicable": "The scanner did not apply it."}
 
 
-class _Node(Struct, frozen=True, rename="camel"):
+class _Node(Struct, frozen=True, rename="camel", gc=False):
     """The parts of SARIF that we use. Scanners write null for what they lack, so nearly everything may be."""
 
 
@@ -46,15 +47,13 @@ class _Properties(_Node, frozen=True):
     cwe: Any = None
 
 
-class _ComponentReference(_Node, frozen=True):
+class _Reference(_Node, frozen=True):
+    """To a rule, a taxon, or the component that has them."""
+
+    id: str | None = None
     name: str | None = None
     index: int | None = None
-
-
-class _Reference(_Node, frozen=True):
-    id: str | None = None
-    index: int | None = None
-    tool_component: _ComponentReference | None = None
+    tool_component: "_Reference | None" = None
 
 
 class _Relationship(_Node, frozen=True):
@@ -131,16 +130,20 @@ class _Log(_Node, frozen=True):
     runs: tuple[_Run, ...]
 
 
+class _RunHeader(_Node, frozen=True):
+    results: list[_Node] | None = None
+
+
 class _Header(_Node, frozen=True):
+    """Read first and cheaply, to refuse a file before all of it is built."""
+
     version: Any = None
-    runs: list[msgspec.Raw] | None = None
+    runs: list[_RunHeader] | None = None
 
 
 def read_alerts(content: bytes, name: str, files: Collection[str], root: str) -> tuple[Alert, ...]:
     """The alerts of the SARIF file `name`, in its order, placed among `files` of the target at `root`."""
     runs = _decode(content, name).runs
-    if (count := sum(len(run.results or ()) for run in runs)) > ALERTS_MAX:
-        raise InputError(f"{name} has {count:,} alerts, and the limit is {ALERTS_MAX:,}. Scan with fewer rules.")
     for run in runs:
         failed = any(each.execution_successful is False for each in run.invocations or ())
         if run.results is None or (failed and not run.results):
@@ -158,6 +161,9 @@ def _decode(content: bytes, name: str) -> _Log:
         text = content.decode(json.detect_encoding(content))
         if not text.strip():
             raise InputError(f"{name} is empty. Run the scanner again.")
+        # An empty object takes three bytes in the file, and some thirty times that in memory.
+        if (objects := text.count("{") + text.count("[")) > max(OBJECTS_MAX, len(text) // 10):
+            raise InputError(f"{name} has {objects:,} objects with next to nothing in them. Run the scanner again.")
         header = msgspec.json.decode(text, type=_Header)
         if header.runs is None:
             raise InputError(f'{name} is JSON but not SARIF: it has no "runs". Ask the scanner for SARIF output.')
@@ -165,6 +171,8 @@ def _decode(content: bytes, name: str) -> _Log:
             raise InputError(f"{name} is SARIF {visible(str(header.version)[:40])}, and only 2.1.0 can be read.")
         if not 0 < len(header.runs) <= RUNS_MAX:
             raise InputError(f"{name} holds {len(header.runs):,} scans, and must hold from 1 to {RUNS_MAX}.")
+        if (count := sum(len(run.results or ()) for run in header.runs)) > ALERTS_MAX:
+            raise InputError(f"{name} has {count:,} alerts, and the limit is {ALERTS_MAX:,}. Scan with fewer rules.")
         return msgspec.json.decode(text, type=_Log, strict=False)
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 (at byte {error.start:,}). Save it as UTF-8.") from None
@@ -237,7 +245,7 @@ class _Scan:
             labels += (f"CWE-{each}" for each in stated if isinstance(each, str | int))
             labels += properties.tags if isinstance(properties.tags, list) else [properties.tags]
         for taxon in taxa:
-            owner = taxon.tool_component or _ComponentReference()
+            owner = taxon.tool_component or _Reference()
             taxonomy = owner.name or (_at(self._run.taxonomies, owner.index) or _Component()).name
             labels.append(f"{(taxonomy or '')[:100]}-{taxon.id}")
         return _first_cwe(labels)
