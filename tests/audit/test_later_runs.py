@@ -9,7 +9,7 @@ from bench.scripted_model import Auditor, Defect, View, check, submit
 from tests.support.folders import write_foreign
 from tests.support.histories import bases
 from tests.support.teams import APP, FINDS, FIXED, GUARDED, REJECTS, SINK, STORE, SUSPECTS, Team, compared
-from vulnhunt.reports.digest import digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.service import history
 
 SILENT = Auditor()
@@ -40,7 +40,7 @@ def test_a_confirmed_finding_is_verified_again_and_never_vanishes(team):
         weakened = team.audit("--fail-on", "lead", model=FINDS)
         assert (weakened.verdicts, weakened.fates) == (["needs_validation"], ["only_a_lead"])
         assert weakened.metadata.earlier[0].severity == "high"
-        assert "unsettled" in {statement.kind for statement in digest(weakened.run).statements}
+        assert "unsettled" in {statement.kind for statement in Digest(weakened.run).statements}
     assert compared(first, weakened) == ["still_present"]
 
     team.commit({"store.py": FIXED})

@@ -15,7 +15,7 @@ CLOCK_EDITED = APP | {"tools/clock.py": "def later():\n    return 2\n"}
 
 
 def cause(files, *earlier, **spec):
-    return Plan(files, *earlier, **spec).history.cause(FINGERPRINT)
+    return Plan(files, *earlier, **spec).history.by_fingerprint[FINGERPRINT]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_confirmation_stands_through_runs_that_make_a_lead_of_it_but_not_a_rej
 def test_a_run_that_did_not_look_leaves_what_was_known():
     scoped = audit(APP, LEAD, model="m", scope=("tools",))
     plan = Plan(APP, LEAD, scoped)
-    assert plan.history.cause(FINGERPRINT).run_id == LEAD.metadata.run_id
+    assert plan.history.by_fingerprint[FINGERPRINT].run_id == LEAD.metadata.run_id
     assert plan.history.seen(plan.work("store.py").unit).status == "prior_needs_validation"
     assert [each.fingerprint for each in Plan(APP, scoped).history.unsettled] == [FINGERPRINT]
 
@@ -69,7 +69,7 @@ def test_a_rejection_answers_only_the_same_claim_on_the_same_source(files, stand
 def test_a_record_with_no_anchor_lends_its_fingerprint_to_a_claim_on_its_sink():
     theirs = replace(LEAD, findings=(replace(LEAD.findings[0], fingerprint="theirs"),), details=(), files=())
     plan = Plan(APP, with_metadata(theirs, model=""))
-    assert (plan.located(SINK).fingerprint, plan.history.cause("theirs").same_source) == ("theirs", False)
+    assert (plan.located(SINK).fingerprint, plan.history.by_fingerprint["theirs"].same_source) == ("theirs", False)
 
 
 def test_only_a_run_of_the_diffs_base_says_how_a_finding_stood_there():

@@ -9,7 +9,7 @@ from vulnhunt.formats.run import Excerpt, FileCoverage
 from vulnhunt.formats.terms import visible
 from vulnhunt.method.target import classes
 from vulnhunt.reports import maps
-from vulnhunt.reports.digest import digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.html import render_html
 
 
@@ -32,7 +32,7 @@ def test_every_link_leads_somewhere_on_the_page():
 
 def test_a_candidate_shows_as_its_verdict_and_one_with_none_is_not_shown_as_clear():
     run = runs.make_unfinished_run(confirmed=1)
-    outcomes = zip(run.ledger, digest(run).coverage.outcomes, strict=True)
+    outcomes = zip(run.ledger, Digest(run).coverage.outcomes, strict=True)
     shown = sorted(outcome for unit, outcome in outcomes if unit.status == "candidate")
     assert shown == ["confirmed", "lead", "nothing", "unchecked"]
 
@@ -41,7 +41,7 @@ def test_a_gap_is_not_hidden_by_a_covered_unit_in_the_same_cell():
     covered, missed = (runs.make_unit("a.py", classes.INJECTION, status) for status in ("covered", "deferred"))
     companion = runs.make_unit("a.py", "CLIENT-SIDE.md#DOM injection", "planned")
     run = replace(runs.make_run(), ledger=(companion, covered, replace(missed, boundary="A member")))
-    ordinary, other = maps.grids(run.ledger, digest(run))
+    ordinary, other = maps.grids(run.ledger, Digest(run))
     assert [mark.outcome for mark in ordinary.rows[0].cells[0]] == ["nothing", "missed"]
     assert (other.title, other.classes) == ("Client side", ("DOM injection",))
 

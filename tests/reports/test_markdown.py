@@ -10,7 +10,7 @@ from tests.support.shown import MARKDOWN, Page, markdown_text
 from vulnhunt.formats import layout
 from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.reports import markdown, wording
-from vulnhunt.reports.digest import digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.markdown import render_markdown
 
 PIECES = [*"\\`*_[]()<>|~#&;!-+=.1a$: \n\t\r\x1b\u202e", "```", "---", "&amp;", "<b>", "www.", "http://", "@", "    "]
@@ -127,5 +127,5 @@ def test_ordinary_text_is_left_readable_as_plain_text():
 def test_the_other_files_recall_each_limit_and_leave_the_notices_to_the_report():
     run = runs.make_unfinished_run(no_sandbox="no engine answers", notices=("run-3 has no ledger",))
     files = render_markdown(run)
-    recalled = {each.kind for each in digest(run).statements if each.head in files["NEEDS-VALIDATION.md"]}
+    recalled = {each.kind for each in Digest(run).statements if each.head in files["NEEDS-VALIDATION.md"]}
     assert recalled == {"status", "partial", "no_sandbox"}

@@ -8,6 +8,7 @@ from vulnhunt.agents.reader import merged
 from vulnhunt.agents.texts import span
 from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.method.contract.assignments import UnitBrief
+from vulnhunt.method.grouping import grouped
 
 _SPANS_MAX = 6
 _NOTE_CHARS_MAX = 600
@@ -15,9 +16,7 @@ _NOTE_CHARS_MAX = 600
 
 def by_surface(units: Iterable[UnitBrief]) -> list[list[UnitBrief]]:
     """Units that differ in their class alone, in order of first appearance."""
-    groups: dict[object, list[UnitBrief]] = defaultdict(list)
-    for unit in units:
-        groups[unit.surface, unit.boundary, unit.lifecycle, unit.ranges].append(unit)
+    groups = grouped(((unit.surface, unit.boundary, unit.lifecycle, unit.ranges), unit) for unit in units)
     return list(groups.values())
 
 
@@ -74,9 +73,7 @@ def _unit(unit: UnitBrief, notes: bool) -> str:
 
 def _in_full(group: Sequence[UnitBrief], notes: bool) -> list[str]:
     lines = [f"Surface: {surface(group[0])} [{_where(group[0])}]"]
-    alike: dict[tuple[str, tuple[str, ...]], list[UnitBrief]] = defaultdict(list)
-    for unit in group:
-        alike[unit.status, unit.notes if notes or unit.status == "blocked" else ()].append(unit)
+    alike = grouped(((unit.status, unit.notes if notes or unit.status == "blocked" else ()), unit) for unit in group)
     for (status, said), same in alike.items():
         names = ", ".join(f"{unit.handle} {class_name(unit)}" for unit in same)
         lines.append(f"- {names}: {status}. {_said(said)}".rstrip(". "))

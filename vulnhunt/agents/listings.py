@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from vulnhunt.agents.reader import folder_or_file
 from vulnhunt.agents.texts import span
 from vulnhunt.formats.terms import one_line, visible
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
 from vulnhunt.models.pricing import size
@@ -44,9 +45,8 @@ def list_files(source: Source, under: str, bytes_max: int) -> str:
 def _file(file: TargetFile) -> str:
     if file.skipped:
         return f"{visible(file.path)} (left out: {one_line(file.skipped)})"
-    return (
-        f"{visible(file.path)} ({file.lines} lines{'' if file.purpose in ('code', 'other') else ', ' + file.purpose})"
-    )
+    purpose = "" if file.purpose in ("code", "other") else f", {file.purpose}"
+    return f"{visible(file.path)} ({file.lines} lines{purpose})"
 
 
 def _folded(files: Sequence[TargetFile], depth: int) -> list[str]:
@@ -69,9 +69,7 @@ def entry_points(source: Source, under: Sequence[str], bytes_max: int) -> str:
     found = [each for each in source.survey.entry_points if any(is_under(each.range.path, path) for path in under)]
     if fits(map(_entry_point, found), bytes_max):
         return "\n".join(map(_entry_point, found))
-    by_file: dict[str, list[EntryPoint]] = defaultdict(list)
-    for each in found:
-        by_file[each.range.path].append(each)
+    by_file = grouped((each.range.path, each) for each in found)
     lines = [
         f"{visible(path)}: {len(held)} entry points, {sum(not each.guards for each in held)} with no guard seen"
         for path, held in by_file.items()

@@ -1,6 +1,6 @@
 """What all the agents of one run have in common. None of it changes, and all of it can be made again."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from vulnhunt.formats.run import Role
 from vulnhunt.method.contract.assignments import Briefing
 from vulnhunt.method.planning.planner import Planner
 from vulnhunt.method.target.classes import Library
-from vulnhunt.method.target.lines import paths_of
+from vulnhunt.method.target.lines import Texts, paths_of
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.models.interface import Model
@@ -45,7 +45,7 @@ def models_of(admission: Admission, configured: Collection[Model]) -> tuple[Mode
     return resumed(admission.model, configured), resumed(admission.verifier_model, configured)
 
 
-async def text_of(source: Source, paths: Iterable[str]) -> dict[str, Sequence[str]]:
+async def text_of(source: Source, paths: Iterable[str]) -> Texts:
     return {path: await source.lines(path) for path in sorted(set(paths)) if path in source.files}
 
 

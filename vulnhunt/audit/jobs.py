@@ -1,11 +1,11 @@
 """Turning stored state into assignments."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.audit.context import Context
 from vulnhunt.audit.invocation import Invoke
 from vulnhunt.method.contract.assignments import Criticise, HuntUnits, Pointer, ReviewRecord, Validate
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history import carry_over
 from vulnhunt.method.planning import alerts, packing
 from vulnhunt.method.state.rows import Candidate, View, Work
@@ -19,9 +19,7 @@ def hunts(context: Context, view: View, packs: Sequence[Sequence[Work]], leads: 
     history = context.admission.history
     skip = _by_file(carry_over.to_skip(history, view.candidates))
     hints = _by_file((*alerts.as_hints(view.spec.alerts), *carry_over.to_revisit(view.progress.recalled), *leads))
-    owners: dict[str, list[Work]] = defaultdict(list)
-    for work in (work for pack in packs for work in pack):
-        owners[work.unit.starting_paths[0]].append(work)
+    owners = grouped((work.unit.starting_paths[0], work) for pack in packs for work in pack)
     for pack in packs:
         handles = tuple(work.handle for work in pack)
         paths = dict.fromkeys(path for work in pack for path in work.unit.starting_paths)
@@ -37,10 +35,7 @@ def hunts(context: Context, view: View, packs: Sequence[Sequence[Work]], leads: 
 
 
 def _by_file(pointers: Iterable[Pointer]) -> dict[str, list[Pointer]]:
-    by_file = defaultdict(list)
-    for pointer in pointers:
-        by_file[pointer.file].append(pointer)
-    return by_file
+    return grouped((pointer.file, pointer) for pointer in pointers)
 
 
 def critique(context: Context, view: View) -> Invoke:

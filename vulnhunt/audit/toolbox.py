@@ -1,7 +1,7 @@
 """The tools of one ticket. They record what the agent was served, and accept no result that says more."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NoReturn
 
@@ -25,6 +25,7 @@ from vulnhunt.method.history.locating import locate, secret_lines
 from vulnhunt.method.state import events
 from vulnhunt.method.state.events import Artifact, Criticised, Failed, Hunted, Judged, Result
 from vulnhunt.method.state.rows import Located
+from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.lookup import Unresolved
 
 # With no money ceiling, nothing depends on usage between settlements, and storing it each turn slows a fleet.
@@ -95,11 +96,11 @@ class Toolbox(Serving):
 
     def settlement(self, result: Result) -> events.Settled:
         failed = isinstance(result, Failed)
+        if isinstance(result, Failed):
+            result = Failed(result.fault, self._masker.text(result.detail)[:1000])
         return events.Settled(
             ticket=self._ticket,
-            result=Failed(result.fault, self._masker.text(result.detail)[:1000])
-            if isinstance(result, Failed)
-            else result,
+            result=result,
             usage=self._usage,
             held_microusd=self._held_microusd,
             served=() if failed else self.served.ranges(),
@@ -142,7 +143,7 @@ class Toolbox(Serving):
             raise AgentFailed("failed", f"{SUBMITS_MAX} results were discarded; the last because: {told}")
         raise ToolError(told)
 
-    async def _accept(self, submission: Submission, text: Mapping[str, Sequence[str]]) -> Result:
+    async def _accept(self, submission: Submission, text: Texts) -> Result:
         planner, masked = self._context.planner, self._masker.struct(submission)
 
         def located(claim: Claim) -> Located:
@@ -163,11 +164,8 @@ class Toolbox(Serving):
                 assert isinstance(self._assignment, Validate | ReviewRecord)
                 result = masked.result
                 corrected: Claim | None = getattr(result, "claim", None)
-                receipts = (
-                    await self._replay(result, corrected or self._assignment.claim)
-                    if isinstance(result, Confirm)
-                    else ()
-                )
+                claim = corrected or self._assignment.claim
+                receipts = await self._replay(result, claim) if isinstance(result, Confirm) else ()
                 self._artifacts = (
                     *self._sandbox.artifacts((check.run for check in result.checks if check.run), self._masker),
                     *(Artifact(events.receipt_artifact(self._ticket, each), _as_json(each)) for each in receipts),

@@ -1,6 +1,5 @@
 """The closing summary of an audit: about one screen, however large the run."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,8 +8,9 @@ from rich.text import Text
 
 from vulnhunt.formats.run import Run
 from vulnhunt.formats.terms import one_line, some, visible
+from vulnhunt.method.grouping import grouped
 from vulnhunt.reports.coverage import Coverage
-from vulnhunt.reports.digest import Digest, digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.entries import Entry
 from vulnhunt.reports.wording import ONE_RUN, count, cut
 
@@ -23,7 +23,7 @@ _SEVERITIES = {"critical": "bold red", "high": "red", "medium": "yellow"}
 
 
 def print_summary(run: Run, folder: Path, console: Console) -> None:
-    report = digest(run)
+    report = Digest(run)
     sections = [_status(report, console)]
     if report.ran:
         sections += [
@@ -59,10 +59,8 @@ def _entries(title: str, entries: Sequence[Entry]) -> Iterator[Text]:
     if not entries:
         return
     yield Text(title, "bold")
-    rows: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
-    for entry in entries:
-        level = "suppressed" if entry.suppressed else entry.severity
-        rows[level, _shown(entry.record.title, 100), entry.label if len(entries) <= ROWS_MAX else ""].append(entry)
+    apart = len(entries) <= ROWS_MAX
+    rows = grouped(((entry.level, _shown(entry.record.title, 100), entry.label * apart), entry) for entry in entries)
     shown = list(rows.items())[:ROWS_MAX]
     label_width = max(len(group[0].label) for _, group in shown)
     level_width = max(len(level) for (level, _, _), _ in shown)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from vulnhunt.formats.run import FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.history import diffs, outcomes, triage
 from vulnhunt.method.planning import alerts
 from vulnhunt.method.state import endings
-from vulnhunt.method.state.ledger import distinct
 from vulnhunt.method.state.rows import ROLES, View
 from vulnhunt.method.state.verdicts import finding_of
 from vulnhunt.method.target.classes import ORDINARY

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.units import Attempt, Unit
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.state.ledger import distinct
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.state.rows import Candidate, Work
 from vulnhunt.method.target.masking import Masker
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from sandbox.interface import Receipt
 from vulnhunt.formats.run import BUILTIN, Usage
 from vulnhunt.formats.units import Check
 from vulnhunt.method.contract import proof
 from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Uphold
 from vulnhunt.method.draft import Draft
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.state import events, ledger
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.events import Failed, Illegal
@@ -96,7 +96,7 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: events.Hunted, artifacts: Sequ
     for found, located in zip(hunted.hunt.candidates, hunted.located, strict=True):
         if not set(found.units) <= set(checks):
             raise Illegal(f"{ticket.id} put a candidate on a unit that is not its own", "ownership")
-        own = ledger.distinct(check for handle in found.units for check in checks[handle])
+        own = distinct(check for handle in found.units for check in checks[handle])
         runs = {check.artifact.removesuffix(".txt") for check in own if check.artifact}
         retained = tuple(
             each for each in texts.items() if "/".join(each[0].split("/")[:4]).removesuffix(".txt") in runs
@@ -142,8 +142,8 @@ def _propose(draft: Draft, new: Candidate) -> str:
         draft.put(replace(new, stage="final") if located.disproved else new)
     elif old.stage == "proposed":
         # A claim that is only carried from an earlier run gives way to today's.
-        units = ledger.distinct((*old.units, *new.units))
-        finders = ledger.distinct((*old.finders, *new.finders))
+        units = distinct((*old.units, *new.units))
+        finders = distinct((*old.finders, *new.finders))
         kept = old if old.finders else replace(new, artifacts=(*new.artifacts, *old.artifacts))
         draft.put(replace(kept, units=units, finders=finders))
     return located.fingerprint
@@ -241,17 +241,14 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
 
 
 def _replay_checks(agent_id: str, candidate: Candidate, judged: events.Judged) -> Iterable[Check]:
-    paths = ledger.distinct(cite.file for cite in (judged.corrected or candidate.located).claim.cites)
+    paths = distinct(cite.file for cite in (judged.corrected or candidate.located).claim.cites)
     for receipt in judged.receipts:
+        seen = "appeared" if receipt.failure_text_seen else "did not appear"
         yield Check(
             agent_id=agent_id,
             reviewed_paths=paths,
             invariant=f"The failure shows only with the hostile input on the real source ({receipt.trial} trial).",
             method="local",
-            result=_seen(receipt),
+            result=f"The failure text {seen} ({receipt.ending}).",
             artifact=events.receipt_artifact(agent_id, receipt),
         )
-
-
-def _seen(receipt: Receipt) -> str:
-    return f"The failure text {'appeared' if receipt.failure_text_seen else 'did not appear'} ({receipt.ending})."

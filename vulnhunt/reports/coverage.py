@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from vulnhunt.formats.run import FileCoverage, Run
 from vulnhunt.formats.units import Unit
+from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.reports.wording import count, plain
 
 Outcome: TypeAlias = Literal[
@@ -62,44 +63,25 @@ class Unread(Struct, frozen=True, kw_only=True):
     paths: tuple[str, ...]
 
 
-class Coverage(Struct, frozen=True, kw_only=True):
-    outcomes: tuple[Outcome, ...]  # one for each unit of the ledger
-    counts: tuple[tuple[Outcome, int], ...]
-    units: Tally
-    classes: tuple[Tally, ...]
-    missed: tuple[Gap, ...]
-    blocked: tuple[Gap, ...]
-    unfinished: tuple[Gap, ...]  # something was found there, but a question is left as well
-    files: str  # a sentence
-    unread: tuple[Unread, ...]
-    lines: int
-    lines_read: int
-
-
-def coverage_of(run: Run) -> Coverage:
-    verdicts = {record.fingerprint: record.verdict for record in run.findings}
-    outcomes = tuple(_outcome(unit, verdicts) for unit in run.ledger)
-    pairs = tuple(zip(run.ledger, outcomes, strict=True))
-    by_class: dict[str, list[Outcome]] = defaultdict(list)
-    for unit, outcome in pairs:
-        by_class[unit.attack_class].append(outcome)
-    classes = (_tally(each, name) for name, each in by_class.items())
-    counts = Counter(outcomes)
-    return Coverage(
-        outcomes=outcomes,
-        counts=tuple((outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]),
-        units=_tally(outcomes),
-        classes=tuple(sorted((each for each in classes if each.total), key=lambda each: (-each.total, each.name))),
-        missed=_gaps(unit for unit, outcome in pairs if outcome in ("missed", "out_of_scope")),
-        blocked=_gaps(unit for unit, outcome in pairs if outcome == "blocked"),
-        unfinished=_gaps(
-            unit for unit, outcome in pairs if unit.unresolved and outcome in ("confirmed", "lead", "unchecked")
-        ),
-        files=_files(run.files),
-        unread=_unread(run.files),
-        lines=sum(file.lines for file in run.files),
-        lines_read=sum(file.lines_read for file in run.files),
-    )
+class Coverage:
+    def __init__(self, run: Run) -> None:
+        verdicts = {record.fingerprint: record.verdict for record in run.findings}
+        self.outcomes = [_outcome(unit, verdicts) for unit in run.ledger]  # one for each unit of the ledger
+        pairs = list(zip(run.ledger, self.outcomes, strict=True))
+        counts = Counter(self.outcomes)
+        self.counts = [(outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]]
+        self.units = _tally(self.outcomes)
+        by_class = grouped((unit.attack_class, outcome) for unit, outcome in pairs)
+        classes = (_tally(each, name) for name, each in by_class.items())
+        self.classes = sorted((each for each in classes if each.total), key=lambda each: (-each.total, each.name))
+        self.missed = _gaps(unit for unit, outcome in pairs if outcome in ("missed", "out_of_scope"))
+        self.blocked = _gaps(unit for unit, outcome in pairs if outcome == "blocked")
+        fruitful = (unit for unit, outcome in pairs if outcome in ("confirmed", "lead", "unchecked"))
+        self.unfinished = _gaps(unit for unit in fruitful if unit.unresolved)  # a question is left there as well
+        self.files = _files(run.files)  # a sentence
+        self.unread = _unread(run.files)
+        self.lines = sum(file.lines for file in run.files)
+        self.lines_read = sum(file.lines_read for file in run.files)
 
 
 def why_left(unit: Unit) -> str:
@@ -138,10 +120,8 @@ def _tally(outcomes: Sequence[Outcome], name: str = "") -> Tally:
 
 
 def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
-    by_reason: dict[str, list[Unit]] = defaultdict(list)
-    for unit in units:
-        # Reasons that differ only in naming the unit's class are one reason.
-        by_reason[why_left(unit).replace(f'"{unit.attack_class}"', "these classes")].append(unit)
+    # Reasons that differ only in naming the unit's class are one reason.
+    by_reason = grouped((why_left(unit).replace(f'"{unit.attack_class}"', "these classes"), unit) for unit in units)
     # What the owner left out on purpose comes after what the run failed to reach.
     groups = sorted(
         _across_languages(by_reason), key=lambda each: (each[1][0].status == "out_of_scope", -len(each[1]), each[0])
@@ -155,7 +135,7 @@ def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
             reason=reason,
             units=len(group),
             classes=tuple(Counter(unit.attack_class for unit in group).most_common()),
-            surfaces=tuple(dict.fromkeys(unit.surface for unit in group)),
+            surfaces=distinct(unit.surface for unit in group),
         )
         for reason, group in groups
     )
@@ -188,11 +168,9 @@ def _files(files: Sequence[FileCoverage]) -> str:
 def _unread(files: Sequence[FileCoverage]) -> tuple[Unread, ...]:
     groups = []
     for state, label in (("not_read", "Not read"), ("partly_read", "Partly read"), ("skipped", "Skipped")):
-        by_reason: dict[str, list[str]] = defaultdict(list)
-        for file in files:
-            if file.state == state:
-                # A partly read file's reason tends to count its lines, which would give each a group to itself.
-                by_reason["" if state == "partly_read" else file.reason].append(file.path)
+        # A partly read file's reason tends to count its lines, which would give each a group to itself.
+        alike = (file for file in files if file.state == state)
+        by_reason = grouped(("" if state == "partly_read" else file.reason, file.path) for file in alike)
         ranked = sorted(by_reason.items(), key=lambda each: (-len(each[1]), each[0]))
         if len(ranked) > REASONS_MAX:
             rest = [path for _, paths in ranked[REASONS_MAX - 1 :] for path in paths]

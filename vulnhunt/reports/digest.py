@@ -10,8 +10,9 @@ from msgspec import Struct
 from vulnhunt.formats.layout import FINDINGS, LEDGER
 from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Usage
 from vulnhunt.formats.terms import some
+from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.reports import wording
-from vulnhunt.reports.coverage import Coverage, coverage_of
+from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.entries import Entry, entries_of
 from vulnhunt.reports.wording import count, plain, sentence
 
@@ -35,7 +36,7 @@ class Statement(Struct, frozen=True):
     tone: Literal["stop", "limit", "plain"] = "limit"
 
 
-class Phase(Struct, frozen=True, kw_only=True):
+class Phase(Struct, frozen=True):
     name: str
     model: str
     agents: int
@@ -49,72 +50,40 @@ class Imported(Struct, frozen=True):
     entry: Entry | None
 
 
-class Digest(Struct, frozen=True, kw_only=True):
-    metadata: Metadata
-    ran: bool  # False: there is no result of any kind to show
-    statements: tuple[Statement, ...]
-    posture: str
-    no_findings: str  # what stands in place of an empty list
-    no_leads: str
-    facts: tuple[tuple[str, str], ...]  # (label, value) about the run
-    findings: tuple[Entry, ...]
-    leads: tuple[Entry, ...]
-    rejected: tuple[Entry, ...]
-    coverage: Coverage
-    critic: str
-    earlier: tuple[tuple[str, int], ...]  # units by what earlier runs knew of them
-    hardening: tuple[tuple[str, tuple[str, ...]], ...]  # (note, files)
-    alerts: tuple[Imported, ...]
-    phases: tuple[Phase, ...]
-    total: Phase
-    metered: bool  # False: no model was called, so there are no tokens or cost to show
-    spent: str
+class Digest:
+    def __init__(self, run: Run) -> None:
+        self.metadata = metadata = run.metadata
+        self.ran = metadata.agents_spent > 0  # False: there is no result of any kind to show
+        self.statements = tuple(_statements(metadata))
+        self.coverage = Coverage(run)
+        self.critic = _critic(metadata)
 
+        self.findings = entries_of(run, "confirmed")
+        self.leads = entries_of(run, "needs_validation")
+        self.rejected = entries_of(run, "rejected")
+        self.entries = {entry.record.fingerprint: entry for entry in (*self.findings, *self.leads, *self.rejected)}
+        self.posture = _posture(metadata, self.findings, self.leads, self.coverage)
+        # What stands in place of an empty list.
+        none = "None in what was examined." if self.coverage.units.examined else "None, because nothing was examined."
+        self.no_findings = "None could be confirmed, because this run had no sandbox." if metadata.no_sandbox else none
+        self.no_leads = none
 
-def digest(run: Run) -> Digest:
-    metadata, coverage = run.metadata, coverage_of(run)
-    findings, leads, rejected = (entries_of(run, each) for each in ("confirmed", "needs_validation", "rejected"))
-    by_fingerprint = {entry.record.fingerprint: entry for entry in (*findings, *leads, *rejected)}
-    phases = tuple(
-        Phase(name=name, model=each.model, agents=each.agents, failed=each.failed, usage=each.usage)
-        for role, name in wording.PHASES.items()
-        for each in metadata.spending
-        if each.role == role
-    )
-    total = Phase(
-        name="Total",
-        model="",
-        agents=sum(phase.agents for phase in phases),
-        failed=sum(phase.failed for phase in phases),
-        usage=sum((phase.usage for phase in phases), Usage()),
-    )
-    spent = _spent(metadata, total.usage)
-    hardening: dict[str, dict[str, None]] = {}
-    for each in metadata.hardening:
-        hardening.setdefault(each.note, {})[each.file] = None
-    earlier = Counter(wording.EARLIER[unit.prior_status] for unit in run.ledger if unit.prior_status != "none")
-    none = "None in what was examined." if coverage.units.examined else "None, because nothing was examined."
-    return Digest(
-        metadata=metadata,
-        ran=metadata.agents_spent > 0,
-        statements=tuple(_statements(metadata)),
-        posture=_posture(metadata, findings, leads, coverage),
-        no_findings="None could be confirmed, because this run had no sandbox." if metadata.no_sandbox else none,
-        no_leads=none,
-        facts=tuple((label, value) for label, value in _facts(run, spent) if value),
-        findings=findings,
-        leads=leads,
-        rejected=rejected,
-        coverage=coverage,
-        critic=_critic(metadata),
-        earlier=tuple(earlier.most_common()),
-        hardening=tuple((note, tuple(files)) for note, files in hardening.items()),
-        alerts=tuple(_imported(alert, by_fingerprint.get(alert.fingerprint or "")) for alert in metadata.alerts),
-        phases=phases,
-        total=total,
-        metered=total.usage != Usage(),
-        spent=spent,
-    )
+        self.alerts = [_imported(alert, self.entries.get(alert.fingerprint or "")) for alert in metadata.alerts]
+        self.hardening = list(grouped((each.note, each.file) for each in distinct(metadata.hardening)).items())
+        known = (unit.prior_status for unit in run.ledger if unit.prior_status != "none")
+        self.earlier = Counter(wording.EARLIER[status] for status in known).most_common()
+
+        self.phases = tuple(
+            Phase(name, each.model, each.agents, each.failed, each.usage)
+            for role, name in wording.PHASES.items()
+            for each in metadata.spending
+            if each.role == role
+        )
+        agents, failed = sum(each.agents for each in self.phases), sum(each.failed for each in self.phases)
+        self.total = Phase("Total", "", agents, failed, sum((each.usage for each in self.phases), Usage()))
+        self.metered = self.total.usage != Usage()  # False: no model was called, so there are no tokens or cost to show
+        self.spent = _spent(metadata, self.total.usage)
+        self.facts = [(label, value) for label, value in _facts(run, self.spent) if value]
 
 
 def _statements(metadata: Metadata) -> Iterator[Statement]:
@@ -131,11 +100,8 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     if ran and metadata.partial and metadata.run_status != "complete":
         yield Statement("partial", "A partial pass.", points=partial)
     if ran and metadata.no_sandbox:
-        yield Statement(
-            "no_sandbox",
-            "Source only.",
-            f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}",
-        )
+        why = f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}"
+        yield Statement("no_sandbox", "Source only.", why)
     yield from _of_earlier_runs(metadata)
     if metadata.notices:
         yield Statement("notices", "Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
@@ -175,7 +141,7 @@ def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entr
         return "Nothing was examined to a conclusion, so this run says nothing about the security of the target."
     results = []
     if findings:
-        levels = Counter("suppressed" if entry.suppressed else entry.severity for entry in findings)
+        levels = Counter(entry.level for entry in findings)
         kinds = ", ".join(f"{number:,} {level}" for level, number in levels.items())
         results.append(f"{count(len(findings), 'confirmed finding')} ({kinds})")
     if leads:
@@ -212,10 +178,8 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     metadata, source = run.metadata, run.metadata.source_ref
     yield "Target", metadata.target
     revision = f"commit {source.commit[:12]}" if source.commit else "no commit"
-    yield (
-        "Source",
-        f"{revision}{', with uncommitted changes' * source.dirty}; snapshot {source.snapshot[:12] or 'none'}",
-    )
+    changes = ", with uncommitted changes" * source.dirty
+    yield "Source", f"{revision}{changes}; snapshot {source.snapshot[:12] or 'none'}"
     yield "Profile", metadata.profile
     scope = [
         some(metadata.scope_paths, 20),

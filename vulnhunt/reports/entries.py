@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from vulnhunt.formats.records import NeedsValidation, Record, rank_of
 from vulnhunt.formats.run import Detail, Run, Triage
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.classes import OF_CODE, OF_ENTRY_POINTS
 from vulnhunt.method.target.weaknesses import class_of, family_of
 from vulnhunt.reports.wording import EARLIER, sentence
@@ -35,16 +36,18 @@ class Passage(Struct, frozen=True):
     lines: tuple[SourceLine, ...]
 
 
-class Entry(Struct, frozen=True, kw_only=True):
-    label: str  # F1, L2, R3: short, and good for this run only
-    record: Record
-    detail: Detail
-    severity: str  # empty unless confirmed
-    where: str
-    suppressed: bool
-    triage: str
-    earlier: str
-    facts: tuple[tuple[str, str], ...]
+class Entry:
+    def __init__(self, label: str, record: Record, detail: Detail, facts: Mapping[str, str]) -> None:
+        self.label = label  # F1, L2, R3: short, and good for this run only
+        self.record = record
+        self.detail = detail
+        self.severity = record.level or ""  # empty unless confirmed
+        self.suppressed = detail.suppressed
+        self.level = "suppressed" if detail.suppressed else self.severity
+        self.where = f"{record.evidence[0].file}:{record.evidence[0].line}"
+        self.triage = _triage(detail.triage) if detail.triage else ""
+        self.earlier = "Known before this change" if detail.predates_change else EARLIER[detail.prior_status]
+        self.facts = [(name, facts.get(name, "Its text is not in this run.")) for name in detail.facts]
 
     @property
     def passages(self) -> tuple[Passage, ...]:
@@ -88,16 +91,11 @@ def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
     if verdict == "needs_validation":
         # Leads have no severity to sort by, so they go in the order that their classes are hunted. Within a class,
         # many of one kind would bury the others, so they go together and last.
-        kinds: dict[object, list[tuple[Record, Detail]]] = defaultdict(list)
-        for pair in pairs:
-            kinds[_kind(*pair)].append(pair)
+        kinds = grouped((_kind(*pair), pair) for pair in pairs)
         ranked = sorted(kinds.values(), key=lambda kind: (kind[0][1].suppressed, _class_place(kind[0][1]), len(kind)))
         pairs = [pair for kind in ranked for pair in kind]
     facts = dict(run.metadata.operator_facts)
-    return tuple(
-        _entry(f"{_LETTERS[verdict]}{number}", record, detail, facts)
-        for number, (record, detail) in enumerate(pairs, 1)
-    )
+    return tuple(Entry(f"{_LETTERS[verdict]}{number}", *pair, facts) for number, pair in enumerate(pairs, 1))
 
 
 def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
@@ -116,20 +114,6 @@ def _class_place(detail: Detail) -> int:
 def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:
     record, detail = pair
     return detail.suppressed, rank_of(record.level), record.evidence[0].file, record.evidence[0].line
-
-
-def _entry(label: str, record: Record, detail: Detail, facts: Mapping[str, str]) -> Entry:
-    return Entry(
-        label=label,
-        record=record,
-        detail=detail,
-        severity=record.level or "",
-        where=f"{record.evidence[0].file}:{record.evidence[0].line}",
-        suppressed=detail.suppressed,
-        triage=_triage(detail.triage) if detail.triage else "",
-        earlier="Known before this change" if detail.predates_change else EARLIER[detail.prior_status],
-        facts=tuple((name, facts.get(name, "Its text is not in this run.")) for name in detail.facts),
-    )
 
 
 def _triage(triage: Triage) -> str:

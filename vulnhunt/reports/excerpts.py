@@ -1,12 +1,12 @@
 """Whether a run's excerpts are what its snapshot holds."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator
 
 from vulnhunt.formats.layout import DETAILS, FILES
-from vulnhunt.formats.run import Excerpt, Run
+from vulnhunt.formats.run import Run
 from vulnhunt.formats.shapes import quoted
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.masking import MASK
 from vulnhunt.reports.access import Folder, FolderError
 from vulnhunt.source.text import decode, split_lines
@@ -15,10 +15,7 @@ _CUT = "…"
 
 
 def excerpt_errors(run: Run, snapshot: Folder) -> Iterator[str]:
-    by_file: defaultdict[str, list[Excerpt]] = defaultdict(list)
-    for detail in run.details:
-        for excerpt in detail.excerpts:
-            by_file[excerpt.file].append(excerpt)
+    by_file = grouped((excerpt.file, excerpt) for detail in run.details for excerpt in detail.excerpts)
     hashes = {file.path: file.sha256 for file in run.files}
     for path, excerpts in by_file.items():
         try:

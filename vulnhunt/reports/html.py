@@ -9,14 +9,14 @@ import jinja2
 from markupsafe import Markup
 
 from vulnhunt.formats.run import Run
-from vulnhunt.reports.digest import digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.maps import file_tree, grids
 from vulnhunt.reports.templating import environment
 from vulnhunt.reports.wording import many_lines
 
 
 def render_html(run: Run) -> str:
-    report = digest(run)
+    report = Digest(run)
     return _template().render(report=report, grids=grids(run.ledger, report), tree=file_tree(run.files))
 
 

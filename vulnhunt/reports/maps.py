@@ -53,12 +53,12 @@ class Folder(Struct):
 
 def grids(ledger: Sequence[Unit], report: Digest) -> tuple[Grid, ...]:
     """One grid for each domain, because their classes together would make too many columns."""
-    entries = {entry.record.fingerprint: entry for entry in (*report.findings, *report.leads, *report.rejected)}
     domains: dict[str, dict[str, dict[str, list[Mark]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for unit, outcome in zip(ledger, report.coverage.outcomes, strict=True):
         domain, found, _ = unit.canonical_refs.attack_class.partition("#")
         surface = f"{unit.surface}, during {unit.lifecycle}" if unit.lifecycle else unit.surface
-        domains[domain if found else ORDINARY][surface][unit.attack_class].append(_mark(unit, outcome, entries))
+        mark = _mark(unit, outcome, report.entries)
+        domains[domain if found else ORDINARY][surface][unit.attack_class].append(mark)
     return tuple(_grid(name, domains[name]) for name in sorted(domains, key=lambda name: (name != ORDINARY, name)))
 
 
@@ -97,9 +97,8 @@ def _grid(domain: str, surfaces: Mapping[str, Mapping[str, Sequence[Mark]]]) -> 
     rows = []
     for surface in sorted(surfaces, key=urgency):
         name, bracket, place = surface.partition(" (")
-        rows.append(
-            Row(name, f"({place}" if bracket else "", tuple(tuple(surfaces[surface].get(each, ())) for each in classes))
-        )
+        cells = tuple(tuple(surfaces[surface].get(each, ())) for each in classes)
+        rows.append(Row(name, f"({place}" if bracket else "", cells))
     title = "" if domain == ORDINARY else domain.removesuffix(".md").replace("-", " ").capitalize()
     return Grid(title, classes, tuple(rows))
 

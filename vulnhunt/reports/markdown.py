@@ -10,7 +10,7 @@ from vulnhunt.formats.layout import MARKDOWN
 from vulnhunt.formats.run import Run
 from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.reports import wording
-from vulnhunt.reports.digest import digest
+from vulnhunt.reports.digest import Digest
 from vulnhunt.reports.entries import Passage
 from vulnhunt.reports.templating import environment
 
@@ -27,7 +27,7 @@ class Markdown(str):
 
 
 def render_markdown(run: Run) -> dict[str, str]:
-    report = digest(run)
+    report = Digest(run)
     return {
         name: _environment().get_template(f"{name}.jinja").render(report=report, run=run).rstrip() + "\n"
         for name in MARKDOWN

@@ -8,11 +8,13 @@ would put an alert about a library's `app.py` on the target's.
 import posixpath
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import TypeAlias
 from urllib.parse import unquote
+
+from vulnhunt.method.grouping import grouped
 
 _VOTERS_MAX = 500
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -31,9 +33,7 @@ class Placer:
     def __init__(self, files: Collection[str], root: str) -> None:
         self._files = {unicodedata.normalize("NFC", file): file for file in files}
         self._root = _as_path(root).rstrip("/") + "/"
-        self._by_name: defaultdict[str, list[str]] = defaultdict(list)
-        for file in self._files:
-            self._by_name[posixpath.basename(file)].append(file)
+        self._by_name = grouped((posixpath.basename(file), file) for file in self._files)
 
     def place(self, uris: Iterable[str]) -> dict[str, str]:
         """The target's file for each URI of one scan that has one."""

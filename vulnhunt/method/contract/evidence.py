@@ -1,7 +1,7 @@
 """The Evidence rules: a submission is held to what the tools recorded, and discarded whole if it says more."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from vulnhunt.formats.records import LEVELS
 from vulnhunt.formats.terms import is_path, is_prose
 from vulnhunt.method.contract import submissions as said
 from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnits, Reconnoitre, ReviewRecord, Validate
-from vulnhunt.method.target.lines import Lines, paths_of
+from vulnhunt.method.target.lines import Lines, Texts, paths_of
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import TargetFile
 
@@ -25,7 +25,7 @@ class Witness:
 
     files: Mapping[str, TargetFile]
     served: Lines
-    text: Mapping[str, Sequence[str]]  # of each file that the submission cites and that was served
+    text: Texts  # of each file that the submission cites and that was served
     runs: int
     facts: Collection[str]
     masker: Masker

@@ -1,7 +1,6 @@
 """How history shapes today's plan: what rests, what goes first, and which records are checked again."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from vulnhunt.formats.records import Confirmed, Rejected
 from vulnhunt.formats.run import BUILTIN
 from vulnhunt.method.contract.assignments import Pointer
 from vulnhunt.method.contract.submissions import Cite, Claim
+from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.method.history import moves
 from vulnhunt.method.history.locating import locate
 from vulnhunt.method.history.outcomes import resting_on
@@ -19,7 +19,7 @@ from vulnhunt.method.planning.surfaces import Surface
 from vulnhunt.method.state import ledger
 from vulnhunt.method.state.rows import Candidate, Recalled, Spec, Work
 from vulnhunt.method.target.fingerprints import anchor_at
-from vulnhunt.method.target.lines import is_under
+from vulnhunt.method.target.lines import Lines, Texts, is_under
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
@@ -60,21 +60,12 @@ def _moves(cause: Cause, target: Target) -> dict[str, str]:
 class Carrier:
     """Works the earlier findings and leads into a plan. `text` holds those of `files_cited` that can be read."""
 
-    def __init__(
-        self,
-        history: History,
-        planner: Planner,
-        text: Mapping[str, Sequence[str]],
-        masker: Masker,
-        plan: Sequence[Work],
-    ) -> None:
+    def __init__(self, history: History, planner: Planner, text: Texts, masker: Masker, plan: Sequence[Work]) -> None:
         self._history, self._planner, self._text, self._masker = history, planner, text, masker
         self._target, self._spec = planner.target, planner.spec
         self._works = {work.unit.coverage_id: work for work in plan}
-        self._by_path: dict[str, list[Work]] = defaultdict(list)
-        for work in plan:
-            for path in work.unit.starting_paths if work.unit.status in ("planned", "deferred") else ():
-                self._by_path[path].append(work)
+        current = (work for work in plan if work.unit.status in ("planned", "deferred"))
+        self._by_path = grouped((path, work) for work in current for path in work.unit.starting_paths)
         self.candidates: list[Candidate] = []
         self.recalled = [
             Recalled(earlier=resting_on("run_not_at_hand", replace(each, in_scope=False))) for each in history.unsettled
@@ -133,14 +124,8 @@ class Carrier:
     def _revisit(self, cause: Cause, place: Range) -> tuple[str, ...]:
         """The units that hold the root cause. They are current work, whatever was known under their own ids."""
         wanted = {*cause.classes, class_of(family_of(_cwe(cause)))}
-        holders = [
-            work
-            for work in self._by_path[place.path]
-            if any(
-                each.path == place.path and each.first <= place.last and place.first <= each.last
-                for each in work.ranges
-            )
-        ]
+        touched = Lines([place]).touches
+        holders = [work for work in self._by_path[place.path] if any(map(touched, work.ranges))]
         hosts = [work for work in holders if work.unit.canonical_refs.attack_class in wanted] or holders
         for key in (ids := tuple(work.unit.coverage_id for work in hosts)):
             work = self._works[key]
@@ -179,7 +164,7 @@ class Carrier:
                 steps.append(cite(path, now.line, step.description))
         why = record.root_cause if isinstance(record, Confirmed) else record.claimed_root_cause
         root_cause, unknown = cite(root.path, root.first, why), "Not stated by the earlier record."
-        trace = ledger.distinct(steps) or (root_cause,)
+        trace = distinct(steps) or (root_cause,)
         return Claim(
             title=record.title[:200],
             description=record.description[:8000],
@@ -196,7 +181,7 @@ class Carrier:
             ref=f"{CARRIED}{fingerprint}",
             label=f"earlier finding {fingerprint}",
             boundary="internal",
-            ranges=ledger.distinct(Range(cite.file, cite.line, cite.line) for cite in claim.cites),
+            ranges=distinct(Range(cite.file, cite.line, cite.line) for cite in claim.cites),
             classes=(class_of(family_of(claim.cwe)),),
         )
         work = next(self._planner.units_for(surface, ""))

@@ -1,6 +1,5 @@
 """Two runs side by side, from their folders alone. Whether something is fixed is for `outcomes` to say."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.records import Level, Rejected
 from vulnhunt.formats.run import BUILTIN, Basis, Detail, Earlier, Run
-from vulnhunt.formats.units import Unit
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history.moves import Contents, hashes_of
 from vulnhunt.method.history.outcomes import outcome
 from vulnhunt.method.history.recall import Cause, History, causes_of
@@ -51,10 +50,7 @@ class _Sides:
         self._then, self._now = (causes_of(run, self._contents) for run in (before, after))
         self._said = {each.fingerprint: each for each in after.metadata.earlier}
         self._units = {unit.coverage_id: unit for unit in after.ledger}
-        self._holders: dict[str, list[Unit]] = defaultdict(list)
-        for unit in after.ledger:
-            for path in unit.starting_paths:
-                self._holders[path].append(unit)
+        self._holders = grouped((path, unit) for unit in after.ledger for path in unit.starting_paths)
 
     def results(self) -> Iterator[Result]:
         unmatched, pairs = dict(self._now), self._pairs()
@@ -79,10 +75,8 @@ class _Sides:
         known = History(causes=tuple(lost))
         # Where its source has not changed, an earlier statement is still there, and so has not become another.
         standing = frozenset(old.detail.anchor.statement for old in lost if old.detail and old.same_source)
-        heirs = defaultdict(list)
-        for key, new in self._now.items():
-            if key not in self._then:
-                heirs[self._recognise(new, known, standing)].append(key)
+        fresh = {key: new for key, new in self._now.items() if key not in self._then}
+        heirs = grouped((self._recognise(new, known, standing), key) for key, new in fresh.items())
         return {key: key for key in self._now} | {old: new[0] for old, new in heirs.items() if old and len(new) == 1}
 
     def _recognise(self, new: Cause, known: History, standing: frozenset[str]) -> str | None:

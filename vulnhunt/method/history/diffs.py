@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from vulnhunt.formats.records import LEVELS, Confirmed, Record
 from vulnhunt.formats.terms import some
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import AtBase, Work
@@ -30,15 +31,14 @@ def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:
     purposes = {file.path: file.purpose for file in manifest.files}
     planned = (work.unit for work in works if work.unit.status not in ("out_of_scope", "not_applicable"))
     missed = {each.path for each in diff.changed} - {path for unit in planned for path in unit.starting_paths}
+    by_purpose = grouped((purposes[path], path) for path in missed)
     groups = {
         "deleted files were not examined, only the code that names them": diff.deleted,
         "changed files could not be read": diff.skipped,
-        "changed tests were not examined": [path for path in missed if purposes[path] == "test"],
-        "changed vendored or generated code was not examined": [
-            path for path in missed if purposes[path] == "vendored"
-        ],
+        "changed tests were not examined": by_purpose["test"],
+        "changed vendored or generated code was not examined": by_purpose["vendored"],
         "changed source outside the scope was not examined": [path for path in missed if purposes[path] in AUDITED],
-        "changed files that are not source were not examined": [path for path in missed if purposes[path] == "other"],
+        "changed files that are not source were not examined": by_purpose["other"],
     }
     yield from (f"{words}: {named(paths)}" for words, paths in groups.items() if paths)
     if not (diff.changed or diff.deleted or diff.skipped):
@@ -49,9 +49,8 @@ def predates(record: Record, at_base: AtBase | None, changed: Lines) -> bool:
     """Whether it was known at the base, and the change has neither edited its trace nor made it worse."""
     if at_base is None or record.trace[0].scope != at_base.entry:
         return False
-    if any(changed.has(step.file, step.line) for step in record.trace) or changed.has(
-        record.evidence[0].file, record.evidence[0].line
-    ):
+    root = record.evidence[0]
+    if changed.has(root.file, root.line) or any(changed.has(step.file, step.line) for step in record.trace):
         return False
     if not isinstance(record, Confirmed):
         return True

@@ -1,12 +1,13 @@
 """Fixing a claim in the snapshot: its fingerprint, the symbols that it passes through, and the lines that it cites."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from vulnhunt.formats.run import Excerpt
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.recall import History
 from vulnhunt.method.state.rows import Located
 from vulnhunt.method.target.fingerprints import anchor_at, fingerprint_of, name_at, recognise
+from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.weaknesses import SECRET, family_of
@@ -15,16 +16,15 @@ CONTEXT_LINES = 3
 EXCERPT_CHARS_MAX = 300
 
 
-def locate(
-    claim: Claim, text: Mapping[str, Sequence[str]], target: Target, history: History, masker: Masker
-) -> Located:
+def locate(claim: Claim, text: Texts, target: Target, history: History, masker: Masker) -> Located:
     """`text` holds every file that the claim cites."""
     cause = claim.root_cause
     anchor, neighbours = anchor_at(
         cause.file, cause.line, family_of(claim.cwe), text[cause.file], target.symbols(cause.file)
     )
-    fingerprint = recognise(anchor, neighbours, history.anchors, target.has) or history.fingerprint_at(anchor)
-    earlier = history.cause(fingerprint) if fingerprint else None
+    recognised = recognise(anchor, neighbours, history.anchors, target.has)
+    fingerprint = recognised or history.unanchored.get((anchor.file, anchor.line))
+    earlier = history.by_fingerprint.get(fingerprint) if fingerprint else None
     places = dict.fromkeys((cite.file, cite.line) for cite in claim.cites)
     return Located(
         claim=masker.struct(claim),
@@ -37,7 +37,7 @@ def locate(
     )
 
 
-def secret_lines(claims: Iterable[Claim], text: Mapping[str, Sequence[str]]) -> list[str]:
+def secret_lines(claims: Iterable[Claim], text: Texts) -> list[str]:
     """The lines on which these claims say that a secret stands."""
     causes = (claim.root_cause for claim in claims if family_of(claim.cwe) == SECRET)
     return [text[cause.file][cause.line - 1] for cause in causes]

@@ -1,12 +1,12 @@
 """Where the files and lines that an earlier record cites are today."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from vulnhunt.formats.records import Record, Step
 from vulnhunt.formats.run import Anchor, Detail, FileCoverage
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.fingerprints import MODULE, line_of, name_at
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.survey import TargetFile
@@ -26,9 +26,7 @@ class Contents:
     def __init__(self, then: Mapping[str, str], now: Mapping[str, str]) -> None:
         self._then, self._now = then, now
         self.arrived = frozenset(now.keys() - then.keys())
-        by_hash: dict[str, list[str]] = defaultdict(list)
-        for path in self.arrived:
-            by_hash[now[path]].append(path)
+        by_hash = grouped((now[path], path) for path in self.arrived)
         left = (path for path in then if path not in now)
         self.renames = {path: new[0] for path in left if len(new := by_hash.get(then[path], [])) == 1}
 
@@ -44,7 +42,7 @@ def moves(record: Record, detail: Detail | None, target: Target, renames: Mappin
     moved = {path: renames[path] for path in cited_files(record) if path in renames}
     symbols = [(step.file, step.scope) for step in reversed(record.trace)]
     for path, name in [(detail.anchor.file, detail.anchor.symbol), *symbols] if detail else ():
-        if path not in moved and not target.has(path, name) and len(homes := target.homes(name)) == 1:
+        if path not in moved and not target.has(path, name) and len(homes := target.homes.get(name, ())) == 1:
             moved[path] = homes[0]
     return moved
 

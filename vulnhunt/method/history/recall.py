@@ -1,6 +1,5 @@
 """What earlier runs knew, judged against today's snapshot by file contents and never by commit."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -12,6 +11,7 @@ from vulnhunt.formats.records import Confirmed, Level, Record, Rejected
 from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
 from vulnhunt.method.state.rows import AtBase, Recalled
 from vulnhunt.method.target.survey import Diff, Manifest
@@ -118,7 +118,7 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
         return "new" if self.paths else "none"
 
     @cached_property
-    def _by_fingerprint(self) -> Mapping[str, Cause]:
+    def by_fingerprint(self) -> Mapping[str, Cause]:
         return {cause.record.fingerprint: cause for cause in self.causes}
 
     @cached_property
@@ -126,7 +126,8 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
         return {each.key: each for each in self.units}
 
     @cached_property
-    def _by_sink(self) -> Mapping[tuple[str, int], str]:
+    def unanchored(self) -> Mapping[tuple[str, int], str]:
+        """The fingerprints of the records that have no anchor, by their sinks."""
         return {cause.sink: cause.record.fingerprint for cause in self.causes if cause.detail is None}
 
     @cached_property
@@ -136,13 +137,6 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
             for cause in self.causes
             if cause.detail
         }
-
-    def cause(self, fingerprint: str) -> Cause | None:
-        return self._by_fingerprint.get(fingerprint)
-
-    def fingerprint_at(self, anchor: Anchor) -> str | None:
-        """That of a record with no anchor whose sink is this line."""
-        return self._by_sink.get((anchor.file, anchor.line))
 
     def seen(self, unit: Unit) -> Seen | None:
         refs = unit.canonical_refs
@@ -205,10 +199,7 @@ def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
     metadata, causes = run.metadata, {}
     details = {detail.fingerprint: detail for detail in run.details}
     weakened = {each.fingerprint: each.severity for each in metadata.earlier if each.fate == "only_a_lead"}
-    classes: dict[str, set[str]] = defaultdict(set)
-    for unit in run.ledger:
-        for fingerprint in unit.result_fingerprints:
-            classes[fingerprint].add(unit.canonical_refs.attack_class)
+    hosts = grouped((fingerprint, unit) for unit in run.ledger for fingerprint in unit.result_fingerprints)
     for record in run.findings:
         detail, paths = details.get(record.fingerprint), cited_files(record)
         # A verifier can be a finder too, and may be a model.
@@ -224,7 +215,7 @@ def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
             reproduction=detail.reproduction if detail else None,
             by_rules=(hunted and metadata.model == BUILTIN) or (proved and metadata.verifier_model == BUILTIN),
             rules=metadata.rules,
-            classes=tuple(sorted(classes[record.fingerprint])),
+            classes=tuple(sorted({unit.canonical_refs.attack_class for unit in hosts[record.fingerprint]})),
             renames=tuple((path, contents.renames[path]) for path in paths if path in contents.renames),
         )
     return causes

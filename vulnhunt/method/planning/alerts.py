@@ -1,12 +1,12 @@
 """Another scanner's alerts: they move work to the front, and each ends with a verdict or the reason for none."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from vulnhunt.formats.run import Alert
 from vulnhunt.method.contract.assignments import Pointer
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.planner import TIER, reranked
 from vulnhunt.method.state import ledger
 from vulnhunt.method.state.rows import Candidate, Work, verdict_of
@@ -35,10 +35,8 @@ def as_hints(alerts: Sequence[Alert]) -> list[Pointer]:
 
 def _owners(alerts: Sequence[Alert], works: Sequence[Work]) -> Iterator[Work | None]:
     """For each alert, the unit that holds its line: of its class if there is one, and in scope if there is one."""
-    by_path: dict[str, list[Work]] = defaultdict(list)
-    for work in works if alerts else ():
-        for path in work.unit.starting_paths if work.excuse != "carried" else ():
-            by_path[path].append(work)
+    hunted = [work for work in works if work.excuse != "carried"] if alerts else []
+    by_path = grouped((path, work) for work in hunted for path in work.unit.starting_paths)
     for alert in alerts:
         wanted = class_of(family_of(alert.cwe))
         holders = (
@@ -60,10 +58,7 @@ def prioritise(works: Sequence[Work], alerts: Sequence[Alert]) -> Iterator[Work]
 
 
 def conclude(alerts: Sequence[Alert], works: Sequence[Work], candidates: Sequence[Candidate]) -> Iterator[Alert]:
-    by_path: dict[str, list[Candidate]] = defaultdict(list)
-    for candidate in candidates if alerts else ():
-        for path in {cite.file for cite in candidate.located.claim.cites}:
-            by_path[path].append(candidate)
+    by_path = grouped((path, each) for each in candidates for path in {cite.file for cite in each.located.claim.cites})
     for alert, work in zip(alerts, _owners(alerts, works), strict=True):
         matches = [(distance, each) for each in by_path[alert.file] if (distance := _distance(alert, each)) is not None]
         if alert.outcome:

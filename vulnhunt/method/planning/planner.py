@@ -10,6 +10,7 @@ from vulnhunt.formats.terms import as_ref, as_text
 from vulnhunt.formats.units import Refs, Status, Unit
 from vulnhunt.method.contract import submissions
 from vulnhunt.method.contract.submissions import DomainChoice, Recon
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.surfaces import BOUNDARIES, Divider, Surface, as_one_unit, of_entry
 from vulnhunt.method.state.rows import Spec, Work
 from vulnhunt.method.target import classes
@@ -30,6 +31,7 @@ _NOT_AUDITED = {
     "test": "Test code is audited only when --scope names it.",
     "vendored": "Vendored or generated code is audited only when --scope names it.",
 }
+_OUTSIDE_THE_DIFF = "The change neither touches nor is reached from it."
 _NO_ROOM = f"A plan holds {UNITS_MAX:,} units, and had no room for it. Audit the target in parts, with --scope."
 _LIKELIEST = (*classes.OF_ENTRY_POINTS, *classes.OF_CODE)
 
@@ -56,6 +58,8 @@ class Planner:
         ]
         self.scope = Lines(named if changed is None else Lines(changed).within(named))
         self._narrowed = bool(spec.scope) or changed is not None
+        self._lifecycles: Sequence[str | None] = LIFECYCLES if spec.profile == "deep" else (None,)
+        self._why_outside = _OUTSIDE_THE_DIFF if spec.diff else "It is outside --scope."
 
     def _with_named_files(self, target: Target) -> Target:
         """A scope that holds nothing but tests, or vendored code, asks for them to be audited as code."""
@@ -108,9 +112,7 @@ class Planner:
 
     def _fitted(self, surfaces: Sequence[Surface], room: int) -> Iterator[Work]:
         """Where even the coarsest division is too much, each cluster that finds no room is one deferred unit."""
-        clusters: dict[str, list[Surface]] = defaultdict(list)
-        for surface in surfaces:
-            clusters[surface.cluster].append(surface)
+        clusters = grouped((surface.cluster, surface) for surface in surfaces)
         spare = room - len(clusters)
         for cluster in sorted(clusters.values(), key=_exposure):
             if (more := sum(map(self._units_of, cluster)) - 1) <= spare:
@@ -159,7 +161,8 @@ class Planner:
     def proposed(self, surfaces: Iterable[submissions.Surface]) -> Iterator[Work]:
         for each in surfaces:
             if (attack_class := self.library.find_class(each.attack_class)) is None:
-                hint = suggestion(each.attack_class.partition("#")[2] or each.attack_class, self._class_names)
+                names = (known.name for known in self._classes.values())
+                hint = suggestion(each.attack_class.partition("#")[2] or each.attack_class, names)
                 raise Unresolved(f"There is no attack class {each.attack_class!r}.{hint}")
             yield from self.units_for(self._named(each.file, each.symbol, attack_class.id), each.reason)
 
@@ -169,18 +172,6 @@ class Planner:
             yield from self._left_out(surface, "out_of_scope", self._why_outside)
         else:
             yield from (replace(work, notes=(note,)) for work in self._of_classes(surface))
-
-    @property
-    def _class_names(self) -> Iterator[str]:
-        return (each.name for each in self._classes.values())
-
-    @property
-    def _lifecycles(self) -> Sequence[str | None]:
-        return LIFECYCLES if self.spec.profile == "deep" else (None,)
-
-    @property
-    def _why_outside(self) -> str:
-        return "The change neither touches nor is reached from it." if self.spec.diff else "It is outside --scope."
 
     def _named(self, path: str, symbol: str, attack_class: str) -> Surface:
         name, lines = self.target.resolve(path, symbol)

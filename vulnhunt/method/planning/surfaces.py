@@ -7,8 +7,9 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target import classes
-from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.lines import Lines, paths_of
 from vulnhunt.method.target.survey import EntryKind, EntryPoint, Range, Symbol, TargetFile
 
 CHUNK_BYTES = 24_000  # what a model with a context of 32,000 tokens can still read whole
@@ -102,28 +103,21 @@ class Divider:
             file = self._files[each.path]
             folder = "".join(f"{name}/" for name in each.path.split("/")[:-1][: grain.depth]) or "./"
             groups[folder, file.language or "text", file.purpose].append(each)
-        entries_of: dict[str, list[EntryPoint]] = defaultdict(list)
-        for entry in entries:
-            entries_of[entry.range.path].append(entry)
+        entries_of = grouped((entry.range.path, entry) for entry in entries)
         entered = Lines(entry.range for entry in entries)
 
         for (folder, language, purpose), members in sorted(groups.items()):
             chunks = list(self._chunks(members, grain.chunk_bytes))
             for number, chunk in enumerate(chunks, 1):
                 kind = language if purpose == "code" else f"{language} {purpose}"
-                name = (
-                    f"{folder} ({kind}{f', part {number} of {len(chunks)}' * (len(chunks) > 1)}{part and f', {part}'})"
-                )
+                which = f", part {number} of {len(chunks)}" * (len(chunks) > 1)
+                name = f"{folder} ({kind}{which}{part and f', {part}'})"
                 # The first line is in the ref, so a chunk that now holds other source is another surface.
                 start = f"#{chunk[0].path}:{chunk[0].first}-{chunk[-1].path}:{chunk[-1].last}" * (len(chunks) > 1)
                 ref = f"{folder}#{kind}{start}{part and f'#{part}'}"
                 held = Lines(chunk)
-                own = [
-                    entry
-                    for path in dict.fromkeys(each.path for each in chunk)
-                    for entry in entries_of.get(path, ())
-                    if held.has(path, entry.range.first)
-                ]
+                nearby = (entry for path in paths_of(chunk) for entry in entries_of[path])
+                own = [entry for entry in nearby if held.has(entry.range.path, entry.range.first)]
                 yield from _of_entries(own, grain, ref, name, part)
                 for some, lines in _classes_by_lines(purpose, chunk, entered):
                     yield Surface(

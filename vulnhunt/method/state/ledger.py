@@ -9,7 +9,7 @@ A unit has an owner exactly when somebody has looked at it or is looking.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -17,10 +17,9 @@ from vulnhunt.formats.run import Reason
 from vulnhunt.formats.terms import as_text
 from vulnhunt.formats.units import Attempt, Check
 from vulnhunt.method.contract.submissions import Checked
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.state.events import Failed, Illegal, run_artifact
 from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Work
-
-T = TypeVar("T")
 
 QUICK = "quick_profile_final_critic"
 EXAMINED = ("covered", "candidate")
@@ -32,10 +31,6 @@ _UNOWNED: dict[str, Any] = {
     "result_fingerprints": (),
     "unresolved": (),
 }
-
-
-def distinct(items: Iterable[T]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys(items))
 
 
 def _tidy(prose: str) -> str:

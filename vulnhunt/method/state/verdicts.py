@@ -4,7 +4,7 @@ from vulnhunt.formats import records
 from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Detail
 from vulnhunt.method.contract.submissions import Claim, Confirm, Reject, Suspect, Verdict
-from vulnhunt.method.state.ledger import distinct
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.state.rows import Candidate, Located
 
 _STRENGTH = {Reject: 0, Suspect: 1, Confirm: 2}

@@ -1,9 +1,13 @@
 """Sets of source lines, as one bit mask a file."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
+from vulnhunt.method.grouping import distinct
 from vulnhunt.method.target.survey import Range
+
+Texts: TypeAlias = Mapping[str, Sequence[str]]  # the lines of some files, by path
 
 
 def _mask(lines: Range) -> int:
@@ -47,7 +51,7 @@ def _runs(path: str, mask: int) -> Iterator[Range]:
 
 
 def paths_of(ranges: Iterable[Range]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.path for each in ranges))
+    return distinct(each.path for each in ranges)
 
 
 def is_under(path: str, folder: str) -> bool:

@@ -1,10 +1,10 @@
 """Looking things up in a surveyed target."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from vulnhunt.errors import suggestion
+from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.method.target.fingerprints import MODULE
 from vulnhunt.method.target.survey import EntryPoint, Manifest, Range, Survey, Symbol
 
@@ -18,9 +18,7 @@ class Target:
         self.manifest = manifest
         self.survey = survey
         self.files = {file.path: file for file in manifest.files if file.skipped is None and file.lines}
-        self._symbols: dict[str, list[Symbol]] = defaultdict(list)
-        for symbol in survey.symbols:
-            self._symbols[symbol.range.path].append(symbol)
+        self._symbols = grouped((symbol.range.path, symbol) for symbol in survey.symbols)
         self._entries = {(entry.range.path, entry.symbol): entry for entry in survey.entry_points}
 
     def symbols(self, path: str) -> Sequence[Symbol]:
@@ -32,16 +30,10 @@ class Target:
     def has(self, path: str, symbol: str = MODULE) -> bool:
         return path in self.files and (symbol == MODULE or any(each.name == symbol for each in self.symbols(path)))
 
-    def homes(self, symbol: str) -> Sequence[str]:
-        """The files that define it."""
-        return self._homes.get(symbol, ())
-
     @cached_property
-    def _homes(self) -> dict[str, list[str]]:
-        homes = defaultdict(list)
-        for name, path in dict.fromkeys((each.name, each.range.path) for each in self.survey.symbols):
-            homes[name].append(path)
-        return homes
+    def homes(self) -> Mapping[str, Sequence[str]]:
+        """The files that define each symbol."""
+        return grouped(distinct((each.name, each.range.path) for each in self.survey.symbols))
 
     def whole(self, path: str) -> Range:
         if path not in self.files:

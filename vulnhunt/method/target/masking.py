@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from msgspec import Struct, structs
 
 from vulnhunt.method.target.fingerprints import LITERAL
+from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.survey import Secret
 
 MASK = "[masked]"
@@ -38,7 +39,7 @@ class Masker:
         needles = sorted(self._replacements, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, needles))) if needles else None
 
-    def with_secrets(self, secrets: Iterable[Secret], lines: Mapping[str, Sequence[str]]) -> "Masker":
+    def with_secrets(self, secrets: Iterable[Secret], lines: Texts) -> "Masker":
         """Adds what the survey found. `lines` holds the files that the secrets are in."""
         return self._with((lines[each.path][each.line - 1], each.start, each.end) for each in secrets)
 
