@@ -38,8 +38,8 @@ def explained() -> Iterator[None]:
     """The actors' refusals, as the errors that a caller knows."""
     try:
         yield
-    except* Exception as group:
-        error = first_cause(group)
+    except Exception as caught:  # before Python 3.11.4, `except*` would put what it raises into a group
+        error = first_cause(caught)
         raise _for_caller(error) from error.__cause__
 
 
