@@ -117,10 +117,9 @@ async def guide(
     model: Model,
     gateway: Address[GatewayMessage],
     limits: AgentLimits,
-    *,
-    facts: tuple[tuple[str, str], ...] = (),
-    ceiling_microusd: int | None = None,
-    watch: Callable[[str], None] = lambda call: None,
+    facts: tuple[tuple[str, str], ...],
+    ceiling_microusd: int | None,
+    watch: Callable[[str], None],
 ) -> Guidance:
     """Raises `AgentFailed`. `watch` is told of each tool call."""
     secrets = source.survey.secrets

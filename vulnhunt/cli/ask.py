@@ -1,10 +1,8 @@
 """`vulnhunt ask`."""
 
 import os
-import signal
-import tempfile
-from collections.abc import Awaitable, Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import anyio
@@ -12,6 +10,7 @@ import msgspec
 import typer
 
 from actors import Supervisor
+from actors.tasks import first_cause
 from vulnhunt.agents.guidance import Guidance, guide
 from vulnhunt.agents.interface import AgentFailed
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
@@ -21,6 +20,7 @@ from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model
 from vulnhunt.models.specs import describe, resolve
 from vulnhunt.service import config
+from vulnhunt.service.signals import stop_signals, until_next
 from vulnhunt.source.identity import identify
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
@@ -50,7 +50,7 @@ def command(
         )
     ceiling = _ceiling_microusd(settings.max_cost if max_cost is None else max_cost, chosen)
 
-    async def answer(folder: Path) -> Guidance | AgentFailed:
+    async def answer(folder: Path) -> Guidance:
         manifest = await take_snapshot(target, folder / "ask", ref=ref, exclude=(folder,))
         source = await open_source(folder / "ask")
         if not source.files:
@@ -60,29 +60,26 @@ def command(
         facts = tuple(known.facts.items()) if known else ()
         async with Supervisor() as supervisor:
             gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=1)
-            try:
-                return await guide(
-                    question,
-                    source,
-                    chosen,
-                    gateway,
-                    settings.agents,
-                    facts=facts,
-                    ceiling_microusd=ceiling,
-                    watch=_watch,
-                )
-            except AgentFailed as failure:
-                return failure
+            return await guide(question, source, chosen, gateway, settings.agents, facts, ceiling, _watch)
 
-    with tempfile.TemporaryDirectory(prefix="vulnhunt-") as folder:
-        outcome = anyio.run(_until_signalled, answer, Path(folder))
-    if isinstance(outcome, AgentFailed):
-        print_error(f"no answer from {describe(chosen)}: {outcome}")
-        raise typer.Exit(Exit.INCOMPLETE)
+    async def unless_signalled() -> Guidance:
+        """A signal cancels the work instead of ending the process, so that the copy of the source is removed."""
+        with anyio.open_signal_receiver(*stop_signals()) as signals, TemporaryDirectory(prefix="vulnhunt-") as folder:
+            async with until_next(signals):
+                return await answer(Path(folder))
+        raise AgentFailed("failed", "cancelled")
+
+    try:
+        guidance = anyio.run(unless_signalled)
+    except Exception as caught:
+        if not isinstance(failure := first_cause(caught), AgentFailed):
+            raise
+        print_error(f"no answer from {describe(chosen)}: {failure}")
+        raise typer.Exit(Exit.INCOMPLETE) from None
     if json:
-        print_json({"model": describe(chosen), **msgspec.structs.asdict(outcome)})
+        print_json({"model": describe(chosen), **msgspec.structs.asdict(guidance)})
     else:
-        _print(outcome, chosen)
+        _print(guidance, chosen)
 
 
 def _ceiling_microusd(max_cost: float | None, model: Model) -> int | None:
@@ -93,24 +90,6 @@ def _ceiling_microusd(max_cost: float | None, model: Model) -> int | None:
     if model.price is None:
         raise InputError(f"A cost ceiling needs the price of {describe(model)}. Set its `price` in the configuration.")
     return round(max_cost * 1_000_000)
-
-
-async def _until_signalled(
-    work: Callable[[Path], Awaitable[Guidance | AgentFailed]], folder: Path
-) -> Guidance | AgentFailed:
-    """A signal cancels the work instead of ending the process, so that the copy of the source is removed."""
-    outcome: Guidance | AgentFailed = AgentFailed("failed", "cancelled")
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        async with anyio.create_task_group() as tasks:
-
-            async def stop() -> None:
-                await anext(signals)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stop)
-            outcome = await work(folder)
-            tasks.cancel_scope.cancel()
-    return outcome
 
 
 def _watch(call: str) -> None:

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
 
-from vulnhunt.cli import flags
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
+from vulnhunt.cli.flags import order_of, with_order_flags
 from vulnhunt.cli.outcome import Threshold, exit_code, failing
-from vulnhunt.cli.progress import showing_progress
+from vulnhunt.cli.progress import Progress
 from vulnhunt.cli.results import Out, check_out, print_results
 from vulnhunt.cli.targets import read_targets
 from vulnhunt.cli.waiting import Waiting
@@ -24,50 +25,29 @@ from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Unreachable
 from vulnhunt.source.urls import is_git_url
 
-_HOW = "How it runs"
+_how = partial(typer.Option, rich_help_panel="How it runs")
 
 
+@with_order_flags
 def command(
-    context: typer.Context,
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help="Folders or git URLs.")] = None,
     targets_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="More targets, one on each line; - is standard input.")
     ] = None,
-    profile: flags.Profile = None,
-    budget: flags.Budget = None,
-    max_cost: flags.MaxCost = None,
-    waves: flags.Waves = None,
-    scope: flags.Scope = None,
-    domain: flags.Domain = None,
-    diff: flags.Diff = None,
-    ref: flags.Ref = None,
-    leads: flags.Leads = None,
-    prior: flags.Prior = None,
-    repo_id: flags.RepoId = None,
-    model: flags.Model = None,
-    verifier_model: flags.VerifierModel = None,
-    model_url: flags.ModelUrl = None,
-    toolchain: flags.Toolchain = None,
-    no_sandbox: flags.NoSandbox = False,
     out_dir: Out = None,
     fail_on: Annotated[
         Threshold | None, typer.Option(help="Exit 1 on a confirmed finding this severe; `lead` on any finding or lead.")
     ] = None,
-    local: Annotated[
-        bool, typer.Option("--local", help="In this process, even if a daemon answers.", rich_help_panel=_HOW)
-    ] = False,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Hand over to the daemon and print the run ids.", rich_help_panel=_HOW)
-    ] = False,
-    keep_going: Annotated[
-        bool, typer.Option("--keep-going", help="Start the others if a target is refused.", rich_help_panel=_HOW)
-    ] = False,
+    local: Annotated[bool, _how("--local", help="In this process, even if a daemon answers.")] = False,
+    detach: Annotated[bool, _how("--detach", help="Hand over to the daemon and print the run ids.")] = False,
+    keep_going: Annotated[bool, _how("--keep-going", help="Start the others if a target is refused.")] = False,
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Audit repositories, and write a run folder for each. The daemon does the work if one answers."""
     named = [(each, "") for each in targets or ()] + (read_targets(targets_file) if targets_file else [])
-    given = {**context.params, "needs_sandbox": fail_on not in (None, "lead")}
-    orders = _orders(named, given, keep_going)
+    orders = _orders(named, flags | {"needs_sandbox": fail_on not in (None, "lead")}, keep_going)
+    model_url, repo_id = flags["model_url"], flags["repo_id"]
     if len(orders) > 1 and (out_dir or repo_id):
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")
     if detach:
@@ -85,7 +65,7 @@ def _orders(named: Sequence[tuple[str, str]], given: dict[str, object], keep_goi
     for target, where in named:
         if where and not keep_going and not is_git_url(target) and not os.path.isdir(target):
             raise InputError(f"{where}: {target!r} is not a folder that you can read, nor a git URL.")
-    return list(dict.fromkeys(flags.order_of(target, given) for target, _ in named))
+    return list(dict.fromkeys(order_of(target, given) for target, _ in named))
 
 
 async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit:
@@ -95,7 +75,7 @@ async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit
     from vulnhunt.service.client import Client
 
     async with Client(socket) as client:
-        with showing_progress(many=len(orders) > 1) as progress:
+        with Progress(many=len(orders) > 1) as progress:
             waiting = Waiting(client, progress)
             await waiting.submit(orders, keep_going)
     if json:
@@ -117,7 +97,7 @@ async def _audit(
     if out_dir is not None:
         await check_out(orders[0].target, out_dir)
     async with open_service(local=local, model_url=model_url) as service:
-        with showing_progress(many=len(orders) > 1) as progress:
+        with Progress(many=len(orders) > 1) as progress:
             waiting = Waiting(service, progress)
             async with waiting.cancelling_on_signal():
                 await waiting.submit(orders, keep_going)
@@ -134,7 +114,7 @@ async def _audit(
         codes, failures = {Exit.INCOMPLETE} if waiting.refused else set(), 0
         for status in statuses:
             run = await print_results(service, status, err if json else out)
-            codes.add(exit_code([run], fail_on))
+            codes.add(exit_code(run, fail_on))
             failures += len(failing(run, fail_on))
     if json:
         print_json(statuses)

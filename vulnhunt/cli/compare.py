@@ -7,7 +7,7 @@ from rich.text import Text
 
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Json, out, print_json
-from vulnhunt.cli.runs import load
+from vulnhunt.cli.results import load
 from vulnhunt.formats.records import rank_of
 from vulnhunt.formats.run import Metadata
 from vulnhunt.formats.terms import one_line

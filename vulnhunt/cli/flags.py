@@ -1,76 +1,66 @@
 """The flags that `audit` and `plan` share."""
 
+import inspect
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 from typer import Option
 
 from vulnhunt.errors import InputError
+from vulnhunt.formats.run import Profile
 from vulnhunt.service.orders import Order
 from vulnhunt.source.urls import is_git_url
 
-_WHAT, _WHO, _LIMITS = "What to audit", "Who audits", "Limits"
+Command = TypeVar("Command", bound=Callable[..., None])
 
-Profile: TypeAlias = Annotated[
-    Literal["quick", "standard", "deep"] | None,
-    Option(help="Breadth and redundancy; the evidence bar is the same. Default: standard.", rich_help_panel=_LIMITS),
-]
-Budget: TypeAlias = Annotated[
-    int | None, Option(metavar="N", help="Agent invocations. Default with a model: 40.", rich_help_panel=_LIMITS)
-]
-MaxCost: TypeAlias = Annotated[
-    float | None, Option(metavar="USD", help="Money ceiling, at configured prices.", rich_help_panel=_LIMITS)
-]
-Waves: TypeAlias = Annotated[
-    int | None, Option(metavar="N", help="Most waves of hunting. Default: 5.", rich_help_panel=_LIMITS)
-]
-Scope: TypeAlias = Annotated[
-    list[str] | None, Option(metavar="PATH", help="Only this file or folder. Repeatable.", rich_help_panel=_WHAT)
-]
-Domain: TypeAlias = Annotated[
-    str | None, Option(metavar="NAME", help="Only this domain of attack classes.", rich_help_panel=_WHAT)
-]
-Diff: TypeAlias = Annotated[
-    str | None, Option(metavar="BASE[..HEAD]", help="Only changed code and what reaches it.", rich_help_panel=_WHAT)
-]
-Ref: TypeAlias = Annotated[
-    str | None, Option("--ref", metavar="REF", help="This branch, tag or commit.", rich_help_panel=_WHAT)
-]
-Leads: TypeAlias = Annotated[
-    list[str] | None, Option(metavar="FILE.sarif", help="Another scanner's alerts, to go first.", rich_help_panel=_WHAT)
-]
-Prior: TypeAlias = Annotated[
-    list[str] | None, Option(metavar="RUN_DIR", help="An earlier run from elsewhere to add to.", rich_help_panel=_WHAT)
-]
-RepoId: TypeAlias = Annotated[
-    str | None, Option(metavar="NAME", help="Identity by which earlier runs are found.", rich_help_panel=_WHAT)
-]
-Model: TypeAlias = Annotated[
-    str | None,
-    Option(
-        metavar="SPEC",
-        help="builtin (default), anthropic:MODEL, openai:MODEL, compatible:MODEL or a configured name.",
-        rich_help_panel=_WHO,
-    ),
-]
-VerifierModel: TypeAlias = Annotated[
-    str | None, Option(metavar="SPEC", help="The verifiers' model. Default: --model.", rich_help_panel=_WHO)
-]
-ModelUrl: TypeAlias = Annotated[
-    str | None, Option(metavar="URL", help="The model's address. Implies --local.", rich_help_panel=_WHO)
-]
+_limit = partial(Option, rich_help_panel="Limits")
+_what = partial(Option, rich_help_panel="What to audit")
+_who = partial(Option, rich_help_panel="Who audits")
+
+_PROFILE_HELP = "Breadth and redundancy; the evidence bar is the same. Default: standard."
+_MODEL_HELP = "builtin (default), anthropic:MODEL, openai:MODEL, compatible:MODEL or a configured name."
+
+Ref: TypeAlias = Annotated[str | None, _what("--ref", metavar="REF", help="This branch, tag or commit.")]
+RepoId: TypeAlias = Annotated[str | None, _what(metavar="NAME", help="Identity by which earlier runs are found.")]
 Toolchain: TypeAlias = Annotated[
-    str | None, Option(metavar="NAME", help="The sandbox's toolchain, or an image on the engine.", rich_help_panel=_WHO)
+    str | None, _who(metavar="NAME", help="The sandbox's toolchain, or an image on the engine.")
 ]
-NoSandbox: TypeAlias = Annotated[
-    bool, Option("--no-sandbox", help="Run no target code; nothing can be confirmed.", rich_help_panel=_WHO)
-]
+
+
+class _OrderFlags(NamedTuple):
+    profile: Annotated[Profile | None, _limit(help=_PROFILE_HELP)] = None
+    budget: Annotated[int | None, _limit(metavar="N", help="Agent invocations. Default with a model: 40.")] = None
+    max_cost: Annotated[float | None, _limit(metavar="USD", help="Money ceiling, at configured prices.")] = None
+    waves: Annotated[int | None, _limit(metavar="N", help="Most waves of hunting. Default: 5.")] = None
+    scope: Annotated[list[str] | None, _what(metavar="PATH", help="Only this file or folder. Repeatable.")] = None
+    domain: Annotated[str | None, _what(metavar="NAME", help="Only this domain of attack classes.")] = None
+    diff: Annotated[str | None, _what(metavar="BASE[..HEAD]", help="Only changed code and what reaches it.")] = None
+    ref: Ref = None
+    leads: Annotated[list[str] | None, _what(metavar="FILE.sarif", help="Another scanner's alerts, to go first.")] = (
+        None
+    )
+    prior: Annotated[list[str] | None, _what(metavar="RUN_DIR", help="An earlier run from elsewhere to add to.")] = None
+    repo_id: RepoId = None
+    model: Annotated[str | None, _who(metavar="SPEC", help=_MODEL_HELP)] = None
+    verifier_model: Annotated[str | None, _who(metavar="SPEC", help="The verifiers' model. Default: --model.")] = None
+    model_url: Annotated[str | None, _who(metavar="URL", help="The model's address. Implies --local.")] = None
+    toolchain: Toolchain = None
+    no_sandbox: Annotated[bool, _who("--no-sandbox", help="Run no target code; nothing can be confirmed.")] = False
+
+
+def with_order_flags(command: Command) -> Command:
+    """Typer is shown these flags after the command's first parameter, and passes them to its `**flags`."""
+    first, *others, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_OrderFlags).parameters.values()
+    command.__signature__ = inspect.Signature([first, *shared, *others])  # type: ignore[attr-defined]
+    return command
 
 
 def order_of(target: str, flags: Mapping[str, Any]) -> Order:
-    """From a command's parameters. Paths are made absolute, since a daemon has another working folder."""
+    """Paths are made absolute, since a daemon has another working folder."""
     given = {name: flags[name] for name in Order.__struct_fields__ if flags.get(name) is not None}
     given["target"] = target if is_git_url(target) or not target else os.path.abspath(target)
     given |= {name: [os.path.abspath(each) for each in given[name]] for name in ("leads", "prior") if name in given}

@@ -1,10 +1,9 @@
-"""What ended runs mean for the exit code."""
+"""What an ended run means for the exit code."""
 
-from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from vulnhunt.cli.console import Exit
-from vulnhunt.formats.records import LEVELS, Confirmed, Level, Rejected
+from vulnhunt.formats.records import LEVELS, Level, Rejected
 from vulnhunt.formats.run import Detail, Earlier, Run
 
 Threshold: TypeAlias = Literal["informational", "low", "medium", "high", "critical", "lead"]
@@ -16,7 +15,7 @@ def failing(run: Run, threshold: Threshold | None) -> list[str]:
     A triage decision that still holds takes one out, and so does being older than the change of a --diff run.
     """
     results: list[tuple[Level | None, Detail | Earlier]] = [
-        (record.severity.overall_severity if isinstance(record, Confirmed) else None, detail)
+        (record.level, detail)
         for record, detail in zip(run.findings, run.details, strict=True)
         if not isinstance(record, Rejected)
     ]
@@ -26,12 +25,12 @@ def failing(run: Run, threshold: Threshold | None) -> list[str]:
     return sorted({each.fingerprint for each in counted if not (each.triage and each.triage.suppresses)})
 
 
-def exit_code(runs: Sequence[Run], threshold: Threshold | None) -> Exit:
-    if any(run.metadata.run_status != "complete" for run in runs):
+def exit_code(run: Run, threshold: Threshold | None) -> Exit:
+    if run.metadata.run_status != "complete":
         return Exit.INCOMPLETE
-    if any(failing(run, threshold) for run in runs):
+    if failing(run, threshold):
         return Exit.FOUND
     # A sandbox that broke along the way confirmed nothing, which must not pass for nothing to confirm.
-    if threshold not in (None, "lead") and any(run.metadata.no_sandbox or run.metadata.sandbox_faults for run in runs):
+    if threshold not in (None, "lead") and (run.metadata.no_sandbox or run.metadata.sandbox_faults):
         return Exit.SANDBOX
     return Exit.OK

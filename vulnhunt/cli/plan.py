@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import typer
 from rich.table import Table
 
-from vulnhunt.cli import flags
 from vulnhunt.cli.console import Exit, Json, out, print_json
+from vulnhunt.cli.flags import order_of, with_order_flags
 from vulnhunt.formats.terms import visible
 from vulnhunt.formats.units import Status
 from vulnhunt.service import config
@@ -18,31 +18,16 @@ from vulnhunt.service.preview import Preview, preview
 _STATUSES: tuple[Status, ...] = ("planned", "deferred", "out_of_scope", "not_applicable")
 
 
+@with_order_flags
 def command(
-    context: typer.Context,
     target: Annotated[str, typer.Argument(metavar="TARGET", help="A folder or a git URL.")],
-    profile: flags.Profile = None,
-    budget: flags.Budget = None,
-    max_cost: flags.MaxCost = None,
-    waves: flags.Waves = None,
-    scope: flags.Scope = None,
-    domain: flags.Domain = None,
-    diff: flags.Diff = None,
-    ref: flags.Ref = None,
-    leads: flags.Leads = None,
-    prior: flags.Prior = None,
-    repo_id: flags.RepoId = None,
-    model: flags.Model = None,
-    verifier_model: flags.VerifierModel = None,
-    model_url: flags.ModelUrl = None,
-    toolchain: flags.Toolchain = None,
-    no_sandbox: flags.NoSandbox = False,
     fail_on: Annotated[str | None, typer.Option(hidden=True)] = None,
     local: Annotated[bool, typer.Option("--local", hidden=True)] = False,
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Show the units, reserves and estimated cost of an audit. Calls no model and writes no run."""
-    plan = anyio.run(preview, flags.order_of(target, context.params), config.load(), model_url)
+    plan = anyio.run(preview, order_of(target, flags), config.load(), flags["model_url"])
     if json:
         print_json(plan)
     else:

@@ -11,7 +11,7 @@ from vulnhunt.cli import flags
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.compare import print_result
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
-from vulnhunt.cli.runs import load
+from vulnhunt.cli.results import load
 from vulnhunt.cli.sandbox import own_broker, working_folder
 from vulnhunt.errors import InputError
 from vulnhunt.formats.records import Confirmed

@@ -1,16 +1,19 @@
-"""A run's files on the caller's side: `--out`, and the summary that is read from them."""
+"""A run's files on the caller's side: from a RUN argument, into `--out`, and as a summary."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
+import anyio
 import typer
 from rich.console import Console
 
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import Run
-from vulnhunt.service.interface import Reading, run_folder
-from vulnhunt.service.places import refuse_inside
+from vulnhunt.service import places
+from vulnhunt.service.interface import Reading, open_reading, run_folder, snapshot_of
+from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Status
 
 Out: TypeAlias = Annotated[
@@ -18,8 +21,21 @@ Out: TypeAlias = Annotated[
 ]
 
 
+async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]:
+    """By its folder or its id. With its snapshot, if that is still to be had."""
+    if "/" in run or os.path.isdir(run):
+        found = await anyio.to_thread.run_sync(read, Path(run))
+        name = found.metadata.run_id
+        beside = (home.snapshots / name for home in (places.home(), Home.around(Path(run))))
+        return found, next((each for each in beside if "/" not in name and os.access(each, os.R_OK)), None)
+    async with open_reading() as service:
+        status = await service.status(run)
+        async with run_folder(service, status) as folder:
+            return await anyio.to_thread.run_sync(read, folder), snapshot_of(status)
+
+
 async def check_out(target: str, folder: Path) -> None:
-    await refuse_inside(target, folder, "--out")
+    await places.refuse_inside(target, folder, "--out")
     existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK | os.R_OK):
         raise InputError(f"Cannot write --out {folder}: {existing} is not a folder that you may write to.")

@@ -34,9 +34,8 @@ def runs_table(statuses: Sequence[Status], width: int) -> Table:
         cells.append(f"{each.units_examined}/{each.units}" if each.units else "-")
         cells.append(f"{each.agents_spent}" + ("" if each.budget is None else f"/{each.budget}"))
         cells += [f"${each.cost_usd:.2f}"] * priced
-        rows.append(
-            cells + [str(count) if each.units_examined or count else "-" for count in (each.confirmed, each.leads)]
-        )
+        cells += [str(count) if each.units_examined or count else "-" for count in (each.confirmed, each.leads)]
+        rows.append(cells)
     widths = {head: max(len(head), *(len(row[index]) for row in rows)) for index, head in enumerate(heads)}
     spare = width - sum(widths.values()) - len(heads) + 1
     widths["Repository"] = max(8, widths["Repository"] + min(0, spare))  # only the name gives way
@@ -50,11 +49,8 @@ def runs_table(statuses: Sequence[Status], width: int) -> Table:
 def reasons(statuses: Sequence[Status]) -> Iterator[Text]:
     """Why runs wait, and why they ended incomplete."""
     why = [f"waiting: {each.waiting}" for each in statuses if each.waiting not in ("", "queued")]
-    why += [
-        f"incomplete: {each.incomplete_reason}"
-        for each in statuses
-        if each.incomplete_reason not in (None, "cancelled")
-    ]
+    ended = (each.incomplete_reason for each in statuses)
+    why += [f"incomplete: {reason}" for reason in ended if reason not in (None, "cancelled")]
     for reason in list(dict.fromkeys(why))[:_REASONS_MAX]:
         yield Text(visible(f"{why.count(reason)} {reason}"), "yellow")
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
-from vulnhunt.cli.progress import showing_progress
+from vulnhunt.cli.progress import Progress
 from vulnhunt.cli.results import print_results
 from vulnhunt.cli.status import RUN_HELP, Local, latest, print_table
 from vulnhunt.cli.tables import health_lines, reasons, runs_table, state_of
@@ -50,7 +50,7 @@ async def _one(run_id: str, local: bool, json: bool) -> Exit:
                 progress.show([_attended(await service.status(run_id))])
                 await anyio.sleep(_REFRESH_S)
 
-        with showing_progress(many=False) as progress:
+        with Progress(many=False) as progress:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(refresh)
                 async for news in service.follow(run_id):

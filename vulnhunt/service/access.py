@@ -5,7 +5,6 @@ import os
 import pwd
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -32,14 +31,6 @@ class Caller(Struct, frozen=True):
         return str(self.reader.uid)
 
 
-class _Ids(NamedTuple):
-    uids: set[int]
-    gids: set[int]
-
-    def include(self, reader: Reader) -> bool:
-        return reader.uid in self.uids or not self.gids.isdisjoint(reader.gids)
-
-
 def group_id(name: str | int, key: str) -> int:
     try:
         return int(name) if str(name).isdecimal() else grp.getgrnam(str(name)).gr_gid
@@ -58,12 +49,14 @@ def _user_id(name: str, key: str) -> int:
         raise InputError(f"In the configuration, {key}: there is no user {name!r}.{hint}") from None
 
 
-def _ids(people: People, key: str) -> _Ids:
-    names = list(map(str, people))
-    return _Ids(
-        {_user_id(name, key) for name in names if not name.startswith("@")},
-        {group_id(name[1:], key) for name in names if name.startswith("@")},
-    )
+class _Ids:
+    def __init__(self, people: People, key: str) -> None:
+        names = list(map(str, people))
+        self.uids = {_user_id(name, key) for name in names if not name.startswith("@")}
+        self.gids = {group_id(name[1:], key) for name in names if name.startswith("@")}
+
+    def include(self, reader: Reader) -> bool:
+        return reader.uid in self.uids or not self.gids.isdisjoint(reader.gids)
 
 
 def user_name(user: str) -> str:
@@ -78,7 +71,7 @@ def folder_of(repo: str, user: str, reader: Reader | None, config: Config) -> st
     """Where the caller's runs of a repository go. Anyone can claim any identity, so sharing takes a list. May block."""
     reader = reader or Reader(os.geteuid(), (os.getegid(), *os.getgroups()))
     shared_by = config.targets[repo].shared_by if repo in config.targets else ()
-    return folder_name(repo, "" if _ids(shared_by, "shared_by").include(reader) else user)
+    return folder_name(repo, "" if _Ids(shared_by, "shared_by").include(reader) else user)
 
 
 class Rules:
@@ -86,11 +79,11 @@ class Rules:
 
     def __init__(self, config: Config) -> None:
         self._access = access = config.access
-        self._users = _ids(access.users, "access.users")
-        self._operators = _ids(access.operators, "access.operators")
+        self._users = _Ids(access.users, "access.users")
+        self._operators = _Ids(access.operators, "access.operators")
         self._operators.uids.add(os.geteuid())
         for repo, settings in config.targets.items():
-            _ids(settings.shared_by, f"targets.{repo}.shared_by")
+            _Ids(settings.shared_by, f"targets.{repo}.shared_by")
         self._hosts = None if access.git_hosts is None else [_host_rule(each) for each in access.git_hosts]
         self._toolchains = {None, HOST, config.sandbox.toolchain, *access.toolchains}
         self._models = {BUILTIN, config.default_model, config.verifier_model or BUILTIN, *config.models}
@@ -100,14 +93,16 @@ class Rules:
     def serves_others(self) -> bool:
         return bool(self._access.users or self._access.operators)
 
+    def serves(self, reader: Reader) -> bool:
+        return self._operators.include(reader) or self._users.include(reader)
+
     def caller(self, reader: Reader) -> Caller:
-        operator = self._operators.include(reader)
-        if not operator and not self._users.include(reader):
+        if not self.serves(reader):
             raise Forbidden(
                 f"This daemon does not serve uid {reader.uid}. Ask its operator for a place in `access.users`. "
                 + LOCAL_ADVICE
             )
-        return Caller(reader, operator)
+        return Caller(reader, self._operators.include(reader))
 
     def check(self, orders: Iterable[Order], caller: Caller) -> None:
         """It may block."""

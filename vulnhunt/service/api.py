@@ -23,7 +23,7 @@ from vulnhunt.service.access import Rules
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.metrics import CONTENT_TYPE, exposition
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Forbidden
+from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
@@ -75,12 +75,6 @@ class Api:
             "/metrics": {"GET": self._metrics},
         }
         self._routes = [(re.compile(pattern, re.ASCII), methods) for pattern, methods in routes.items()]
-
-    def serves(self, peer: Reader) -> bool:
-        try:
-            return bool(self._rules.caller(peer))
-        except Forbidden:
-            return False
 
     async def __call__(self, request: web.BaseRequest, peer: Reader) -> web.StreamResponse:
         try:

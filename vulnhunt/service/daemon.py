@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, suppress
 import anyio
 
 from actors import ActorError, Address
+from actors.tasks import for_each
 from vulnhunt import __version__
 from vulnhunt.audit.pools import Drain
 from vulnhunt.models.specs import resolve
@@ -23,7 +24,7 @@ from vulnhunt.service.listener import bound, listening
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime, open_runtime
-from vulnhunt.service.signals import stop_signals
+from vulnhunt.service.signals import stop_signals, until_next
 from vulnhunt.service.systemd import Notifier, activated_socket
 
 _DESCRIPTORS = 65_536
@@ -44,7 +45,7 @@ async def serve(config: Config) -> None:
             api = Api(runtime, rules, Relay(tasks))
             with activated or _own_socket(config, rules) as listener:
                 address, resumed = listener.getsockname(), runtime.statuses.counts().total()
-                with listening(listener, api, api.serves, config.fleet.request_s):
+                with listening(listener, api, rules.serves, config.fleet.request_s):
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
                     notifier.say("READY=1", patience_s=30)
                     tasks.start_soon(_reassure, notifier, runtime)
@@ -91,14 +92,5 @@ async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[si
         with suppress(ActorError):
             await pool.ask(Drain(), timeout_s=drain_s)
 
-    async with anyio.create_task_group() as tasks:
-
-        async def drain() -> None:
-            async with anyio.create_task_group() as pools:
-                pools.start_soon(drain_pool, runtime.actors.hunters)
-                pools.start_soon(drain_pool, runtime.actors.verifiers)
-            tasks.cancel_scope.cancel()
-
-        tasks.start_soon(drain)
-        await anext(signals)
-        tasks.cancel_scope.cancel()
+    async with until_next(signals):
+        await for_each((runtime.actors.hunters, runtime.actors.verifiers), drain_pool, at_once=2)
