@@ -13,7 +13,7 @@ from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.classes import AttackClass, Library
 from vulnhunt.method.target.fingerprints import enclosing
 from vulnhunt.method.target.lines import is_under
-from vulnhunt.method.target.survey import Diff, Range, TargetFile
+from vulnhunt.method.target.survey import Diff, Range
 from vulnhunt.models.pricing import size
 
 _MANIFEST = re.compile(
@@ -58,9 +58,8 @@ class Opening:
             case assignments.Criticise():
                 return self._critic(assignment)
             case assignments.Validate():
-                artifacts = [
-                    (path, self._output(text, len(assignment.artifacts))) for path, text in assignment.artifacts
-                ]
+                kept = assignment.artifacts
+                artifacts = [(path, self._output(text, len(kept))) for path, text in kept]
                 return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment)
             case assignments.ReviewRecord():
                 receipts = [(each, self._output(each.output, 3)) for each in assignment.receipts]
@@ -87,8 +86,8 @@ class Opening:
         return _joined(head, lists, render("source", text=handed, remaining=""))
 
     def _manifests(self) -> list[Range]:
-        files = self._source.files.values()
-        named = [each for each in files if _MANIFEST.fullmatch(each.path.rpartition("/")[2]) and _is_own(each)]
+        own = (each for each in self._source.files.values() if each.purpose not in ("test", "vendored"))
+        named = [each for each in own if _MANIFEST.fullmatch(each.path.rpartition("/")[2])]
         named.sort(key=lambda each: each.path.count("/"))
         return [Range(each.path, 1, _MANIFEST_LINES) for each in named[:_MANIFESTS_MAX]]
 
@@ -206,10 +205,6 @@ class Opening:
 
     def _share(self, bytes_max: int, share: float) -> int:
         return min(bytes_max, int(self._free * share))
-
-
-def _is_own(file: TargetFile) -> bool:
-    return file.purpose not in ("test", "vendored")
 
 
 def _within(path: str, places: Iterable[str]) -> bool:

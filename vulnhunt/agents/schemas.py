@@ -1,5 +1,6 @@
 """JSON Schemas for tools, from msgspec types, without what only costs tokens."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -10,15 +11,16 @@ from vulnhunt.method.contract.schemas import limited
 # Servers that compile a schema into a grammar unroll each bound, and refuse large ones. Decoding enforces them anyway.
 _SHOWN_UP_TO = {"maxLength": 200, "maxItems": 50}
 _NOISE = {"title", "default", "discriminator", "minLength"}
+_REFERENCE = re.compile(r'"\$ref":"#/\$defs/([^"]+)"')
 
 
 def schema_of(shape: type) -> bytes:
     """An object at the root, as every protocol requires. Only types that are used twice stay in `$defs`."""
     (root,), definitions = msgspec.json.schema_components([limited(shape)], ref_template="#/$defs/{name}")
-    uses = Counter(name for node in (root, *definitions.values()) for name in _references(node))
+    uses = Counter(_REFERENCE.findall(msgspec.json.encode([root, definitions]).decode()))
 
     def trim(node: dict[str, Any]) -> dict[str, Any]:
-        if (name := _referenced(node)) and uses[name] == 1:
+        if uses[name := node.get("$ref", "").rpartition("/")[2]] == 1:
             node = definitions[name] | {key: value for key, value in node.items() if key != "$ref"}
         kept = {
             key: value
@@ -37,12 +39,3 @@ def schema_of(shape: type) -> bytes:
 
     shared = {name: trim(node) for name, node in definitions.items() if uses[name] > 1}
     return msgspec.json.encode(trim(root) | ({"$defs": shared} if shared else {}))
-
-
-def _referenced(node: dict[str, Any]) -> str:
-    return str(node.get("$ref", "")).rpartition("/")[2]
-
-
-def _references(node: dict[str, Any]) -> list[str]:
-    children = [*node.get("properties", {}).values(), *node.get("anyOf", ()), *filter(None, [node.get("items")])]
-    return [*filter(None, [_referenced(node)]), *(name for child in children for name in _references(child))]

@@ -23,7 +23,7 @@ VERIFYING: tuple[Role, ...] = ("verifier", "reviewer")
 _SCOPE_PATHS_MAX = 200
 
 
-class Context(Struct, frozen=True, kw_only=True):
+class Context(Struct, frozen=True):
     admission: Admission
     model: Model | None  # None is the built-in analyst
     verifier_model: Model | None
@@ -68,12 +68,4 @@ async def open_context(
     scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
     briefing = Briefing(facts=spec.facts, scope=scope)
     model, verifier_model = models_of(admission, configured)
-    return Context(
-        admission=admission,
-        model=model,
-        verifier_model=verifier_model,
-        source=source,
-        planner=planner,
-        masker=masker,
-        briefing=briefing,
-    )
+    return Context(admission, model, verifier_model, source, planner, masker, briefing)

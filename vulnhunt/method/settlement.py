@@ -18,7 +18,7 @@ from vulnhunt.method.grouping import distinct
 from vulnhunt.method.state import events, ledger
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.events import Failed, Illegal
-from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Candidate, Located, Ticket, Work, verdict_of
+from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Candidate, Ticket, Work, verdict_of
 from vulnhunt.method.state.verdicts import needs_another_check
 from vulnhunt.method.target.fingerprints import fingerprint_of, place_of
 from vulnhunt.method.target.lines import Lines
@@ -134,7 +134,7 @@ def _propose(draft: Draft, new: Candidate) -> str:
     """Merge a candidate into those with its root cause, and give its fingerprint."""
     located = new.located
     old = draft.candidate(located.fingerprint)
-    if old is not None and old.finders and old.stage == "proposed" and not _same_place(old.located, located):
+    if old and old.finders and old.stage == "proposed" and place_of(old.located.anchor) != place_of(located.anchor):
         # Two root causes resemble one of an earlier run. Only the first inherits, or the second would be hidden.
         located = replace(located, fingerprint=fingerprint_of(located.anchor), prior_status="new", disproved=None)
         new, old = replace(new, located=located), draft.candidate(located.fingerprint)
@@ -147,10 +147,6 @@ def _propose(draft: Draft, new: Candidate) -> str:
         kept = old if old.finders else replace(new, artifacts=(*new.artifacts, *old.artifacts))
         draft.put(replace(kept, units=units, finders=finders))
     return located.fingerprint
-
-
-def _same_place(one: Located, other: Located) -> bool:
-    return place_of(one.anchor) == place_of(other.anchor)
 
 
 def _for_next_wave(draft: Draft, work: Work) -> Work:
@@ -205,9 +201,8 @@ def _judged(draft: Draft, ticket: Ticket, judged: events.Judged) -> None:
                 other = abandon(other, Stop("agent_failures", "Verifiers kept raising further root causes."))
             others.append(_propose(draft, other))
     for host in hosts:
-        draft.put(
-            ledger.attach(host, ticket.id, checks, (candidate.fingerprint, *(others if host is hosts[0] else ())))
-        )
+        fingerprints = (candidate.fingerprint, *(others if host is hosts[0] else ()))
+        draft.put(ledger.attach(host, ticket.id, checks, fingerprints))
 
 
 def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: events.Judged) -> Candidate:

@@ -77,7 +77,7 @@ class Gateway:
         limiter = self._limiters.get(identity) or self._limiters.setdefault(identity, Limiter(model))
         limiter.tighten(model)
         verdicts_seen = limiter.verdicts
-        async with limiter.seats.turn(group):
+        async with limiter.turns.turn(group):
             outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen)
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))

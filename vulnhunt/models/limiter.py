@@ -1,6 +1,6 @@
 """The limits of one model, shared by every audit that uses it.
 
-A request first takes one of `concurrency` seats, which go to the groups in turn, and keeps it through its retries.
+A request first waits for one of `concurrency` turns, which the groups share fairly, and keeps it through its retries.
 Each attempt then passes the gate. When the server pushes back, the gate shuts for everyone, and reopens for a single
 request. Each request that the model starts on lets two more through, so the load doubles back and never storms.
 """
@@ -35,7 +35,7 @@ class Limiter:
         self.verdicts = 0  # counts the times that everyone waiting was turned away
         self._verdict = Failure("exhausted", "")
         self._name = describe(model)
-        self.seats = Turns(model.concurrency)
+        self.turns = Turns(model.concurrency)
         self._spacing_s = 0.0
         self._in_flight = 0
         self._gate = anyio.Lock(fast_acquire=True)
@@ -47,7 +47,7 @@ class Limiter:
 
     def tighten(self, model: Model) -> None:
         """Two entries of the configuration may name one model. The stricter limits hold for both."""
-        self.seats.resize(min(self.seats.size, model.concurrency))
+        self.turns.resize(min(self.turns.size, model.concurrency))
         if model.requests_per_minute:
             self._spacing_s = max(self._spacing_s, 60 / model.requests_per_minute)
 
@@ -55,7 +55,7 @@ class Limiter:
         return ModelState(
             model=self._name,
             in_flight=self._in_flight,
-            waiting=self.seats.taken + self.seats.waiting - self._in_flight,
+            waiting=self.turns.taken + self.turns.waiting - self._in_flight,
             paused=self.paused,
             errors=tuple(sorted(self.errors.items())),
         )

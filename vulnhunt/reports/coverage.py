@@ -33,26 +33,26 @@ REASONS_MAX = 20
 _LANGUAGE = re.compile(r"(.*? these classes in )([^.]+)(\..*)")
 
 
-class Tally(Struct, frozen=True, kw_only=True):
+class Tally:
     """Units that apply: each is examined, blocked or not looked at."""
 
-    name: str = ""
-    examined: int
-    blocked: int
-    missed: int
+    def __init__(self, outcomes: Iterable[Outcome], name: str = "") -> None:
+        counts = Counter(outcomes)
+        self.name = name
+        self.examined = counts["confirmed"] + counts["lead"] + counts["unchecked"] + counts["nothing"]
+        self.blocked = counts["blocked"]
+        self.missed = counts["missed"] + counts["out_of_scope"]
+        self.total = self.examined + self.blocked + self.missed
 
-    @property
-    def total(self) -> int:
-        return self.examined + self.blocked + self.missed
 
-
-class Gap(Struct, frozen=True, kw_only=True):
+class Gap:
     """Units left for one reason."""
 
-    reason: str
-    units: int
-    classes: tuple[tuple[str, int], ...]
-    surfaces: tuple[str, ...]
+    def __init__(self, reason: str, units: Sequence[Unit]) -> None:
+        self.reason = reason
+        self.units = len(units)
+        self.classes = Counter(unit.attack_class for unit in units).most_common()
+        self.surfaces = distinct(unit.surface for unit in units)
 
 
 class Unread(Struct, frozen=True, kw_only=True):
@@ -70,9 +70,9 @@ class Coverage:
         pairs = list(zip(run.ledger, self.outcomes, strict=True))
         counts = Counter(self.outcomes)
         self.counts = [(outcome, counts[outcome]) for outcome in OUTCOMES if counts[outcome]]
-        self.units = _tally(self.outcomes)
+        self.units = Tally(self.outcomes)
         by_class = grouped((unit.attack_class, outcome) for unit, outcome in pairs)
-        classes = (_tally(each, name) for name, each in by_class.items())
+        classes = (Tally(each, name) for name, each in by_class.items())
         self.classes = sorted((each for each in classes if each.total), key=lambda each: (-each.total, each.name))
         self.missed = _gaps(unit for unit, outcome in pairs if outcome in ("missed", "out_of_scope"))
         self.blocked = _gaps(unit for unit, outcome in pairs if outcome == "blocked")
@@ -109,16 +109,6 @@ def _outcome(unit: Unit, verdicts: Mapping[str, str]) -> Outcome:
             return "missed"
 
 
-def _tally(outcomes: Sequence[Outcome], name: str = "") -> Tally:
-    counts = Counter(outcomes)
-    return Tally(
-        name=name,
-        examined=counts["confirmed"] + counts["lead"] + counts["unchecked"] + counts["nothing"],
-        blocked=counts["blocked"],
-        missed=counts["missed"] + counts["out_of_scope"],
-    )
-
-
 def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
     # Reasons that differ only in naming the unit's class are one reason.
     by_reason = grouped((why_left(unit).replace(f'"{unit.attack_class}"', "these classes"), unit) for unit in units)
@@ -130,15 +120,7 @@ def _gaps(units: Iterable[Unit]) -> tuple[Gap, ...]:
         rest = groups[REASONS_MAX - 1 :]
         others = f"{count(len(rest), 'other reason')}, each given in coverage-ledger.json."
         groups[REASONS_MAX - 1 :] = [(others, [unit for _, each in rest for unit in each])]
-    return tuple(
-        Gap(
-            reason=reason,
-            units=len(group),
-            classes=tuple(Counter(unit.attack_class for unit in group).most_common()),
-            surfaces=distinct(unit.surface for unit in group),
-        )
-        for reason, group in groups
-    )
+    return tuple(Gap(reason, group) for reason, group in groups)
 
 
 def _across_languages(by_reason: Mapping[str, list[Unit]]) -> Iterator[tuple[str, list[Unit]]]:

@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from vulnhunt.formats.layout import FINDINGS, LEDGER
-from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Usage
+from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Spending, Usage
 from vulnhunt.formats.terms import some
 from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.entries import Entry, entries_of
-from vulnhunt.reports.wording import count, plain, sentence
+from vulnhunt.reports.wording import PHASES, count, plain, sentence
 
 _NO_MODEL = "No model took part."
 # Reasons for a partial pass that have a statement of their own.
@@ -36,18 +36,21 @@ class Statement(Struct, frozen=True):
     tone: Literal["stop", "limit", "plain"] = "limit"
 
 
-class Phase(Struct, frozen=True):
-    name: str
-    model: str
-    agents: int
-    failed: int
-    usage: Usage
+class Phase:
+    def __init__(self, name: str, model: str, spending: Sequence[Spending]) -> None:
+        self.name = name
+        self.model = model
+        self.agents = sum(each.agents for each in spending)
+        self.failed = sum(each.failed for each in spending)
+        self.usage = sum((each.usage for each in spending), Usage())
 
 
-class Imported(Struct, frozen=True):
-    alert: Alert
-    outcome: str
-    entry: Entry | None
+class Imported:
+    def __init__(self, alert: Alert, entry: Entry | None) -> None:
+        self.alert = alert
+        self.entry = entry
+        outcome = alert.outcome or (entry.record.verdict if entry else "No verdict, and no reason was recorded.")
+        self.outcome = wording.OUTCOMES.get(outcome) or plain(outcome)
 
 
 class Digest:
@@ -68,19 +71,14 @@ class Digest:
         self.no_findings = "None could be confirmed, because this run had no sandbox." if metadata.no_sandbox else none
         self.no_leads = none
 
-        self.alerts = [_imported(alert, self.entries.get(alert.fingerprint or "")) for alert in metadata.alerts]
+        self.alerts = [Imported(alert, self.entries.get(alert.fingerprint or "")) for alert in metadata.alerts]
         self.hardening = list(grouped((each.note, each.file) for each in distinct(metadata.hardening)).items())
         known = (unit.prior_status for unit in run.ledger if unit.prior_status != "none")
         self.earlier = Counter(wording.EARLIER[status] for status in known).most_common()
 
-        self.phases = tuple(
-            Phase(name, each.model, each.agents, each.failed, each.usage)
-            for role, name in wording.PHASES.items()
-            for each in metadata.spending
-            if each.role == role
-        )
-        agents, failed = sum(each.agents for each in self.phases), sum(each.failed for each in self.phases)
-        self.total = Phase("Total", "", agents, failed, sum((each.usage for each in self.phases), Usage()))
+        spent = grouped((each.role, each) for each in metadata.spending)
+        self.phases = tuple(Phase(name, each.model, [each]) for role, name in PHASES.items() for each in spent[role])
+        self.total = Phase("Total", "", metadata.spending)
         self.metered = self.total.usage != Usage()  # False: no model was called, so there are no tokens or cost to show
         self.spent = _spent(metadata, self.total.usage)
         self.facts = [(label, value) for label, value in _facts(run, self.spent) if value]
@@ -217,8 +215,3 @@ def _critic(metadata: Metadata) -> str:
         f"After {waves} of hunting, coverage is not called clean: "
         "that takes the final critic's agreement, and no unit in scope left open."
     )
-
-
-def _imported(alert: Alert, entry: Entry | None) -> Imported:
-    outcome = alert.outcome or (entry.record.verdict if entry else "No verdict, and no reason was recorded.")
-    return Imported(alert, wording.OUTCOMES.get(outcome) or plain(outcome), entry)

@@ -45,11 +45,8 @@ def _foreign_run(folder: Folder, stated: object) -> Run:
     notices: list[str] = []
     findings = _usable_items(folder, FINDINGS, notices)
     ledger = _usable_items(folder, LEDGER, notices)
-    return Run(
-        metadata=_metadata(folder, stated if isinstance(stated, dict) else {}, notices),
-        ledger=as_units(ledger),
-        findings=as_records(findings),
-    )
+    metadata = _metadata(folder, stated if isinstance(stated, dict) else {}, notices)
+    return Run(metadata=metadata, ledger=as_units(ledger), findings=as_records(findings))
 
 
 def _usable_items(folder: Folder, kind: Format, notices: list[str]) -> list[Any]:

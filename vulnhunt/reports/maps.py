@@ -22,12 +22,15 @@ _COLUMNS = {attack.partition("#")[2]: place for place, attack in enumerate((*OF_
 _URGENCY: dict[Outcome, int] = {"confirmed": 0, "lead": 1, "unchecked": 1, "missed": 2, "blocked": 2, "nothing": 3}
 
 
-class Mark(Struct, frozen=True):
+class Mark:
     """One unit."""
 
-    outcome: Outcome
-    note: str
-    labels: str  # of its findings and leads, with spaces between
+    def __init__(self, unit: Unit, outcome: Outcome, entries: Mapping[str, Entry]) -> None:
+        found = [entries[fingerprint] for fingerprint in unit.result_fingerprints if fingerprint in entries]
+        note, earlier = cut(_note(unit, found), NOTE_CHARACTERS_MAX), sentence(EARLIER[unit.prior_status])
+        self.outcome = outcome
+        self.note = f"{note} Trust boundary: {sentence(unit.boundary)} {earlier}".strip()
+        self.labels = " ".join(entry.label for entry in found)  # of its findings and leads
 
 
 class Row(Struct, frozen=True):
@@ -36,10 +39,16 @@ class Row(Struct, frozen=True):
     cells: tuple[tuple[Mark, ...], ...]  # a cell is empty where no unit was planned
 
 
-class Grid(Struct, frozen=True):
-    title: str
-    classes: tuple[str, ...]
-    rows: tuple[Row, ...]
+class Grid:
+    def __init__(self, domain: str, surfaces: Mapping[str, Mapping[str, Sequence[Mark]]]) -> None:
+        self.title = "" if domain == ORDINARY else domain.removesuffix(".md").replace("-", " ").capitalize()
+        names = {name for cells in surfaces.values() for name in cells}
+        self.classes = tuple(sorted(names, key=lambda name: (_COLUMNS.get(name, len(_COLUMNS)), name)))
+        self.rows: list[Row] = []
+        for surface, marks in sorted(surfaces.items(), key=lambda each: (_urgency(each[1]), each[0])):
+            name, bracket, place = surface.partition(" (")
+            cells = tuple(tuple(marks.get(each, ())) for each in self.classes)
+            self.rows.append(Row(name, f"({place}" if bracket else "", cells))
 
 
 class Folder(Struct):
@@ -55,11 +64,10 @@ def grids(ledger: Sequence[Unit], report: Digest) -> tuple[Grid, ...]:
     """One grid for each domain, because their classes together would make too many columns."""
     domains: dict[str, dict[str, dict[str, list[Mark]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for unit, outcome in zip(ledger, report.coverage.outcomes, strict=True):
-        domain, found, _ = unit.canonical_refs.attack_class.partition("#")
+        file, found, _ = unit.canonical_refs.attack_class.partition("#")
         surface = f"{unit.surface}, during {unit.lifecycle}" if unit.lifecycle else unit.surface
-        mark = _mark(unit, outcome, report.entries)
-        domains[domain if found else ORDINARY][surface][unit.attack_class].append(mark)
-    return tuple(_grid(name, domains[name]) for name in sorted(domains, key=lambda name: (name != ORDINARY, name)))
+        domains[file if found else ORDINARY][surface][unit.attack_class].append(Mark(unit, outcome, report.entries))
+    return tuple(Grid(name, domains[name]) for name in sorted(domains, key=lambda name: (name != ORDINARY, name)))
 
 
 def file_tree(files: Sequence[FileCoverage]) -> Folder:
@@ -87,36 +95,19 @@ def file_tree(files: Sequence[FileCoverage]) -> Folder:
     return root
 
 
-def _grid(domain: str, surfaces: Mapping[str, Mapping[str, Sequence[Mark]]]) -> Grid:
-    names = {name for cells in surfaces.values() for name in cells}
-    classes = tuple(sorted(names, key=lambda name: (_COLUMNS.get(name, len(_COLUMNS)), name)))
-
-    def urgency(surface: str) -> tuple[int, str]:
-        return min(_URGENCY.get(mark.outcome, 4) for marks in surfaces[surface].values() for mark in marks), surface
-
-    rows = []
-    for surface in sorted(surfaces, key=urgency):
-        name, bracket, place = surface.partition(" (")
-        cells = tuple(tuple(surfaces[surface].get(each, ())) for each in classes)
-        rows.append(Row(name, f"({place}" if bracket else "", cells))
-    title = "" if domain == ORDINARY else domain.removesuffix(".md").replace("-", " ").capitalize()
-    return Grid(title, classes, tuple(rows))
+def _urgency(cells: Mapping[str, Sequence[Mark]]) -> int:
+    return min(_URGENCY.get(mark.outcome, 4) for marks in cells.values() for mark in marks)
 
 
-def _mark(unit: Unit, outcome: Outcome, entries: Mapping[str, Entry]) -> Mark:
-    found = [entries[fingerprint] for fingerprint in unit.result_fingerprints if fingerprint in entries]
-    if unit.status == "candidate":
-        parts = [why_left(unit)] if unit.unresolved else []
-        if len(found) < len(unit.result_fingerprints):
-            parts.append("A candidate from here has no independent verdict.")
-        for entry in found:
-            state = " (disproved)" if entry.record.verdict == "rejected" else " (suppressed)" * entry.suppressed
-            parts.append(f"{entry.label}{state}: {sentence(entry.record.title)}")
-        note = " ".join(parts)
-    elif unit.status == "covered":
-        note = " ".join(sentence(check.result) for check in unit.local_checks[:3])
-    else:
-        note = why_left(unit)
-    earlier = sentence(EARLIER[unit.prior_status])
-    note = f"{cut(note, NOTE_CHARACTERS_MAX)} Trust boundary: {sentence(unit.boundary)} {earlier}".strip()
-    return Mark(outcome, note, " ".join(entry.label for entry in found))
+def _note(unit: Unit, found: Sequence[Entry]) -> str:
+    if unit.status == "covered":
+        return " ".join(sentence(check.result) for check in unit.local_checks[:3])
+    if unit.status != "candidate":
+        return why_left(unit)
+    parts = [why_left(unit)] if unit.unresolved else []
+    if len(found) < len(unit.result_fingerprints):
+        parts.append("A candidate from here has no independent verdict.")
+    for entry in found:
+        state = " (disproved)" if entry.record.verdict == "rejected" else " (suppressed)" * entry.suppressed
+        parts.append(f"{entry.label}{state}: {sentence(entry.record.title)}")
+    return " ".join(parts)

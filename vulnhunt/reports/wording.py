@@ -1,65 +1,59 @@
 """The method's codes and numbers in words that a repository's owner would use."""
 
 import re
-from typing import NamedTuple
 
 from sandbox.interface import Receipt, Reproduction
 from vulnhunt.formats.run import Reason, Role, Usage
 from vulnhunt.formats.terms import visible
 from vulnhunt.formats.units import PriorStatus
 
-
-class Ending(NamedTuple):
-    cause: str
-    advice: str
-
-
-ENDINGS: dict[Reason, Ending] = {
-    "budget_cannot_fund_reconnaissance_and_reserves": Ending(
+# The cause, and advice.
+ENDINGS: dict[Reason, tuple[str, str]] = {
+    "budget_cannot_fund_reconnaissance_and_reserves": (
         "The budget is too small to start.",
         "Run again with a larger --budget. vulnhunt plan shows what this target needs.",
     ),
-    "budget_cannot_reserve_critics_and_validation": Ending(
+    "budget_cannot_reserve_critics_and_validation": (
         "The budget could not pay for more hunting and still pay for checking the results.",
         "Run again with a larger --budget or a narrower --scope. A later run starts with what this one left.",
     ),
-    "critic_budget_exhausted": Ending(
+    "critic_budget_exhausted": (
         "The budget ran out before a critic could check the coverage for gaps.",
         "Run again with a larger --budget.",
     ),
-    "validation_budget_exhausted": Ending(
+    "validation_budget_exhausted": (
         "The budget ran out before every candidate had been checked.",
         "Read the unchecked candidates yourself, or run again with a larger --budget.",
     ),
-    "cost_ceiling_reached": Ending(
+    "cost_ceiling_reached": (
         "The cost ceiling was reached.",
         "Run again with a higher --max-cost or a narrower --scope. A later run starts with what this one left.",
     ),
-    "wave_cap_reached": Ending(
+    "wave_cap_reached": (
         "The limit on waves of hunting was reached with work still to do.",
         "Run again: a later run starts with what this one left.",
     ),
-    "nothing_examined": Ending(
+    "nothing_examined": (
         "What was to be audited was not examined.",
         "Check the target and --scope. For a language that the built-in analyst has no rules for, name a --model.",
     ),
-    "model_unavailable": Ending(
+    "model_unavailable": (
         "A model could not be used.",
         "Check the model's name, address and key with vulnhunt doctor, then run again.",
     ),
-    "agent_failures": Ending(
+    "agent_failures": (
         "Some work was lost to refusals, timeouts or malformed answers.",
         "Run again. If the same work fails, try another --model.",
     ),
-    "cancelled": Ending("The run was cancelled.", "Run again: a later run starts with what this one left."),
-    "internal_error": Ending(
+    "cancelled": ("The run was cancelled.", "Run again: a later run starts with what this one left."),
+    "internal_error": (
         "vulnhunt itself failed.",
         "Run again. If it fails the same way, report it as a bug with run-metadata.json.",
     ),
 }
 
 _REASONS: dict[str, str] = {
-    **{code: each.cause for code, each in ENDINGS.items()},
+    **{code: cause for code, (cause, _) in ENDINGS.items()},
     "budget_cannot_reserve_critics_and_validation": "The budget did not reach this far.",
     "validation_budget_exhausted": "The budget ran out while candidates were being checked.",
     "quick_profile_final_critic": "The critic asked for this after the quick profile's only wave.",

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
@@ -23,7 +25,7 @@ from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
 from vulnhunt.service.access import folder_of
 from vulnhunt.service.config import Config
 from vulnhunt.service.history import history_of
-from vulnhunt.service.orders import Order, domain_of, scope_of, terms_of
+from vulnhunt.service.orders import Order, Terms, domain_of, scope_of
 from vulnhunt.service.places import refuse_inside
 from vulnhunt.source.access import Reader, read_bytes
 from vulnhunt.source.identity import identify
@@ -38,40 +40,34 @@ def new_run_id() -> str:
     return f"{now()[:19].replace('-', '').replace(':', '').replace('T', '-')}-{secrets.token_hex(3)}"
 
 
+@dataclass
 class Intake:
-    def __init__(self, config: Config, library: Library, home: Home, model_url: str | None = None) -> None:
-        self._config = config
-        self._library = library
-        self._home = home
-        self._model_url = model_url
+    config: Config
+    library: Library
+    home: Home
+    model_url: str | None
 
     async def admit(
         self, order: Order, run_id: str, folder: Path, user: str, reader: Reader | None = None
     ) -> Admission:
         """Takes the snapshot into `folder`."""
-        terms_of(order, self._config, self._model_url)
-        domain_of(order, self._library)
-        await refuse_inside(order.target, self._home.root, "The state folder (VULNHUNT_HOME)")
+        Terms(order, self.config, self.model_url)
+        domain_of(order, self.library)
+        await refuse_inside(order.target, self.home.root, "The state folder (VULNHUNT_HOME)")
         manifest = await take_snapshot(
-            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self._home.root,)
+            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self.home.root,)
         )
         alerts = await _alerts(order, folder, reader)
         return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts)
 
     def _admission(
-        self,
-        order: Order,
-        run_id: str,
-        user: str,
-        reader: Reader | None,
-        manifest: Manifest,
-        alerts: tuple[Alert, ...],
+        self, order: Order, run_id: str, user: str, reader: Reader | None, manifest: Manifest, alerts: Iterable[Alert]
     ) -> Admission:
-        config, terms = self._config, terms_of(order, self._config, self._model_url)
+        config, terms = self.config, Terms(order, self.config, self.model_url)
         target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
         repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
         repo_folder = folder_of(repo, user, reader, config)
-        history, unread = history_of(self._home.runs / repo_folder, order.prior, manifest, reader)
+        history, unread = history_of(self.home.runs / repo_folder, order.prior, manifest, reader)
         settings = config.targets.get(repo) or config.targets.get(target)
         spec = Spec(
             target=visible(target),
@@ -81,14 +77,14 @@ class Intake:
             max_cost_microusd=None if terms.max_cost is None else round(terms.max_cost * 1_000_000),
             waves_max=order.waves or config.waves,
             scope=scope_of(order, manifest),
-            domain=domain_of(order, self._library),
+            domain=domain_of(order, self.library),
             diff=order.diff,
             model=describe(terms.model),
             verifier_model=describe(terms.verifier_model),
             toolchain=order.toolchain,
             no_sandbox="--no-sandbox was given." if order.no_sandbox else "",
             facts=tuple(settings.facts.items()) if settings else (),
-            alerts=alerts,
+            alerts=tuple(alerts),
         )
         metadata = Metadata(
             vulnhunt_version=__version__,
@@ -124,7 +120,7 @@ class Intake:
         )
 
 
-async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> tuple[Alert, ...]:
+async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> Iterable[Alert]:
     if not order.leads:
         return ()
     source = await open_source(snapshot, EXAMINING)
@@ -133,4 +129,4 @@ async def _alerts(order: Order, snapshot: Path, reader: Reader | None) -> tuple[
         return read_alerts(read_bytes(Path(name), "--leads", SARIF_BYTES_MAX, reader), name, source.files, order.target)
 
     alerts = [alert for name in order.leads for alert in await anyio.to_thread.run_sync(read, name)]
-    return tuple(fit_to_store(alerts, source.files, await masker_of(source)))
+    return fit_to_store(alerts, source.files, await masker_of(source))

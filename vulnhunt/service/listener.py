@@ -115,26 +115,24 @@ def listening(
     listener: socket.socket, handle: Handler, serves: Callable[[Reader], bool], request_s: float
 ) -> Iterator[None]:
     """`handle` is called on a thread and loop of their own."""
+
+    @asynccontextmanager
+    async def accepting() -> AsyncIterator[None]:
+        server = _Server(handle, serves, request_s)
+        # Not the Unix variant, which from Python 3.13 removes the socket's file even when it is systemd's.
+        sockets = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=socket.SOMAXCONN)
+        try:
+            yield
+        finally:
+            sockets.close()
+            with anyio.move_on_after(_CLOSE_S, shield=True):
+                await server.hang_up()
+
     # Closed as if all were well, since an error or cancellation of this loop means nothing on that one.
     with closing(ExitStack()) as opened:
         portal = opened.enter_context(start_blocking_portal(name="socket"))
-        opened.enter_context(portal.wrap_async_context_manager(_accepting(listener, handle, serves, request_s)))
+        opened.enter_context(portal.wrap_async_context_manager(accepting()))
         yield
-
-
-@asynccontextmanager
-async def _accepting(
-    listener: socket.socket, handle: Handler, serves: Callable[[Reader], bool], request_s: float
-) -> AsyncIterator[None]:
-    server = _Server(handle, serves, request_s)
-    # Not the Unix variant, which from Python 3.13 removes the socket's file even when it is systemd's.
-    accepting = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=socket.SOMAXCONN)
-    try:
-        yield
-    finally:
-        accepting.close()
-        with anyio.move_on_after(_CLOSE_S, shield=True):
-            await server.hang_up()
 
 
 @contextmanager

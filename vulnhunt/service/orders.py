@@ -10,16 +10,17 @@ from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.formats.run import BUILTIN, Profile
-from vulnhunt.method.state import budget
+from vulnhunt.method.state.budget import DEFAULT_BUDGET
 from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import Manifest
-from vulnhunt.models.interface import Model
 from vulnhunt.models.specs import describe, resolve
 from vulnhunt.service.config import Config, Count, Dollars
 from vulnhunt.source.urls import without_credentials
 
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+_UNLIMITED = f"Neither --budget nor --max-cost is set, so the budget is {DEFAULT_BUDGET} agent invocations."
 
 
 class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -51,34 +52,27 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
         return hashlib.sha256(ascii(given).encode()).hexdigest()
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class Terms:
     """An order's models and ceilings."""
 
-    model: Model | None
-    verifier_model: Model | None
-    budget: int | None
-    max_cost: float | None
-    notices: tuple[str, ...]
-
-
-def terms_of(order: Order, config: Config, model_url: str | None) -> Terms:
-    hunting = order.model or config.default_model
-    verifying = order.verifier_model or (None if order.model == BUILTIN else config.verifier_model) or hunting
-    addressed = _addressed(hunting, verifying, model_url)
-    models = [resolve(spec, config.models, model_url if spec in addressed else None) for spec in (hunting, verifying)]
-    max_cost = order.max_cost or config.max_cost
-    for model in models:
-        if model and max_cost and model.price is None:
-            raise InputError(
-                f"A money ceiling needs the price of {describe(model)}. Give it in the configuration, "
-                "as `price = { input = 3, output = 15 }` (dollars per million tokens) in the model's table."
-            )
-    invocations = config.budget if order.budget is None else order.budget
-    notices: tuple[str, ...] = ()
-    if any(models) and invocations is None and max_cost is None:
-        invocations = budget.DEFAULT_BUDGET
-        notices = (f"Neither --budget nor --max-cost is set, so the budget is {invocations} agent invocations.",)
-    return Terms(model=models[0], verifier_model=models[1], budget=invocations, max_cost=max_cost, notices=notices)
+    def __init__(self, order: Order, config: Config, model_url: str | None) -> None:
+        hunting = order.model or config.default_model
+        verifying = order.verifier_model or (None if order.model == BUILTIN else config.verifier_model) or hunting
+        urls = dict.fromkeys(_addressed(hunting, verifying, model_url), model_url)
+        self.model = resolve(hunting, config.models, urls.get(hunting))
+        self.verifier_model = resolve(verifying, config.models, urls.get(verifying))
+        self.max_cost = order.max_cost or config.max_cost
+        for model in (self.model, self.verifier_model):
+            if model and self.max_cost and model.price is None:
+                raise InputError(
+                    f"A money ceiling needs the price of {describe(model)}. Give it in the configuration, "
+                    "as `price = { input = 3, output = 15 }` (dollars per million tokens) in the model's table."
+                )
+        self.budget = config.budget if order.budget is None else order.budget
+        self.notices: list[str] = []
+        if (self.model or self.verifier_model) and self.budget is None and self.max_cost is None:
+            self.budget = DEFAULT_BUDGET
+            self.notices.append(_UNLIMITED)
 
 
 def _addressed(hunting: str, verifying: str, model_url: str | None) -> list[str]:

@@ -66,9 +66,8 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     intake = Intake(config, library, places.home(), model_url)
     with tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
         admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user())
-        context = await open_context(
-            admission, await open_source(Path(scratch, "snapshot"), EXAMINING), library, config.models.values()
-        )
+        source = await open_source(Path(scratch, "snapshot"), EXAMINING)
+        context = await open_context(admission, source, library, config.models.values())
         nowhere = Address[object]("no gateway", capacity=1)
         nowhere.close()
         hunter = RealAgents(nowhere, library, config.agents).agent(context.model)
@@ -76,11 +75,9 @@ async def preview(order: Order, config: Config, model_url: str | None) -> Previe
     spec, packs = admission.spec, plans.packs(context, hunter, plan.works)
     refusal = budget.gate(spec.budget, spec.profile)
     reserves, affordable = Reserves(), len(packs)
-    if spec.budget is not None:
-        reserves, affordable = (
-            (Reserves(), 0) if refusal else budget.first_wave(spec.budget, spec.profile, len(plan.carried))
-        )
-    funded, usage = _spend(context, packs[:affordable]) if not refusal else (0, Usage())
+    if spec.budget is not None and not refusal:
+        reserves, affordable = budget.first_wave(spec.budget, spec.profile, len(plan.carried))
+    funded, usage = (0, Usage()) if refusal else _spend(context, packs[:affordable])
     lines_planned, unfunded = _lines(packs), _lines(packs[funded:])
     return Preview(
         repo=spec.repo,
@@ -115,10 +112,8 @@ def _conversation(model: Model | None, source_tokens: int = 0) -> Usage:
     """Each turn sends all the earlier ones again, which a cache serves."""
     if model is None:
         return Usage()
-    sizes = [
-        _OPENING_TOKENS + source_tokens + turn * (_OUTPUT_TOKENS_PER_TURN + _READ_TOKENS_PER_TURN)
-        for turn in range(_TURNS)
-    ]
+    growth = _OUTPUT_TOKENS_PER_TURN + _READ_TOKENS_PER_TURN
+    sizes = [_OPENING_TOKENS + source_tokens + turn * growth for turn in range(_TURNS)]
     usage = Usage(
         input_tokens=sum(sizes),
         cached_tokens=sum(sizes[:-1]),

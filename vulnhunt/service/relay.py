@@ -1,7 +1,8 @@
 """From the socket's thread to the actors' loop.
 
 When hundreds of replies arrive together, one turn of that loop takes long, and a request needs several. So the socket
-has a thread and a loop of its own, where status and health are read from the board. All else is carried across.
+has a thread and a loop of its own, where status and health are read from the status cache. All else is carried
+across.
 """
 
 import asyncio

@@ -55,7 +55,7 @@ class Replayer:
                 line=record.evidence[0].line,
                 result=result,
                 reason=masker.text(reason),
-                suppressed=bool(detail.triage and detail.triage.suppresses),
+                suppressed=detail.suppressed,
                 receipts=tuple(replace(each, output=masker.text(each.output)) for each in receipts),
             )
 

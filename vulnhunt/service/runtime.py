@@ -38,8 +38,7 @@ from vulnhunt.store.interface import StoreError
 from vulnhunt.store.locks import DAEMON, ProcessLock
 from vulnhunt.store.rows import Money
 
-_GLANCE_S = 0.5
-_UPKEEP_S = 300.0
+_REFRESH_S = 0.5
 _SETTLE_S = 5.0
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class Runtime:
     def is_daemon(self) -> bool:
         return self.lock.name == DAEMON
 
-    async def glance(self) -> None:
+    async def _refresh(self) -> None:
         self.money = await self.stored.query(lambda rows: rows.money(now()[:10]))
         with suppress(ActorError):
             self.models = await self.actors.gateway.ask(States(), timeout_s=_SETTLE_S)
@@ -86,22 +85,13 @@ class Runtime:
     async def measure_disk(self) -> None:
         self.free_bytes = await anyio.to_thread.run_sync(self.stored.home.free_bytes)
 
-    async def _keep_glancing(self) -> None:
+    async def _keep_fresh(self) -> None:
         while True:
-            await anyio.sleep(_GLANCE_S)
+            await anyio.sleep(_REFRESH_S)
             try:
-                await self.glance()
+                await self._refresh()
             except Exception:
                 log.exception("the figures in health are stale")
-
-    async def _keep_up(self, first_round: anyio.Event) -> None:
-        while True:
-            try:
-                await self.upkeep.go_round()
-            except Exception:
-                log.exception("upkeep failed")
-            first_round.set()
-            await anyio.sleep(_UPKEEP_S)
 
 
 def _lock(home: Home, process: str) -> ProcessLock:
@@ -160,8 +150,8 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 tasks=tasks,
                 money=await stored.query(lambda rows: rows.money(now()[:10])),
             )
-            tasks.start_soon(runtime._keep_glancing)
-            tasks.start_soon(runtime._keep_up, kept_up := anyio.Event())
+            tasks.start_soon(runtime._keep_fresh)
+            tasks.start_soon(runtime.upkeep.keep_up, kept_up := anyio.Event())
             yield runtime
             if not daemon:
                 await kept_up.wait()

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from dataclasses import dataclass
 
 import anyio
 
@@ -16,6 +17,7 @@ from vulnhunt.service.config import Retention
 from vulnhunt.service.stored_runs import StoredRuns
 from vulnhunt.store.locks import ProcessLock
 
+_ROUND_S = 300.0
 KILLED = Stop(
     "internal_error",
     "The process that ran this audit was killed, or could not write its results. A later one ended it.",
@@ -24,37 +26,40 @@ KILLED = Stop(
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Upkeep:
-    def __init__(
-        self, keeper: Address[KeeperRequest], fleet: Address[FleetMessage], stored: StoredRuns, retention: Retention
-    ) -> None:
-        self._keeper = keeper
-        self._fleet = fleet
-        self._stored = stored
-        self._retention = retention
+    keeper: Address[KeeperRequest]
+    fleet: Address[FleetMessage]
+    stored: StoredRuns
+    retention: Retention
 
-    async def go_round(self) -> None:
+    async def keep_up(self, first_round: anyio.Event) -> None:
         """What cannot be done now, as on a full disk, is left to the next round."""
-        for chore in (self._end_abandoned, self._sweep):
-            try:
-                await chore()
-            except (OSError, Refused, ActorError) as error:
-                log.warning("upkeep is put off: %s", error)
+        while True:
+            for chore in (self._end_abandoned, self._sweep):
+                try:
+                    await chore()
+                except (OSError, Refused, ActorError) as error:
+                    log.warning("upkeep is put off: %s", error)
+                except Exception:
+                    log.exception("upkeep failed")
+            first_round.set()
+            await anyio.sleep(_ROUND_S)
 
     async def end_for(self, process: str, run_id: str, stop: Stop) -> None:
         """Act for a process that is gone, under its own lock. Does nothing if it is back, or another acts for it."""
         try:
-            lock = await anyio.to_thread.run_sync(ProcessLock, self._stored.home, process)
+            lock = await anyio.to_thread.run_sync(ProcessLock, self.stored.home, process)
         except SandboxError:
             return
         with closing(lock):
-            await self._fleet.ask(End(run_id, stop), timeout_s=ANSWER_S)
+            await self.fleet.ask(End(run_id, stop), timeout_s=ANSWER_S)
 
     async def _end_abandoned(self) -> None:
-        for run_id, process in (await self._stored.abandoned()).items():
+        for run_id, process in (await self.stored.abandoned()).items():
             await self.end_for(process, run_id, KILLED)
 
     async def _sweep(self) -> None:
-        days = self._retention
+        days = self.retention
         sweep = Sweep(snapshots_before=now(days.snapshot_days), transcripts_before=now(days.transcript_days))
-        await self._keeper.ask(sweep, timeout_s=ANSWER_S)
+        await self.keeper.ask(sweep, timeout_s=ANSWER_S)

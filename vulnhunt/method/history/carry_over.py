@@ -180,7 +180,6 @@ class Carrier:
         surface = Surface(
             ref=f"{CARRIED}{fingerprint}",
             label=f"earlier finding {fingerprint}",
-            boundary="internal",
             ranges=distinct(Range(cite.file, cite.line, cite.line) for cite in claim.cites),
             classes=(class_of(family_of(claim.cwe)),),
         )

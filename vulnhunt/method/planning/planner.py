@@ -53,9 +53,8 @@ class Planner:
         self._classes = library.classes
         self._domain = library.find_domain(spec.domain) if spec.domain else None
         self._divider = Divider(self.target.files, self.target.symbols)
-        named = [
-            target.whole(path) for path in target.files if any(is_under(path, each) for each in spec.scope or [""])
-        ]
+        folders = spec.scope or [""]
+        named = [target.whole(path) for path in target.files if any(is_under(path, each) for each in folders)]
         self.scope = Lines(named if changed is None else Lines(changed).within(named))
         self._narrowed = bool(spec.scope) or changed is not None
         self._lifecycles: Sequence[str | None] = LIFECYCLES if spec.profile == "deep" else (None,)
@@ -79,9 +78,8 @@ class Planner:
         audited = [self.target.whole(path) for path, file in files.items() if file.purpose in AUDITED]
         entries = [entry for entry in self.target.survey.entry_points if entry.range.path in files]
         # An entry point is in scope whole or not at all.
-        inside = Lines(
-            (*self.scope.within(audited), *(each.range for each in entries if self.scope.touches(each.range)))
-        )
+        touched = (each.range for each in entries if self.scope.touches(each.range))
+        inside = Lines((*self.scope.within(audited), *touched))
         works = list(self._not_to_audit(inside.lacks(audited), entries))
         room = UNITS_MAX - _UNITS_OF_RECON_MAX - max(len(works), _UNITS_LEFT_OUT_MAX * (1 + 2 * self._narrowed))
         part = f"scope {digest(*inside.ranges())[:6]}" if self._narrowed else ""
@@ -151,7 +149,6 @@ class Planner:
             surface = Surface(
                 ref=f"domain/{domain.file}",
                 label=f"boundaries of {domain.file}",
-                boundary="internal",
                 ranges=self.scope.within(ranges) or tuple(ranges),
                 classes=tuple(each.id for each in domain.classes),
             )
@@ -177,13 +174,8 @@ class Planner:
         name, lines = self.target.resolve(path, symbol)
         if entry := self.target.entry(path, name):
             return replace(of_entry(entry), classes=(attack_class,))
-        return Surface(
-            ref=f"source/{path}#{name}",
-            label=f"{path}: {name}" if name else f"file {path}",
-            boundary="internal",
-            ranges=(lines,),
-            classes=(attack_class,),
-        )
+        label = f"{path}: {name}" if name else f"file {path}"
+        return Surface(ref=f"source/{path}#{name}", label=label, ranges=(lines,), classes=(attack_class,))
 
     def _with_domain(self, surface: Surface) -> Surface:
         if self._domain and classes.OBVIOUS in surface.classes:  # the surfaces that hold their files whole
@@ -217,6 +209,7 @@ class Planner:
             as_ref(surface.ref), f"boundary/{surface.boundary}", as_ref(subsystem), as_ref(attack_class), lifecycle
         )
         companion = self.library.companions.get(attack_class.partition("#")[0])
+        blocks = [f"{companion.file}#{name}" for name, _ in companion.blocks] if companion else []
         unit = Unit(
             coverage_id=refs.coverage_id,
             canonical_refs=refs,
@@ -227,7 +220,7 @@ class Planner:
             lifecycle=lifecycle,
             starting_paths=paths,
             ordinary_attack_class_block=None if companion else attack_class,
-            selected_companion_blocks=(*_blocks(companion), attack_class) if companion else (),
+            selected_companion_blocks=(*blocks, attack_class) if companion else (),
             excluded_blocks=(),
             prior_status="none",
             attempts=(),
@@ -246,10 +239,6 @@ class Planner:
 
 def _exposure(cluster: Iterable[Surface]) -> int:
     return min(list(BOUNDARIES).index(each.boundary) for each in cluster)
-
-
-def _blocks(domain: Domain) -> Iterator[str]:
-    return (f"{domain.file}#{name}" for name, _ in domain.blocks)
 
 
 def _subsystem(path: str) -> str:

@@ -87,7 +87,6 @@ def shortfall(tickets: Sequence[Ticket], planner: Planner, refusal: Reason | Non
         surface = Surface(
             ref=f"focus/{assignment.path}",
             label=f"reconnaissance of {assignment.path}",
-            boundary="internal",
             ranges=tuple(map(planner.target.whole, paths[:100])),
             classes=(classes.WILDCARD,),
         )

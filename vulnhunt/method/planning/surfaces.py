@@ -30,7 +30,7 @@ BOUNDARIES = {
 class Surface(Struct, frozen=True, kw_only=True):
     ref: str
     label: str
-    boundary: str  # a key of BOUNDARIES
+    boundary: str = "internal"  # a key of BOUNDARIES
     ranges: tuple[Range, ...]
     classes: tuple[str, ...]
     cluster: str = ""
@@ -120,14 +120,7 @@ class Divider:
                 own = [entry for entry in nearby if held.has(entry.range.path, entry.range.first)]
                 yield from _of_entries(own, grain, ref, name, part)
                 for some, lines in _classes_by_lines(purpose, chunk, entered):
-                    yield Surface(
-                        ref=f"folder/{ref}",
-                        label=f"folder {name}",
-                        boundary="internal",
-                        ranges=lines,
-                        classes=some,
-                        cluster=ref,
-                    )
+                    yield Surface(ref=f"folder/{ref}", label=f"folder {name}", ranges=lines, classes=some, cluster=ref)
 
     def _chunks(self, ranges: Iterable[Range], chunk_bytes: int) -> Iterator[tuple[Range, ...]]:
         chunk: list[Range] = []
