@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from tests.agents.stage import APP, STORE, source_of
+from tests.agents.single_agent import APP, STORE, source_of
 
 
 @pytest.fixture(scope="session")

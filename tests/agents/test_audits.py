@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from bench.model_server import Answer, Call, ModelServer, error_of
 from bench.scripted_model import Auditor, Defect, View, check, confirmation, submit
-from tests.agents.stage import calling
+from tests.agents.single_agent import calling
 from vulnhunt.cli import audit as audit_command
 from vulnhunt.reports.checking import check as validate
 

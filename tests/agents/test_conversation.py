@@ -6,7 +6,7 @@ import pytest
 from actors import Address
 from bench.model_server import PROTOCOLS, Answer, Call, error_of
 from bench.scripted_model import Auditor, Defect, View, submit
-from tests.agents.stage import HUNT, Recorder, calling, first, play, unit
+from tests.agents.single_agent import HUNT, Recorder, calling, first, run_agent, unit
 from vulnhunt.agents.interface import AgentFailed
 from vulnhunt.agents.library import load_library
 from vulnhunt.agents.limits import AgentLimits
@@ -24,7 +24,7 @@ NOT_REACHED = {"answers": [{"units": ["u1", "u2"], "status": "not_reached"}]}
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_history_only_grows_and_each_request_is_held_then_charged(source, protocol):
     tools = Recorder(source)
-    requests = await play(tools, replace(HONEST, turns=3), protocol=protocol, price=PRICE)
+    requests = await run_agent(tools, replace(HONEST, turns=3), protocol=protocol, price=PRICE)
 
     assert [found.claim.root_cause.line for found in tools.accepted.candidates] == [6]
     assert [len(request.turns) for request in requests] == [1, 3, 5]
@@ -47,11 +47,11 @@ async def test_history_only_grows_and_each_request_is_held_then_charged(source, 
 )
 async def test_a_lapse_gets_a_reminder_and_then_a_reason(source, protocol, lapse, reminder, reason):
     recovers, stubborn = Recorder(source), Recorder(source)
-    requests = await play(recovers, first(lapse, then=HONEST), protocol=protocol)
+    requests = await run_agent(recovers, first(lapse, then=HONEST), protocol=protocol)
     assert reminder in requests[1].turns[-1].text
     assert recovers.accepted
 
-    assert len(await play(stubborn, lambda request: lapse, protocol=protocol)) == 3
+    assert len(await run_agent(stubborn, lambda request: lapse, protocol=protocol)) == 3
     assert (stubborn.failure.kind, stubborn.submitted) == ("failed", [])
     assert reason in str(stubborn.failure)
 
@@ -68,14 +68,14 @@ async def test_a_lapse_gets_a_reminder_and_then_a_reason(source, protocol, lapse
 )
 async def test_a_failed_call_is_charged_and_is_never_a_result(source, outcome, kind, requests):
     tools = Recorder(source)
-    seen = await play(tools, lambda request: outcome)
+    seen = await run_agent(tools, lambda request: outcome)
     assert (tools.failure.kind, len(seen), len(tools.money), tools.submitted) == (kind, requests, 2 * requests, [])
     assert len({request.body for request in seen}) == 1
 
 
 async def test_an_interrupted_request_is_asked_again(source):
     tools = Recorder(source)
-    await play(tools, first(Answer(text="Let me", fault="cut"), then=HONEST))
+    await run_agent(tools, first(Answer(text="Let me", fault="cut"), then=HONEST))
     assert tools.accepted
 
 
@@ -85,7 +85,7 @@ async def test_nothing_is_sent_past_the_ceiling(source):
             raise AgentFailed("cost_ceiling", "spent")
 
     tools = Broke(source)
-    assert await play(tools, HONEST) == []
+    assert await run_agent(tools, HONEST) == []
     assert tools.failure.kind == "cost_ceiling"
 
 
@@ -113,7 +113,7 @@ async def test_a_gateway_that_never_answers_is_charged_the_worst_case(source):
 )
 async def test_a_malformed_result_is_discarded_with_its_error(source, arguments, error):
     tools = Recorder(source)
-    requests = await play(tools, first(submit(arguments), then=HONEST))
+    requests = await run_agent(tools, first(submit(arguments), then=HONEST))
     [told] = View(requests[1]).errors
     assert error in told and "Tries left: 2" in told
     assert tools.submitted == [tools.accepted]
@@ -122,7 +122,7 @@ async def test_a_malformed_result_is_discarded_with_its_error(source, arguments,
 async def test_malformed_and_refused_results_share_three_tries(source):
     foreign = submit({"answers": [{"units": ["u1", "u2", "u3"], "status": "not_reached"}]})
     tools = Recorder(source)
-    requests = await play(tools, first(submit("{"), foreign, submit("{"), then=HONEST))
+    requests = await run_agent(tools, first(submit("{"), foreign, submit("{"), then=HONEST))
     assert (len(requests), tools.accepted, tools.failure.kind) == (3, None, "failed")
 
 
@@ -131,7 +131,7 @@ async def test_a_read_in_the_same_turn_does_not_back_a_submission(source):
     result = {"answers": [{"units": ["u1", "u2"], "status": "covered", "checks": [check]}]}
     blind = Answer(calls=[Call("read_file", {"path": "docs/long.txt", "last": 5}), Call("submit", result)])
     tools = Recorder(source)
-    requests = await play(tools, first(blind, submit(result), then=HONEST))
+    requests = await run_agent(tools, first(blind, submit(result), then=HONEST))
     read, refused = View(requests[1]).results
     assert "5| line 5" in read.text and "shown no line" in refused.text
     assert len(requests) == 2 and tools.accepted
@@ -151,11 +151,11 @@ async def test_an_agent_near_a_limit_is_told_to_submit_and_is_stopped_at_it(sour
         return calling("read_file", path="docs/long.txt", last=150)
 
     obedient, endless = Recorder(source), Recorder(source)
-    requests = await play(obedient, lambda r: HONEST(r) if View(r).hurried else reader(r), limits, **settings)
+    requests = await run_agent(obedient, lambda r: HONEST(r) if View(r).hurried else reader(r), limits, **settings)
     assert f"near your {name} limit" in requests[-1].turns[-1].text
     assert obedient.accepted
 
-    requests = await play(endless, reader, limits, **settings)
+    requests = await run_agent(endless, reader, limits, **settings)
     assert endless.failure.kind == "failed" and f"{reason}" in str(endless.failure)
     assert len(requests) <= limits.turns
     assert sum(usage.input_tokens + usage.output_tokens for usage in endless.money[1::2]) <= limits.tokens
@@ -166,7 +166,7 @@ async def test_an_agent_near_a_limit_is_told_to_submit_and_is_stopped_at_it(sour
 async def test_parallel_calls_share_the_room_that_is_left(source):
     greedy = Answer(calls=[Call("read_file", {"path": "docs/long.txt", "first": n}) for n in range(1, 4000, 100)])
     tools = Recorder(source)
-    requests = await play(tools, first(greedy, then=HONEST), context_tokens=32_000)
+    requests = await run_agent(tools, first(greedy, then=HONEST), context_tokens=32_000)
     results = View(requests[1]).results
     assert len(results) == 40 and "context is full" in results[20].text and "32 calls" in results[39].text
     assert len(requests[1].body) // 3 < 32_000 and tools.accepted
@@ -174,25 +174,25 @@ async def test_parallel_calls_share_the_room_that_is_left(source):
 
 async def test_a_context_of_8k_works_on_a_small_assignment(source):
     tools = Recorder(source)
-    [request] = await play(tools, HONEST, context_tokens=8192)
+    [request] = await run_agent(tools, HONEST, context_tokens=8192)
     assert len(request.body) // 3 + request.output_tokens <= 8192
     assert tools.accepted.candidates
 
 
 async def test_a_context_that_is_too_small_fails_before_any_request(source):
     tiny = Recorder(source)
-    assert await play(tiny, HONEST, context_tokens=2048) == []
+    assert await run_agent(tiny, HONEST, context_tokens=2048) == []
     assert tiny.failure.kind == "model_unavailable" and "set its context_tokens" in str(tiny.failure)
 
     many = HuntUnits(units=tuple(unit(f"u{n}", ("docs/long.txt", n, n)) for n in range(1, 900)))
     crowded = Recorder(source, many)
-    assert await play(crowded, HONEST, context_tokens=8192) == []
+    assert await run_agent(crowded, HONEST, context_tokens=8192) == []
     assert crowded.failure.kind == "failed" and "context is too small" in str(crowded.failure)
 
 
 async def test_the_transcript_holds_both_sides(source):
     tools = Recorder(source)
-    [request, _] = await play(tools, first(calling("read_file", path="nowhere.py"), then=HONEST))
+    [request, _] = await run_agent(tools, first(calling("read_file", path="nowhere.py"), then=HONEST))
     speakers = [speaker for speaker, _ in tools.transcript]
     assert speakers == ["system", "system", "vulnhunt", "model", "error", "model", "tool"]
     assert tools.transcript[2][1] == request.turns[0].text

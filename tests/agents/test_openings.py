@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from bench.scripted_model import Auditor, View
 from sandbox.interface import Toolchain
-from tests.agents.stage import HUNT, Recorder, play, staged, unit
+from tests.agents.single_agent import HUNT, Recorder, run_agent, served_agent, unit
 from vulnhunt.agents.library import load_library
 from vulnhunt.method.contract.assignments import (
     Briefing,
@@ -51,7 +51,7 @@ ROLES = {
 
 async def opened(source, assignment, briefing=None, **settings):
     tools = Recorder(source, assignment, briefing)
-    requests = await play(tools, Auditor(), **settings)
+    requests = await run_agent(tools, Auditor(), **settings)
     assert tools.failure is None
     return View(requests[0]), tools, requests
 
@@ -69,7 +69,7 @@ async def test_every_role_can_finish_in_one_turn_with_its_own_tools(source, role
 
 async def test_agents_of_a_role_share_their_whole_prefix(source):
     other = HuntUnits(units=(unit("u8", ("app.py", 1, 3), attack_class="CLIENT-SIDE.md#Clickjacking"),))
-    async with staged(Auditor(), protocol="anthropic") as (agent, server):
+    async with served_agent(Auditor(), protocol="anthropic") as (agent, server):
         for assignment, briefing in ((HUNT, SANDBOXED), (other, SANDBOXED), (HUNT, replace(SANDBOXED, facts=()))):
             await agent.work(assignment, Recorder(source, assignment, briefing))
     one, two, another_run = (request.json for request in server.requests)
@@ -115,13 +115,13 @@ async def test_whole_units_are_handed_first_and_what_does_not_fit_is_named(sourc
 
 async def test_a_hunter_that_could_cover_nothing_fails_before_any_request(source):
     tools = Recorder(source, HuntUnits(units=(unit("u1", ("docs/long.txt", 1, 5000)),)))
-    assert await play(tools, Auditor(), context_tokens=32_000) == []
+    assert await run_agent(tools, Auditor(), context_tokens=32_000) == []
     assert "too small for the source of any of these units" in str(tools.failure)
 
 
 async def test_an_assignment_at_capacity_is_handed_whole(source):
     for context_tokens in (16_000, 32_000, 128_000):
-        async with staged(Auditor(), context_tokens=context_tokens) as (agent, server):
+        async with served_agent(Auditor(), context_tokens=context_tokens) as (agent, server):
             file = source.files["docs/long.txt"]
             last = min(file.lines, agent.capacity.source_bytes * file.lines // file.size)
             hunt = HuntUnits(units=tuple(unit(f"u{n}", (file.path, 1, last)) for n in range(agent.capacity.units)))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bench.scripted_model import check, confirmation
 from sandbox.interface import Execution, File
-from tests.agents.stage import Recorder, source_of
+from tests.agents.single_agent import Recorder, source_of
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.toolset import Toolset, offered

@@ -3,7 +3,7 @@
 import pytest
 
 from bench.scripted_model import Auditor, View, submit
-from tests.support.teams import APP, FIXED, SERVER, STORE, Team
+from tests.support.repositories import APP, FIXED, SERVER, STORE, Repository
 
 GATE = ("--diff", "HEAD~1", "--fail-on", "lead")
 UNCHECKED = STORE.replace("text = '{words}'", "rowid = {words}")
@@ -39,48 +39,51 @@ FLASK = {
 }
 
 
+@pytest.mark.slow
 def test_a_deleted_guard_fails_the_gate_on_every_push(tmp_path):
-    team = Team(tmp_path, APP | {"store.py": CLEANED})
-    assert team.audit().verdicts == []
-    team.commit({"store.py": UNCHECKED})
-    run = team.audit(*GATE)
+    repo = Repository(tmp_path, APP | {"store.py": CLEANED})
+    assert repo.audit().verdicts == []
+    repo.commit({"store.py": UNCHECKED})
+    run = repo.audit(*GATE)
     assert (run.code, run.verdicts) == (1, ["needs_validation"])
     assert run.unit("tools/clock.py").status == "out_of_scope"
-    team.audit()  # a whole audit of the branch does not make its defect an old one
-    team.commit({"store.py": f"{UNCHECKED}# More.\n"})
-    assert team.audit("--diff", team.first, "--fail-on", "lead").code == 1
-    team.commit({"store.py": FIXED})
-    assert team.audit("--diff", team.first, "--fail-on", "lead").code == 0
+    repo.audit()  # a whole audit of the branch does not make its defect an old one
+    repo.commit({"store.py": f"{UNCHECKED}# More.\n"})
+    assert repo.audit("--diff", repo.first, "--fail-on", "lead").code == 1
+    repo.commit({"store.py": FIXED})
+    assert repo.audit("--diff", repo.first, "--fail-on", "lead").code == 0
 
 
+@pytest.mark.slow
 def test_an_old_finding_fails_the_gate_only_if_its_trace_is_edited_or_nothing_shows_it_to_be_old(tmp_path):
-    team = Team(tmp_path)
-    team.audit()
-    team.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
-    unreached = team.audit(*GATE)
+    repo = Repository(tmp_path)
+    repo.audit()
+    repo.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
+    unreached = repo.audit(*GATE)
     assert (unreached.code, unreached.verdicts, unreached.fates) == (0, [], ["not_looked_at_again"])
 
-    team.commit({"store.py": STORE.replace("LIMIT 10", "LIMIT 20")})
+    repo.commit({"store.py": STORE.replace("LIMIT 10", "LIMIT 20")})
     for _ in range(2):
-        touched = team.audit(*GATE)
+        touched = repo.audit(*GATE)
         assert (touched.code, touched.verdicts) == (0, ["needs_validation"])
     assert touched.detail.predates_change
-    assert team.audit(*GATE, "--repo-id", "no-earlier-run").code == 1
+    assert repo.audit(*GATE, "--repo-id", "no-earlier-run").code == 1
 
-    team.commit({"server.py": SERVER.replace('query.get("q", "")', 'query.get("q", "").lower()')})
-    assert team.audit(*GATE).code == 1
+    repo.commit({"server.py": SERVER.replace('query.get("q", "")', 'query.get("q", "").lower()')})
+    assert repo.audit(*GATE).code == 1
 
 
+@pytest.mark.slow
 def test_what_a_change_reaches_is_hunted_though_an_earlier_run_covered_its_file(tmp_path):
-    team = Team(tmp_path, FLASK)
-    team.audit(model=Auditor())
+    repo = Repository(tmp_path, FLASK)
+    repo.audit(model=Auditor())
     for files, remove, route in (
         ({"templates/part.html": "<p>{{ name|safe }}</p>\n"}, (), "/page"),
         ({"settings.py": 'HOSTS = [\n    "*",\n]\n'}, (), "/hosts"),
         ({}, ["mailer.py"], "/mail"),
     ):
-        team.commit(files, remove=remove)
-        run = team.audit(*GATE, model=Auditor())
+        repo.commit(files, remove=remove)
+        run = repo.audit(*GATE, model=Auditor())
         hunted = {unit.canonical_refs.surface for unit in run.run.ledger if unit.agent_id}
         assert {each for each in hunted if each.startswith("entry/")} == {f"entry/app.py#{route[1:]}"}
 
@@ -94,9 +97,9 @@ def test_critics_that_ask_for_what_is_out_of_scope_leave_it_there(tmp_path):
             else Auditor()(request)
         )
 
-    team = Team(tmp_path)
-    team.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
-    run = team.audit(*GATE, model=asking)
+    repo = Repository(tmp_path)
+    repo.commit({"tools/clock.py": "def later(hours):\n    return hours + 2\n"})
+    run = repo.audit(*GATE, model=asking)
     assert (run.code, run.metadata.agents_spent, run.unit("store.py").status) == (0, 7, "out_of_scope")
 
 
@@ -112,9 +115,9 @@ def test_critics_that_ask_for_what_is_out_of_scope_leave_it_there(tmp_path):
     ids=["deleted", "test", "vendored", "binary", "huge"],
 )
 def test_what_a_diff_leaves_out_does_not_read_as_clean(tmp_path, files, remove, code, path):
-    team = Team(tmp_path)
-    team.commit(files, remove=remove)
-    run = team.audit(*GATE)
+    repo = Repository(tmp_path)
+    repo.commit(files, remove=remove)
+    run = repo.audit(*GATE)
     assert (run.code, run.metadata.incomplete_reason) == (code, "nothing_examined" if code else None)
     assert run.metadata.partial and any(each.endswith(f": {path}") for each in run.metadata.partial_reasons)
     assert not any(unit.agent_id for unit in run.run.ledger)

@@ -1,9 +1,10 @@
 """--leads: each alert of another scanner ends with a verdict, or with the reason for having none."""
 
 import orjson
+import pytest
 
 from bench.scripted_model import Auditor
-from tests.support.teams import REJECTS, Team
+from tests.support.repositories import REJECTS, Repository
 
 
 def sarif(path, *alerts):
@@ -31,7 +32,7 @@ def test_alerts_merge_by_root_cause_and_the_others_say_why_they_have_no_verdict(
         ("no.py", 1),
     ]
     leads = sarif(tmp_path / "in.sarif", *(("sql", *place) for place in places))
-    run = Team(tmp_path).audit("--leads", leads, "--scope", "store.py", "--scope", "server.py")
+    run = Repository(tmp_path).audit("--leads", leads, "--scope", "store.py", "--scope", "server.py")
     alerts = {(alert.file, alert.line): alert for alert in run.metadata.alerts}
     sink, caller, safe, outside, stale, missing = (alerts[place] for place in places)
     assert sink.fingerprint == caller.fingerprint == run.detail.fingerprint
@@ -40,10 +41,11 @@ def test_alerts_merge_by_root_cause_and_the_others_say_why_they_have_no_verdict(
     assert all(each.outcome and not each.fingerprint for each in (safe, outside, stale, missing))
 
 
+@pytest.mark.slow
 def test_an_alert_wakes_a_resting_unit_and_is_held_to_the_same_bar(tmp_path):
-    team = Team(tmp_path)
-    team.audit(model=Auditor())
-    run = team.audit(
+    repo = Repository(tmp_path)
+    repo.audit(model=Auditor())
+    run = repo.audit(
         "--leads", sarif(tmp_path / "in.sarif", ("sql", "store.py", 8)), "--fail-on", "lead", model=REJECTS
     )
     assert [unit.attack_class for unit in run.run.ledger if unit.status != "deferred"] == ["Injection"]

@@ -9,7 +9,7 @@ import pytest
 
 import vulnhunt
 from tests.support.histories import bases
-from tests.support.teams import APP, FIXED, STORE, Audited, Done, Team, compared
+from tests.support.repositories import APP, FIXED, STORE, Audited, Done, Repository, compared
 from vulnhunt.source import version
 
 PACKAGE = Path(vulnhunt.__file__).parent
@@ -26,16 +26,17 @@ def append(path):
         file.write("\n")
 
 
+@pytest.mark.slow
 def test_a_narrowed_rule_does_not_fix_a_defect(tmp_path, copy):
     store = STORE.replace("text = '{words}'", "rowid = {words}")  # which only one rule finds
-    team = Team(tmp_path, APP | {"store.py": store})
-    first = team.audit()
+    repo = Repository(tmp_path, APP | {"store.py": store})
+    first = repo.audit()
     assert (first.verdicts, first.metadata.rules) == (["needs_validation"], version.AT_START)
     for rules in copy.glob("**/rules/*.toml"):
         rules.write_text(rules.read_text().replace("execute", "no_such_call"))
-    team.commit({"store.py": f"# A comment.\n{store}"})
+    repo.commit({"store.py": f"# A comment.\n{store}"})
 
-    command = [sys.executable, "-m", "vulnhunt", "audit", team.root, "--json", "--local", "--no-sandbox"]
+    command = [sys.executable, "-m", "vulnhunt", "audit", repo.root, "--json", "--local", "--no-sandbox"]
     done = subprocess.run([*command, "--fail-on", "lead"], cwd=copy.parent, capture_output=True, text=True)
     later = Audited(Done(done.returncode, done.stdout, done.stderr), ())
     assert later.metadata.rules == version.digest_of(copy) != first.metadata.rules
@@ -43,24 +44,26 @@ def test_a_narrowed_rule_does_not_fix_a_defect(tmp_path, copy):
     assert compared(first, later) == ["not_looked_at_again"]
 
 
+@pytest.mark.slow
 def test_a_fix_made_during_an_upgrade_is_settled_by_auditing_the_old_commit_again(tmp_path, monkeypatch):
-    team = Team(tmp_path)
+    repo = Repository(tmp_path)
     with monkeypatch.context() as older:
         older.setattr(version, "AT_START", "older")
-        first = team.audit()
-    team.commit({"store.py": FIXED})
-    assert bases(team.audit()) == ["other_rules"]
-    assert team.audit("--ref", first.metadata.source_ref.commit).verdicts == ["needs_validation"]
-    assert team.audit().fates == ["fixed"]
+        first = repo.audit()
+    repo.commit({"store.py": FIXED})
+    assert bases(repo.audit()) == ["other_rules"]
+    assert repo.audit("--ref", first.metadata.source_ref.commit).verdicts == ["needs_validation"]
+    assert repo.audit().fates == ["fixed"]
 
 
+@pytest.mark.slow
 def test_a_process_whose_files_changed_under_it_records_no_digest(tmp_path, copy, monkeypatch):
-    team = Team(tmp_path)
-    team.audit()
-    team.commit({"store.py": FIXED})
+    repo = Repository(tmp_path)
+    repo.audit()
+    repo.commit({"store.py": FIXED})
     append(next(copy.glob("analyst/rules/*.toml")))
     monkeypatch.setattr(version, "_PACKAGE", copy)
-    later = team.audit()
+    later = repo.audit()
     assert (later.metadata.rules, bases(later)) == ("", ["other_rules"])
 
 

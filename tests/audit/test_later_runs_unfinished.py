@@ -3,15 +3,18 @@
 import signal
 from pathlib import Path
 
+import pytest
+
 from bench.model_server import Error, ModelServer
 from bench.scripted_model import View
 from tests.support.daemons import Gate, Installation, model_table, target, until
-from tests.support.teams import SUSPECTS, Team, compared
+from tests.support.repositories import SUSPECTS, Repository, compared
 from vulnhunt.reports.reading import read_run
 
 ERROR = Error(400, "The request could not be handled.")
 
 
+@pytest.mark.slow
 def test_a_restart_verifies_again_what_had_errored(tmp_path):
     gate, errored = Gate("verifier"), []
 
@@ -33,14 +36,15 @@ def test_a_restart_verifies_again_what_had_errored(tmp_path):
     assert [detail.verifiers for detail in read_run(Path(status["output_dir"])).details] == [("verifier-3",)]
 
 
+@pytest.mark.slow
 def test_a_candidate_that_got_no_verdict_is_work_for_the_next_run(tmp_path):
     def failing(request):
         return ERROR if View(request).role == "verifier" else SUSPECTS(request)
 
-    team = Team(tmp_path)
-    assert team.audit(model=failing).metadata.incomplete_reason == "agent_failures"
-    second = team.audit(model=SUSPECTS)
+    repo = Repository(tmp_path)
+    assert repo.audit(model=failing).metadata.incomplete_reason == "agent_failures"
+    second = repo.audit(model=SUSPECTS)
     assert (second.verdicts, second.unit("store.py").prior_status) == (["needs_validation"], "prior_deferred")
-    third = team.audit(model=failing)
+    third = repo.audit(model=failing)
     assert (third.code, third.verdicts) == (4, [])
     assert third.fates == compared(second, third) == ["not_looked_at_again"]

@@ -10,7 +10,7 @@ import pytest
 
 from bench.model_server import Answer, ModelServer
 from bench.scripted_model import Auditor, Defect, View, submit
-from tests.agents.stage import calling, first
+from tests.agents.single_agent import calling, first
 
 pytestmark = pytest.mark.slow
 

@@ -161,7 +161,7 @@ def test_ctrl_c_ends_the_run_as_cancelled_with_its_report(home):
             stdout, stderr = process.communicate(timeout=60)
     run = audited(subprocess.CompletedProcess((), 0, stdout), home)
     assert (process.returncode, run.metadata.incomplete_reason) == (4, "cancelled")
-    assert "the budget is 40" in stderr and "Traceback" not in stderr
+    assert run.metadata.budget == 40 and run.metadata.notices[0] in stderr and "Traceback" not in stderr
     assert {unit.status for unit in run.ledger} == {"deferred"}
 
 

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from bench.scripted_model import Auditor
 from tests.support.folders import write_foreign, write_run
+from tests.support.repositories import FIXED, SERVER, STORE, SUSPECTS, Repository, compared, vulnhunt
 from tests.support.runs import make_hostile_run, make_run
-from tests.support.teams import FIXED, SERVER, STORE, SUSPECTS, Team, compared, vulnhunt
 
 APART = ("--repo-id", "another-job")
 RENAMED = {"notes.py": f"# Renamed.\n{STORE}", "server.py": SERVER.replace("store", "notes")}
@@ -24,20 +24,24 @@ RENAMED = {"notes.py": f"# Renamed.\n{STORE}", "server.py": SERVER.replace("stor
     ],
     ids=["fix", "rename", "out of scope", "rules after a model", "a model misses it", "same source"],
 )
+@pytest.mark.slow
 def test_absence_alone_is_never_a_fix(tmp_path, model, files, flags, later, state):
-    team = Team(tmp_path)
-    before = team.audit(model=model)
-    team.commit(files, remove=["store.py"] * (files is RENAMED))
-    assert compared(before, team.audit(*APART, *flags, model=later)) == [state]
+    repo = Repository(tmp_path)
+    before = repo.audit(model=model)
+    repo.commit(files, remove=["store.py"] * (files is RENAMED))
+    assert compared(before, repo.audit(*APART, *flags, model=later)) == [state]
 
 
+@pytest.mark.slow
 def test_it_takes_run_ids_and_says_why(tmp_path):
-    team = Team(tmp_path)
-    before, after = team.audit(), team.audit("--scope", "tools")
+    repo = Repository(tmp_path)
+    before, after = repo.audit(), repo.audit("--scope", "tools")
     done = vulnhunt("compare", before.id, after.id)
     assert done.code == 0 and "Not looked at again: 1" in done.out and "Fixed: 0" in done.out
-    assert before.detail.fingerprint in done.out and "not among the source" in done.out
-    assert compared(after, team.audit()) == ["still_present"]
+    (result,) = vulnhunt("compare", before.id, after.id, "--json").json["not_looked_at_again"]
+    assert (result["fingerprint"], result["basis"]) == (before.detail.fingerprint, "out_of_scope")
+    assert result["fingerprint"] in done.out and result["reason"] in done.out
+    assert compared(after, repo.audit()) == ["still_present"]
     for wrong in ("20200101-000000-abcdef", tmp_path, tmp_path / "missing"):
         assert vulnhunt("compare", before.id, wrong).code == 2
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.teams import Team, vulnhunt
+from tests.support.repositories import Repository, vulnhunt
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,6 @@ from tests.support.teams import Team, vulnhunt
 )
 def test_a_mistyped_name_is_refused_with_the_nearest_match(tmp_path, home, config, flags, wrong, nearest):
     Path(os.environ["VULNHUNT_CONFIG"]).write_text(config)
-    done = vulnhunt("audit", Team(tmp_path).root, "--no-sandbox", *flags)
+    done = vulnhunt("audit", Repository(tmp_path).root, "--no-sandbox", *flags)
     assert done.code == 2 and wrong in done.err and f"Did you mean {nearest!r}" in done.err
     assert not [*home.glob("runs/*/*"), *home.glob("snapshots/*")]

@@ -4,8 +4,8 @@ import pytest
 
 from bench.scripted_model import Auditor, Defect
 from tests.support.folders import write_foreign, write_run
+from tests.support.repositories import APP, FIXED, GUARDED, PROOF, SERVER, SINK, STORE, Repository, replayed, vulnhunt
 from tests.support.runs import make_run
-from tests.support.teams import APP, FIXED, GUARDED, PROOF, SERVER, SINK, STORE, Team, replayed, vulnhunt
 
 SWALLOWING = """\
 import sys
@@ -25,24 +25,24 @@ def finding(script):
 
 @pytest.mark.docker
 def test_a_copied_folder_replays_and_what_merely_broke_is_not_fixed(tmp_path, home):
-    team = Team(tmp_path)
-    run = team.audit("--profile", "quick", model=finding(SWALLOWING), sandbox=True)
+    repo = Repository(tmp_path)
+    run = repo.audit("--profile", "quick", model=finding(SWALLOWING), sandbox=True)
     assert replayed(run.id, run.detail.fingerprint[:9]) == (0, ["reproduces"])
     copy = shutil.move(run.folder, tmp_path / "copy")
     shutil.rmtree(home / "snapshots")
     assert "--against" in vulnhunt("replay", copy).err
 
-    team.commit({"store.py": GUARDED})
-    done = vulnhunt("replay", copy, "--against", team.root)
+    repo.commit({"store.py": GUARDED})
+    done = vulnhunt("replay", copy, "--against", repo.root)
     assert done.code == 0 and "fixed: 1" in done.out
-    team.commit({"notes.py": STORE}, remove=["store.py"])
-    assert replayed(copy, "--against", team.root) == (4, ["could_not_run"])
+    repo.commit({"notes.py": STORE}, remove=["store.py"])
+    assert replayed(copy, "--against", repo.root) == (4, ["could_not_run"])
 
 
 @pytest.mark.docker
 def test_the_analysts_reproduction_follows_its_defect_and_never_takes_a_miss_for_a_fix(tmp_path):
-    team = Team(tmp_path)
-    run = team.audit("--profile", "quick", sandbox=True)
+    repo = Repository(tmp_path)
+    run = repo.audit("--profile", "quick", sandbox=True)
     extracted = {
         "store.py": "import rows\n\n\ndef search(words):\n    return rows.matching(words)\n",
         "rows.py": STORE.replace("def search", "def matching"),
@@ -52,10 +52,10 @@ def test_the_analysts_reproduction_follows_its_defect_and_never_takes_a_miss_for
         ({"server.py": SERVER.replace('"q"', '"words"')}, "could_not_run"),
         ({"store.py": FIXED.replace("return db.", "return missing.")}, "could_not_run"),
     ):
-        team.commit(APP | files)
-        assert replayed(run.id, "--against", team.root)[1] == [answer]
-    team.commit({"main.py": SERVER, "store.py": STORE}, remove=["server.py"])
-    assert replayed(run.id, "--against", team.root) == (1, ["reproduces"])
+        repo.commit(APP | files)
+        assert replayed(run.id, "--against", repo.root)[1] == [answer]
+    repo.commit({"main.py": SERVER, "store.py": STORE}, remove=["server.py"])
+    assert replayed(run.id, "--against", repo.root) == (1, ["reproduces"])
 
 
 def test_what_cannot_be_replayed_is_said_before_anything_runs(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ def validate(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_rule_1_a_valid_run_exits_0_with_one_line(tmp_path, home):
     run = make_run()
     write_run(tmp_path, run)

@@ -78,7 +78,7 @@ async def test_without_credit_a_daemon_pauses_says_so_and_resumes(protocol):
             outcomes = await many(client, 12)
         states.append(await client.state())
     assert [type(each) for each in outcomes] == [Reply] * 12
-    assert "out of credit" in states[0].paused and states[0].waiting >= 11
+    assert states[0].paused and dict(states[0].errors).keys() == {"no_credit"} and states[0].waiting >= 11
     assert (states[1].paused, states[1].waiting) == ("", 0)
 
 

@@ -10,8 +10,8 @@ import pytest
 from msgspec import inspect
 
 from tests.support.daemons import target
+from tests.support.repositories import vulnhunt
 from tests.support.stores import writers
-from tests.support.teams import vulnhunt
 from vulnhunt.formats.run import Run
 from vulnhunt.models.interface import Model, Price
 from vulnhunt.models.specs import resumed

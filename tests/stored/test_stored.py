@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.repositories import vulnhunt
 from tests.support.stores import writers
-from tests.support.teams import vulnhunt
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service import config
 

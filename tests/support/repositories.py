@@ -133,7 +133,7 @@ class Audited:
         return "\n".join(line for view in self.views if view.role == role for line in view.section(section))
 
 
-class Team:
+class Repository:
     def __init__(self, folder, files=APP):
         self.root = folder / "app"
         self.first = commit(self.root, files)

@@ -105,7 +105,7 @@ class Recorder:
 
 
 @asynccontextmanager
-async def staged(script, limits=None, protocol="compatible", **settings):
+async def served_agent(script, limits=None, protocol="compatible", **settings):
     with ModelServer(script) as server:
         async with Supervisor() as supervisor:
             gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=16)
@@ -113,9 +113,9 @@ async def staged(script, limits=None, protocol="compatible", **settings):
             yield ModelAgent(model, gateway, load_library(), limits or AgentLimits()), server
 
 
-async def play(tools, script, limits=None, **settings):
+async def run_agent(tools, script, limits=None, **settings):
     """Let one agent work to its end. Gives the requests that the server saw."""
-    async with staged(script, limits, **settings) as (agent, server):
+    async with served_agent(script, limits, **settings) as (agent, server):
         try:
             await agent.work(tools.assignment, tools)
         except AgentFailed as failure:
