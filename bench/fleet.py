@@ -1,7 +1,7 @@
 """A fleet of audits through the real daemon and the scripted model: `python -m bench.fleet`.
 
 It runs a tenth of the targets, then all of them, each time on a new daemon, and exits with 1 if a target is missed.
-For a quick look: `--audits 20 --delay 0.2 --concurrency 8`. The method is in docs/performance.md.
+For a quick look: `--audits 20 --delay 0.2 --concurrency 8`. The method is in docs/figures.md.
 """
 
 import argparse
