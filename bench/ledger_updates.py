@@ -67,7 +67,7 @@ class Ledger:
             await self._invoke("verifier", (candidate.fingerprint,), events.Judged(result=lead))
         view = await self._view()
         examined = sum(work.unit.status in ("covered", "candidate") for work in view.works)
-        final = sum(candidate.actors == "final" for candidate in view.candidates)
+        final = sum(candidate.stage == "final" for candidate in view.candidates)
         if not examined == final * _PACK == len(self._case.source.files) * _PACK:
             raise SystemExit(f"The ledger was not worked through: {examined} units examined, {final} verdicts.")
         await self._post(events.Ending(now()))
