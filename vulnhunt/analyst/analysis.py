@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
+from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Lead, Place
-from vulnhunt.method.target.survey import EntryPoint, Secret, TargetFile
+from vulnhunt.method.target.survey import EntryPoint, TargetFile
 from vulnhunt.method.target.weaknesses import family_of
 from vulnhunt.source.cache import Cache
 from vulnhunt.source.imports import Location
@@ -20,7 +21,6 @@ from vulnhunt.source.worker import WorkerFailed, map_isolated
 
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
-_SECRETS_APART_LINES_MAX = 10
 _TEMPLATES_APART_MAX = 4
 
 # Give this to `open_source` for a snapshot that will be analysed, and its files are not parsed a second time.
@@ -110,7 +110,7 @@ def _assembled(
     skipped: dict[str, str],
 ) -> Analysis:
     by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
-    for lead in sorted([*found, *_unescaped(examined), *_secrets(source)], key=_preference):
+    for lead in sorted([*found, *_unescaped(examined), *credential_leads(source)], key=_preference):
         cause = lead.root_cause
         if cause.file in files:
             by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), []).append(lead)
@@ -141,20 +141,3 @@ def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:
         is_habit = len({place.file for place in places}) > _TEMPLATES_APART_MAX
         for group in [places] if is_habit else [[place] for place in places]:
             yield rulebook.weaknesses()[rule.weakness].lead(rule.id, group[0], tuple(group))
-
-
-def _secrets(source: Source) -> Iterator[Lead]:
-    """Credentials of one kind that stand close together, such as a table of accounts, are one lead."""
-    groups: list[list[Secret]] = []
-    for secret in sorted(source.survey.secrets, key=lambda each: (each.path, each.kind, each.name, each.line)):
-        last = groups[-1][-1] if groups else None
-        alike = last and (last.path, last.kind, last.name) == (secret.path, secret.kind, secret.name)
-        if last and alike and secret.line - last.line <= _SECRETS_APART_LINES_MAX:
-            groups[-1].append(secret)
-        else:
-            groups.append([secret])
-    for group in groups:
-        said = f"A credential ({group[0].kind.replace('_', ' ')}) is written here."
-        places = tuple(dict.fromkeys(Place(each.path, each.line, said) for each in group if not each.continued))
-        if places:
-            yield rulebook.weaknesses()["secret"].lead(rulebook.SECRETS_RULE, places[0], places)
