@@ -51,6 +51,7 @@ class SourceRef(Struct, frozen=True, kw_only=True):
     commit: str | None = None
     dirty: bool = False
     remote: str | None = None
+    prefix: str = ""  # the target's folder within its repository, with a closing slash; empty for the root
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -134,6 +135,19 @@ class Triage(Struct, frozen=True, kw_only=True):
         return self.state != "open" and not self.reopened
 
 
+class Urgency(Struct, frozen=True, kw_only=True):
+    """How soon a person should read a lead. It is no severity."""
+
+    priority: Literal["P1", "P2", "P3"]
+    reason: str
+    worst: Level  # the most that this kind of defect can do
+    traced: bool  # outside input is traced to the sink
+    tried: bool  # it was run as far as the sink, and the boundary held
+    route: str = ""
+    guards: tuple[str, ...] = ()
+    advice: str = ""  # on the fix
+
+
 class Earlier(Struct, frozen=True, kw_only=True):
     """A finding or lead of an earlier run that this run does not report as strongly, and what became of it."""
 
@@ -151,6 +165,7 @@ class Earlier(Struct, frozen=True, kw_only=True):
     in_scope: bool = False
     predates_change: bool = False
     triage: Triage | None = None
+    urgency: Urgency | None = None  # of a lead, when it was recorded
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
@@ -257,6 +272,7 @@ class Detail(Struct, frozen=True, kw_only=True):
     prior_status: PriorStatus = "none"
     predates_change: bool = False  # in a --diff run: known at the base, and no worse now
     triage: Triage | None = None
+    urgency: Urgency | None = None  # of a lead; format 1 has none
 
     @property
     def suppressed(self) -> bool:
