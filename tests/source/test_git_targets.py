@@ -53,6 +53,21 @@ async def test_a_diff_of_a_subfolder_has_that_folders_paths(tmp_path):
         assert (found.changed, found.deleted) == ((Range("a.py", 11, 11),), ())
 
 
+async def test_a_snapshot_knows_its_folder_within_the_repository(tmp_path):
+    commit(tmp_path / "top", {"services/my api/a.py": TEN, ".gitignore": "download\n"})
+    write(tmp_path / "top/download", {"a.py": TEN})
+    for number, (folder, ref, prefix) in enumerate(
+        (
+            ("services/my api", None, "services/my api/"),
+            ("services", "HEAD", "services/"),
+            ("", None, ""),
+            ("download", None, ""),
+        )
+    ):
+        manifest = await take_snapshot(str(tmp_path / "top" / folder), tmp_path / str(number), ref=ref)
+        assert manifest.source_ref.prefix == prefix
+
+
 async def test_a_huge_diff_is_given_whole(tmp_path):
     commit(tmp_path / "target", {"a.py": "".join(f"{number}\n" for number in range(10_000))})
     write(tmp_path / "target", {"a.py": "".join(f"{number}{'!' * (number % 2)}\n" for number in range(10_000))})

@@ -145,7 +145,7 @@ def _take(
         walk = Walk(root, tree, repository, tracked, exclude)
         walk.copy()
     if not repository or not commit:
-        return _manifest(tree, None, bool(repository), repository.remote if repository else None, None)
+        return _manifest(tree, repository, None, bool(repository), None)
 
     def gone(paths: set[str]) -> set[str]:
         unseen = tuple(name for name in tree.files if name.endswith("/"))
@@ -159,7 +159,7 @@ def _take(
         changed = hashes.differing(before) | (uncopied - gone(uncopied))
         changes = describe(repository, tree, start, before, changed, gone(set(before)))
     dirty = bool(hashes.differing(now) or gone({name for name, blob in now.items() if blob.mode != GITLINK}))
-    return _manifest(tree, commit, dirty, repository.remote, changes)
+    return _manifest(tree, repository, commit, dirty, changes)
 
 
 def _of_commit(repository: Repository, tree: Tree, ref: str, base: str | None) -> Manifest:
@@ -174,10 +174,13 @@ def _of_commit(repository: Repository, tree: Tree, ref: str, base: str | None) -
         before = repository.blobs(start)
         changed = {path for path, blob in now.items() if blob != before.get(path)}
         changes = describe(repository, tree, start, before, changed, before.keys() - now.keys())
-    return _manifest(tree, commit, False, repository.remote, changes)
+    return _manifest(tree, repository, commit, False, changes)
 
 
-def _manifest(tree: Tree, commit: str | None, dirty: bool, remote: str | None, diff: Diff | None) -> Manifest:
+def _manifest(
+    tree: Tree, repository: Repository | None, commit: str | None, dirty: bool, diff: Diff | None
+) -> Manifest:
+    remote, prefix = (repository.remote, repository.prefix) if repository else (None, "")
     files = tuple(tree.files[path] for path in sorted(tree.files))
     digest = hashlib.sha256("".join(f"{file.path}\0{file.sha256}\0" for file in files if file.sha256).encode())
     source_ref = SourceRef(
@@ -185,6 +188,7 @@ def _manifest(tree: Tree, commit: str | None, dirty: bool, remote: str | None, d
         commit=commit,
         dirty=dirty,
         remote=remote and remote.encode(errors="replace").decode(),
+        prefix=prefix.encode(errors="replace").decode(),
     )
     return Manifest(source_ref=source_ref, files=files, diff=diff)
 
