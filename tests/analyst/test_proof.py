@@ -308,6 +308,7 @@ async def test_a_safe_sink_is_not_confirmed_even_when_the_same_input_defeats_its
     _, outcome = await attempt(tools, line, kind, entry=entry)
     assert isinstance(outcome, Blocked), outcome
     assert "had no effect" in outcome.reason
+    assert outcome.held or kind not in ("sql", "command")
 
 
 async def test_flask_is_entered_by_its_own_sign_up_and_database_script(tools):

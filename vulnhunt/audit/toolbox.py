@@ -175,6 +175,7 @@ class Toolbox(Serving):
                     corrected=located(corrected) if corrected else None,
                     receipts=receipts,
                     others=tuple(map(located, masked.other_defects)),
+                    derived=masked.derived if isinstance(masked, events.ValidationByRules) else None,
                 )
 
     async def _replay(self, confirm: Confirm, claim: Claim) -> tuple[Receipt, ...]:

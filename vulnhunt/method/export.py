@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from vulnhunt.formats.run import FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
+from vulnhunt.method import priority
 from vulnhunt.method.grouping import distinct
 from vulnhunt.method.history import diffs, outcomes, triage
 from vulnhunt.method.planning import alerts
@@ -84,7 +85,11 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
         artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),
     )
-    return replace(metadata, earlier=tuple(outcomes.conclude(view, metadata)))
+    earlier = (
+        each if each.severity or each.urgency else replace(each, urgency=priority.UNKNOWN)
+        for each in outcomes.conclude(view, metadata)
+    )
+    return replace(metadata, earlier=tuple(earlier))
 
 
 def _unvalidated(view: View) -> Iterator[Unvalidated]:

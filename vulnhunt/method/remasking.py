@@ -52,7 +52,9 @@ def _candidate(candidate: Candidate, masker: Masker) -> Candidate:
     excerpts = tuple(replace(each, lines=tuple(map(masker.text, each.lines))) for each in located.excerpts)
     return replace(
         candidate,
-        located=replace(located, claim=masker.struct(located.claim), excerpts=excerpts),
+        located=replace(
+            located, claim=masker.struct(located.claim), excerpts=excerpts, reach=masker.struct(located.reach)
+        ),
         checks=masker.struct(candidate.checks),
         artifacts=tuple((path, masker.text(text)) for path, text in candidate.artifacts),
         verdict=masker.struct(candidate.verdict),

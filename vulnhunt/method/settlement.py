@@ -224,6 +224,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
         candidate,
         located=replace(located, disproved=None),
         verdict=result if isinstance(result, Reject) else replace(result, claim=None),
+        derived=judged.derived,
         receipts=judged.receipts,
         receipt_paths=tuple(events.receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
         stage="drafted" if again else "final",

@@ -19,6 +19,7 @@ _TRY_IT = "Try it on a local copy with dummy data, or audit with a model as the 
 class Blocked(Struct, frozen=True):
     reason: str
     remedy: str = _TRY_IT
+    held: bool = False  # hostile input was seen to arrive at the sink, and did nothing there
 
 
 class Error(Struct, frozen=True):
@@ -36,6 +37,8 @@ class Report(Struct, frozen=True, kw_only=True):
     outcome: str = ""  # of the benign input that came furthest
     error: Error | None = None
     tried: int = 0
+    held: int = 0  # hostile inputs that the sink was seen to take without an error
+    broke: int = 0  # and those that got to the sink and raised one
     cut_short: bool = False
     signed_in: bool = False
     effect: str = ""
@@ -90,7 +93,8 @@ def blocked_by(report: Report, sink: Sink, marker: Marker, launch: Launch, toolc
     only = " Only SQLite is watched." if sink.kind == "sql" else ""
     return Blocked(
         f"The code ran, but {count(report.tried, 'hostile input')} had no effect that could be seen at {place}. "
-        f"That does not show that none would.{only} {seen}"
+        f"That does not show that none would.{only} {seen}",
+        held=bool(report.held) and not (report.broke or report.cut_short or error),
     )
 
 

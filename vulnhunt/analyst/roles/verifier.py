@@ -15,6 +15,8 @@ from vulnhunt.formats.records import ValidationPlan
 from vulnhunt.method.contract.assignments import ReviewRecord, Validate
 from vulnhunt.method.contract.proof import shortfalls
 from vulnhunt.method.contract.submissions import Checked, Claim, Confirm, Review, Suspect, Uphold, Validation
+from vulnhunt.method.state.events import ValidationByRules
+from vulnhunt.method.state.rows import Derivation
 from vulnhunt.method.target.survey import Range
 from vulnhunt.method.target.weaknesses import OTHER, family_of
 
@@ -46,7 +48,11 @@ async def validate(assignment: Validate, tools: Tools, leads: Leads) -> None:
             reason = str(error).strip().partition("\n")[0]
             outcome = Blocked(f"The reproduction worked once, but was not accepted. {reason}")
     plan = ValidationPlan(local=cut(f"{outcome.remedy} {lead.regression}"))
-    await tools.submit(Validation(Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan)))
+    suspect = Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan)
+    # Another finder may have traced what a check only matches, or another way in than the one that was tried.
+    traced = lead.input is not None
+    derived = Derivation(traced=traced, held=outcome.held and is_same and not lead.also_from, fix=cut(lead.fix))
+    await tools.submit(ValidationByRules(suspect, derived=derived if traced or is_same else None))
 
 
 async def review(assignment: ReviewRecord, tools: Tools, leads: Leads) -> Review:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from vulnhunt.formats.run import Excerpt
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.recall import History
-from vulnhunt.method.state.rows import Located
+from vulnhunt.method.state.rows import Located, Reach
 from vulnhunt.method.target.fingerprints import anchor_at, fingerprint_of, name_at, recognise
 from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.lookup import Target
@@ -14,6 +14,7 @@ from vulnhunt.method.target.weaknesses import SECRET, family_of
 
 CONTEXT_LINES = 3
 EXCERPT_CHARS_MAX = 300
+_GUARDS_MAX = 10
 
 
 def locate(claim: Claim, text: Texts, target: Target, history: History, masker: Masker) -> Located:
@@ -34,7 +35,22 @@ def locate(claim: Claim, text: Texts, target: Target, history: History, masker: 
         excerpts=tuple(_excerpt(path, line, text[path], masker) for path, line in places),
         prior_status=earlier.status if earlier else history.unseen,
         disproved=earlier.disproof(claim) if earlier else None,
+        reach=_reach(claim, target, masker),
     )
+
+
+def _reach(claim: Claim, target: Target, masker: Masker) -> Reach | None:
+    """The innermost entry point around the first step that has one. Of two as small, the one with no guard."""
+    for cite in claim.trace:
+        around = (each for each in target.entries(cite.file) if each.range.holds(cite.file, cite.line))
+        if entry := min(around, key=lambda each: (each.range.lines, bool(each.guards)), default=None):
+            route = f"{','.join(entry.methods)} {entry.route}".strip() if entry.route else entry.symbol
+            return Reach(
+                route=masker.text(route)[:EXCERPT_CHARS_MAX],
+                guards=tuple(masker.text(each)[:EXCERPT_CHARS_MAX] for each in entry.guards[:_GUARDS_MAX]),
+                is_local=entry.kind in ("command", "library"),
+            )
+    return None
 
 
 def secret_lines(claims: Iterable[Claim], text: Texts) -> list[str]:

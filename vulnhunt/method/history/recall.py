@@ -7,12 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandbox.interface import Reproduction
-from vulnhunt.formats.records import Confirmed, Level, Record, Rejected
-from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run
+from vulnhunt.formats.records import Confirmed, Level, NeedsValidation, Record, Rejected
+from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run, Urgency
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
+from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import AtBase, Recalled
 from vulnhunt.method.target.survey import Diff, Manifest
 
@@ -72,7 +73,15 @@ class Cause(Struct, frozen=True, kw_only=True):
             line=root.line,
             severity=self.severity,
             recorded_in=self.run_id,
+            urgency=None if self.severity else self._urgency,
         )
+
+    @property
+    def _urgency(self) -> Urgency | None:
+        if not isinstance(self.record, NeedsValidation):
+            return None
+        detail = self.detail
+        return (detail and detail.urgency) or urgency_of(self.record, detail.cwe if detail else None)
 
     def recalled(self, earlier: Earlier, units: tuple[str, ...]) -> Recalled:
         return Recalled(

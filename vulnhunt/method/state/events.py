@@ -7,9 +7,9 @@ from msgspec import Struct
 from actors import Refused
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.formats.run import Reason, Role, Usage
-from vulnhunt.method.contract.submissions import Critique, Hunt, Recon, Uphold, Verdict
+from vulnhunt.method.contract.submissions import Critique, Hunt, Recon, Uphold, Validation, Verdict
 from vulnhunt.method.state.budget import Stop
-from vulnhunt.method.state.rows import Candidate, Fault, Located, Phase, Recalled, Work
+from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Phase, Recalled, Work
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
 
@@ -40,6 +40,12 @@ class HuntByRules(Hunt, frozen=True, kw_only=True):
     rules: str | None  # its digest, unless that is in doubt
 
 
+class ValidationByRules(Validation, frozen=True, kw_only=True):
+    """What the built-in analyst submits for a lead that it derived and could not confirm."""
+
+    derived: Derivation | None
+
+
 class Hunted(Struct, frozen=True, kw_only=True):
     hunt: Hunt
     located: tuple[Located, ...] = ()  # one for each of its candidates
@@ -56,6 +62,7 @@ class Judged(Struct, frozen=True, kw_only=True):
     corrected: Located | None = None
     receipts: tuple[Receipt, ...] = ()
     others: tuple[Located, ...] = ()
+    derived: Derivation | None = None
 
 
 Result: TypeAlias = Recon | Hunted | Criticised | Judged | Failed

@@ -100,6 +100,22 @@ class Work(Struct, frozen=True, kw_only=True):
     excuse: run.Reason | Literal["no_rules", "unchanged", "quick", "carried"] | None = None
 
 
+class Reach(Struct, frozen=True, kw_only=True):
+    """The entry point at which a trace starts."""
+
+    route: str  # such as `POST /orders`, or the handler's name
+    guards: tuple[str, ...] = ()
+    is_local: bool = False  # a command or a library's function
+
+
+class Derivation(Struct, frozen=True, kw_only=True):
+    """What the built-in analyst knows of a lead that its own rules derived."""
+
+    traced: bool  # by following outside input, and not by a check of one place
+    held: bool  # it ran hostile input into the sink, with no effect and no error
+    fix: str
+
+
 class Located(Struct, frozen=True, kw_only=True):
     """A claim that passed the evidence rules, with what the snapshot says of its lines."""
 
@@ -110,6 +126,7 @@ class Located(Struct, frozen=True, kw_only=True):
     excerpts: tuple[run.Excerpt, ...]
     prior_status: PriorStatus = "none"
     disproved: tuple[Record, run.Detail] | None = None  # an earlier rejection of this claim on this same source
+    reach: Reach | None = None
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -120,6 +137,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     checks: tuple[Check, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()
     verdict: Verdict | None = None
+    derived: Derivation | None = None  # came with the verdict
     receipts: tuple[Receipt, ...] = ()
     receipt_paths: tuple[str, ...] = ()
     verifiers: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Detail
 from vulnhunt.method.contract.submissions import Claim, Confirm, Reject, Suspect, Verdict
 from vulnhunt.method.grouping import distinct
+from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import Candidate, Located
 
 _STRENGTH = {Reject: 0, Suspect: 1, Confirm: 2}
@@ -85,7 +86,10 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
     if verdict is None:
         assert located.disproved is not None, "a final candidate has a verdict, today's or an earlier run's"
         return located.disproved
-    return record_of(located, verdict), Detail(
+    record, urgency = record_of(located, verdict), None
+    if isinstance(record, records.NeedsValidation):
+        urgency = urgency_of(record, located.claim.cwe, located.reach, candidate.derived)
+    return record, Detail(
         fingerprint=located.fingerprint,
         cwe=located.claim.cwe,
         anchor=located.anchor,
@@ -101,4 +105,5 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
         regression_case=verdict.regression_case if isinstance(verdict, Confirm) else "",
         reviewed=distinct(path for check in verdict.checks for path in check.paths),
         prior_status=located.prior_status,
+        urgency=urgency,
     )

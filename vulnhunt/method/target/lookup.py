@@ -20,12 +20,16 @@ class Target:
         self.files = {file.path: file for file in manifest.files if file.skipped is None and file.lines}
         self._symbols = grouped((symbol.range.path, symbol) for symbol in survey.symbols)
         self._entries = {(entry.range.path, entry.symbol): entry for entry in survey.entry_points}
+        self._entries_by_path = grouped((entry.range.path, entry) for entry in survey.entry_points)
 
     def symbols(self, path: str) -> Sequence[Symbol]:
         return self._symbols.get(path, ())
 
     def entry(self, path: str, symbol: str) -> EntryPoint | None:
         return self._entries.get((path, symbol))
+
+    def entries(self, path: str) -> Sequence[EntryPoint]:
+        return self._entries_by_path.get(path, ())
 
     def has(self, path: str, symbol: str = MODULE) -> bool:
         return path in self.files and (symbol == MODULE or any(each.name == symbol for each in self.symbols(path)))

@@ -1,5 +1,6 @@
 """Families of weakness. Models differ on the CWE of one defect, so a fingerprint holds its family instead."""
 
+from vulnhunt.formats.records import Level
 from vulnhunt.method.target import classes
 
 # Fingerprints that users have stored depend on this table: a CWE that is here never moves to another family.
@@ -38,6 +39,41 @@ SECRET = "secret"
 OTHER = "other"
 UNKNOWN_CWE = 693  # Protection Mechanism Failure: for a record from elsewhere that names none
 
+# For each family, the most that it can do, and how it is usually mended.
+_HARM: dict[str, tuple[Level, str]] = {
+    "query": ("critical", "Keep the query's text constant, and pass the input as a bound parameter."),
+    "command": ("critical", "Run a fixed program with a list of arguments and no shell, and put -- before the input."),
+    "code": ("critical", "Parse the input as data, or choose the action from a fixed table. Never evaluate it."),
+    "markup": ("high", "Escape the value for the place where it is written, and let the template engine do it."),
+    "injection": ("high", "Keep the input apart from the syntax around it: encode it, or check it against a list."),
+    "deserialisation": ("critical", "Read outside data with a format that builds no objects, such as JSON."),
+    "xml": ("high", "Turn off document types and external entities in the parser."),
+    "path": ("critical", "Resolve the path, and refuse it unless it lies within the intended folder."),
+    "request": ("high", "Allow only listed hosts, check the resolved address, and follow no redirects."),
+    "redirect": ("medium", "Redirect only to a path of this site, or to a listed host."),
+    "exhaustion": ("medium", "Bound the size, depth and time that one input can cost, before the work starts."),
+    "memory": ("critical", "Check each length and index against its buffer, with arithmetic that cannot overflow."),
+    "lifetime": ("critical", "Give the object one owner, and clear or check each reference when it is released."),
+    "access": ("critical", "Check on the server that the caller may do this to this very record."),
+    "authentication": ("critical", "Take the caller's identity only from a credential that the server has verified."),
+    "origin": ("high", "Require a CSRF token or a listed origin, and set SameSite, Secure and HttpOnly on cookies."),
+    "secret": ("critical", "Revoke the credential, and read its successor from the environment or a secret store."),
+    "cryptography": ("high", "Use a maintained library's default cipher or password hash, and its safe comparison."),
+    "randomness": ("high", "Draw the value from the operating system's secure random source."),
+    "verification": ("critical", "Verify the signature or certificate against a fixed key, and refuse on failure."),
+    "disclosure": ("high", "Send or log only the fields that this reader may see, from an explicit list."),
+    "debug": ("high", "Leave it off by default, and turn it on only from a developer's own settings."),
+    "race": ("high", "Make the check and the change one step, with a transaction, a lock or a unique constraint."),
+    "logic": ("high", "Enforce the rule on the server, from stored values and not from the request's."),
+    OTHER: ("high", "Enforce the missing check at the root cause, and add the hostile input as a test."),
+}
+# Those that can do less than others of their family.
+_LESSER: dict[int, Level] = {
+    **dict.fromkeys((117, 209, 532, 614, 1004, 1275), "low"),
+    **dict.fromkeys((203, 204, 208, 256, 295, 307, 327, 328, 352, 521, 759, 760, 916, 1021), "medium"),
+}
+_SETTINGS = (SECRET, "debug", "cryptography", "randomness")
+
 
 def family_of(cwe: int | None) -> str:
     return _BY_CWE.get(cwe or 0, OTHER)
@@ -46,3 +82,16 @@ def family_of(cwe: int | None) -> str:
 def class_of(family: str) -> str:
     """The ordinary attack class under which this family is usually found."""
     return _FAMILIES[family][0] if family in _FAMILIES else classes.WILDCARD
+
+
+def worst_of(cwe: int | None) -> Level:
+    return _LESSER.get(cwe or 0, _HARM[family_of(cwe)][0])
+
+
+def advice_on(family: str) -> str:
+    return _HARM[family][1]
+
+
+def is_setting(family: str) -> bool:
+    """Whether a defect of this family can stand in one line, with no input that flows to it."""
+    return family in _SETTINGS

@@ -69,7 +69,7 @@ def search(driver, observer, plan, shapes):
             if observer.reached and not observer.error:
                 break
     ways.sort(key=lambda way: (way[0], not way[3]["error"]), reverse=True)
-    report = {**(ways[0][3] if ways else {}), "tried": 0, "cut_short": cut_short}
+    report = {**(ways[0][3] if ways else {}), "tried": 0, "held": 0, "broke": 0, "cut_short": cut_short}
     done = []
     # Where some routes lead to the sink, the others are not worth a hostile request.
     routes = {shape.get("path") for (_, reached, *_), shape, _, _ in ways if reached}
@@ -84,6 +84,8 @@ def search(driver, observer, plan, shapes):
             report["tried"] += 1
             effect = observer.attempt(driver, filled(shape, value))
             report["reached"] |= observer.reached
+            report["held"] += bool(observer.reached and observer.handed and not observer.error)
+            report["broke"] += bool(observer.reached and (observer.error or observer.response is None))
             if effect:
                 inputs = {"benign": filled(shape, benign), "hostile": filled(shape, value)}
                 return {**report, **inputs, "effect": effect, "whole": value in plan["whole"]}

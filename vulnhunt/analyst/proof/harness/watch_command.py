@@ -33,6 +33,8 @@ def watch(case, observer):
             if result.name in str(command):
                 settle()
                 running.append((os.fsdecode(command), observer.at_sink()))
+                if running[-1][1]:
+                    observer.note([command])
 
     def effect(response):
         settle()

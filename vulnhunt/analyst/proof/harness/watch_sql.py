@@ -10,6 +10,8 @@ SUBQUERY = "count(*) as vulnhunt from sqlite_master"
 
 def watch(case, observer):
     def on_statement(statement):
+        if "vulnhunt" in statement and observer.at_sink():
+            observer.note([statement])
         if SUBQUERY in INERT.sub(" ", statement).lower() and observer.at_sink():
             observer.seen.append("the database ran the input's own query: " + " ".join(statement.split())[:400])
 
