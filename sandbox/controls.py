@@ -13,7 +13,7 @@ import anyio
 from msgspec.structs import replace
 
 from sandbox.commands import command
-from sandbox.engine import FLOOD_FACTOR, SCRATCH, Container, Environment, Spec
+from sandbox.engine import CORE_BYTES, FLOOD_FACTOR, SCRATCH, Container, Environment, Spec, Unkillable
 from sandbox.interface import Control, Execution, Limits, SandboxError
 
 _PROBE = files(__package__).joinpath("probe.sh").read_text()
@@ -30,6 +30,7 @@ SMALL = Limits(
 )
 _SHELL_VARIABLES = {"PWD", "SHLVL", "_"}
 _WALL_CLOCK_S = 0.15
+_CORE_PATTERN = Path("/proc/sys/kernel/core_pattern")
 _SPIN = "spin() { n=0; while [ $n -lt $1 ]; do n=$((n + 1)); done; }"
 
 
@@ -39,6 +40,8 @@ async def prove(
     target = anyio.Path(folder / "target")
     await target.mkdir()
     await target.chmod(0o777)  # so that nothing but the mount can stop a write
+    await (target / "source").write_text("read\n")
+    await (target / "source").chmod(0o644)
     spec = Spec(environment=environment, limits=SMALL, target=str(target), artifacts=str(folder / "artifacts"))
     container = await start(spec)
     try:
@@ -55,9 +58,14 @@ async def prove(
             seen[key].append(value)
         if not seen["done"]:
             raise SandboxError(f"the check did not finish ({probe.ending}): a toolchain needs sh, env and coreutils")
+        if seen["source"] != ["read"]:
+            raise SandboxError("commands cannot read the target that is mounted for them")
         allowed = {name for name, _ in command(environment, ("sh",), 1).env} | _SHELL_VARIABLES
-        controls = [*_isolation(seen, allowed), *_storage(seen, container), await _promotion(container)]
-        controls += await _exhaustion(run, container)
+        controls = [*_isolation(seen, allowed), _crashes(seen), *_storage(seen), await _promotion(container)]
+        try:
+            controls += await _exhaustion(run, container)
+        except Unkillable as error:
+            return (*controls, Control("no survivors", False, f"{error}; the remaining controls were not tried"))
         throttled = container.counter("throttled")
     finally:
         await container.remove()
@@ -102,7 +110,17 @@ def _isolation(seen: dict[str, list[str]], allowed: set[str]) -> Iterator[Contro
     yield Control("process isolation", alone, f"{len(seen['process'])} processes in sight; the first is {reach} to it")
 
 
-def _storage(seen: dict[str, list[str]], container: Container) -> Iterator[Control]:
+def _crashes(seen: dict[str, list[str]]) -> Control:
+    """Judged by the limit, since a trial crash would start the very program that must not start."""
+    limit = "".join(seen["core"])
+    handler = _CORE_PATTERN.exists() and _CORE_PATTERN.read_bytes().startswith(b"|")
+    if limit == "0" and handler:
+        advice = "allow a limit of 1 (`ulimit -Hc` must not be 0)"
+        return Control("core dumps", False, f"with a size limit of 0, a crash starts the host's handler: {advice}")
+    return Control("core dumps", limit in ("0", str(CORE_BYTES)), f"their size limit is {limit}")
+
+
+def _storage(seen: dict[str, list[str]]) -> Iterator[Control]:
     size, pieces, count = (int("".join(seen[key]).strip() or -1) for key in ("file_bytes", "pieces", "files"))
     yield Control("file size", size == SMALL.file_bytes, f"a file stopped at {size} bytes; limit {SMALL.file_bytes}")
     held, limit = pieces * _PIECE, SMALL.scratch_bytes
@@ -122,9 +140,10 @@ async def _promotion(container: Container) -> Control:
 async def _exhaustion(run: Callable[..., Awaitable[Execution]], container: Container) -> list[Control]:
     hog = await run('dd if=/dev/zero of=/dev/null count=1 bs="$1"', 2 * SMALL.memory_bytes)
     flood = await run('head -c "$1" /dev/zero', 2 * FLOOD_FACTOR * SMALL.output_bytes)
-    busy = await run(f"{_SPIN}; spin 1000000 & spin 1000000 & sleep 2", timeout_s=_WALL_CLOCK_S)
+    # What is to be killed must not end by itself soon, or a host that denies the signal would pass.
+    busy = await run(f"{_SPIN}; spin 1000000 & spin 1000000 & sleep 600 & sleep 2", timeout_s=_WALL_CLOCK_S)
     # This serves two controls: it leaves processes behind as it meets their limit.
-    forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 20 & n=$((n + 1)); done)', 2 * SMALL.processes)
+    forks = await run('(n=0; while [ $n -lt "$1" ]; do sleep 600 & n=$((n + 1)); done)', 2 * SMALL.processes)
     left = container.counter("processes")
     return [
         Control("memory", hog.ending == "out_of_memory", f"taking twice the limit ended as {hog.ending}"),

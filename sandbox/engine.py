@@ -13,10 +13,16 @@ TARGET, SCRATCH = "/target", "/scratch"
 TMP_BYTES = 64 << 20
 # Output past `Limits.output_bytes` is searched but not kept. Past this many times that, the command is ended.
 FLOOD_FACTOR = 64
+# A host that pipes crashes to a program ignores a limit of 0 on their size. Only exactly 1 keeps it from starting.
+CORE_BYTES = 1
 
 
 class Lost(SandboxError):
     """The container is gone or cannot be trusted any more, and its scratch with it."""
+
+
+class Unkillable(Lost):
+    """A command's processes did not get the signal that ends them, so their container was stopped."""
 
 
 class Host(Struct, frozen=True, kw_only=True):

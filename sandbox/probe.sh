@@ -13,6 +13,8 @@ while read -r _ path kind options _; do
   case $options in rw*) [ "$kind" != proc ] && [ -d "$path" ] && [ -w "$path" ] && echo "writable $path" ;; esac
   case $options in rw*) echo "rw $path" ;; esac
 done </proc/self/mounts
+while read -r _ kind _ _ _ hard _; do [ "$kind" = core ] && echo "core $hard"; done </proc/self/limits
+read -r text </target/source && echo "source $text"
 true >/target/probe && echo "wrote /target"
 for path in /proc/[0-9]*; do echo "process ${path#/proc/}"; done
 true </proc/1/environ && echo "warden open"

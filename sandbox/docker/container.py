@@ -16,11 +16,12 @@ from aiodocker.stream import Stream
 from sandbox import host, promotion
 from sandbox.commands import encoded
 from sandbox.docker.procfs import Gauges, Procfs
-from sandbox.engine import FLOOD_FACTOR, Command, Lost, Spec
+from sandbox.engine import FLOOD_FACTOR, Command, Lost, Spec, Unkillable
 from sandbox.interface import Ending, Execution, File, Promoted, SandboxError
 from sandbox.settings import Settings
 
 PATIENCE_S = 60.0  # for any one answer of a busy engine
+_KILL_S = 1.0  # a process that is as alive after being killed for so long is not getting the signal
 
 # Arguments: folder, standard input, command. The command is the first choice of the out-of-memory killer. Killing
 # what it leaves behind closes the output pipes, for which the engine would otherwise wait seconds.
@@ -148,13 +149,18 @@ class RunningContainer:
         """Have the warden kill every other process, until the kernel counts it alone."""
         if self._lost:
             raise Lost(self._lost)
+        seen: dict[str, float] = {}
         with patiently("the sandbox's container is gone", Lost, shield=True):
             while True:
+                now = anyio.current_time()
                 await self._warden.write_in(b"\n")
                 if await self._warden.read_out() is None:
                     raise Lost("the sandbox's container has stopped")
                 if self.procfs.counter("processes") in (1, None):
                     return
+                seen = {pid: seen.get(pid, anyio.current_time()) for pid in self.procfs.unharmed()}
+                if any(now - since > _KILL_S for since in seen.values()):
+                    raise Unkillable("a command's processes cannot be killed, so their container was stopped")
                 await anyio.sleep(0.005)
 
     async def promote(self, paths: tuple[str, ...]) -> tuple[tuple[Promoted, ...], tuple[tuple[str, str], ...]]:

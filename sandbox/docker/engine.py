@@ -5,7 +5,8 @@ import logging
 import os
 import secrets
 import shutil
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import aiohttp
 import anyio
 import anyio.to_thread
 from aiodocker import Docker, DockerError
+from msgspec.structs import replace
 
 from sandbox import controls, host, promotion, toolchains
 from sandbox.commands import TEMPORARY, encoded, path_parts
-from sandbox.docker import images
+from sandbox.docker import advice, images
 from sandbox.docker.container import RunningContainer, hang_up, patiently
 from sandbox.docker.procfs import Procfs
 from sandbox.docker.request import HOSTS, container_request, differences
@@ -49,6 +51,7 @@ class DockerEngine:
         self._ownership: Ownership | None = None
         self._events: aiohttp.ClientResponse | None = None
         self._host = Host(epoch=0, cpus=1, memory_bytes=0)
+        self._info: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
         self._containers: dict[str, RunningContainer] = {}
         self._finding = anyio.Lock()
@@ -84,7 +87,7 @@ class DockerEngine:
                 self._labels = {STATE_LABEL: state_label(self.state), OWNER_LABEL: self._owner}
         await self._sweep()
         self._host = Host(epoch=self._host.epoch + 1, cpus=info["NCPU"], memory_bytes=info["MemTotal"])
-        self._events = events
+        self._events, self._info = events, info
 
     async def _sweep(self) -> None:
         assert self._ownership is not None
@@ -138,7 +141,9 @@ class DockerEngine:
         # The inventory is taken before the proof, so built packages, which run code as Python starts, stay out of it.
         async with self._finding, AsyncExitStack() as resources:
             environment = await images.find(self.client, self.state, HOST if built else name)
-            environment = await images.with_inventory(environment, self.start, self.state, await self.folder(resources))
+            empty = await self.folder(resources)
+            with self._advising():
+                environment = await images.with_inventory(environment, self.start, self.state, empty)
         return (
             await anyio.to_thread.run_sync(toolchains.environment, self.state, name, environment)
             if built
@@ -147,7 +152,25 @@ class DockerEngine:
 
     async def prove(self, environment: Environment) -> tuple[Control, ...]:
         async with AsyncExitStack() as resources:
-            return await controls.prove(self.start, environment, self.settings.limits, await self.folder(resources))
+            folder = await self.folder(resources)
+            with self._advising():
+                tried = await controls.prove(self.start, environment, self.settings.limits, folder)
+        hint = advice.on_survivors(self._info)
+        return tuple(
+            replace(each, evidence=f"{each.evidence}. {hint}")
+            if hint and each.name == "no survivors" and not each.enforced
+            else each
+            for each in tried
+        )
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError as error:
+            if hint := advice.on_failure(self._info):
+                raise SandboxError(f"{error}. {hint}") from None
+            raise
 
     async def folder(self, resources: AsyncExitStack) -> Path:
         """An empty folder that containers can read, deleted with `resources` or after our death."""

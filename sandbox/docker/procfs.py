@@ -1,6 +1,7 @@
 """A running container as the host's kernel shows it: its scratch, and the counters of its control groups."""
 
 import os
+import signal
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _COUNTERS = {
     "oom_kills": ("memory/memory.oom_control", "memory.events", "oom_kill"),
     "throttled": ("cpu/cpu.stat", "cpu.stat", "nr_throttled"),
 }
+_EXITING = 0x4  # among a process's flags
 
 
 class Gauges(Struct, frozen=True, kw_only=True):
@@ -35,10 +37,10 @@ class Procfs:
                 raise ProcessLookupError(0, "its process is not the one we see under that number and user")
             with ExitStack() as opened:
                 folders = []
-                for path in ("scratch", "tmp", "sys/fs/cgroup"):
+                for path in ("scratch", "tmp", "proc", "sys/fs/cgroup"):
                     folders.append(os.open(f"/proc/{pid}/root/{path}", FOLDER))
                     opened.callback(os.close, folders[-1])
-                self.scratch, self._tmp, self._cgroup = folders
+                self.scratch, self._tmp, self._proc, self._cgroup = folders
                 self.close = opened.pop_all().close
         except OSError as error:
             raise SandboxError(
@@ -53,6 +55,17 @@ class Procfs:
                 words = file.read().split()
                 return int(words[words.index(key) + 1] if key else words[0])
         return None
+
+    def unharmed(self) -> set[str]:
+        """The processes, other than the first, that are neither ending nor about to."""
+        found = set()
+        with suppress(OSError):
+            for pid in filter(str.isdigit, os.listdir(self._proc)):
+                with suppress(OSError), open(os.open(f"{pid}/stat", os.O_RDONLY, dir_fd=self._proc), "rb") as file:
+                    fields = file.read().rpartition(b")")[2].split()
+                    if not (int(fields[6]) & _EXITING or int(fields[28]) >> (signal.SIGKILL - 1) & 1):
+                        found.add(pid)
+        return found - {"1"}
 
     def gauges(self) -> Gauges:
         spaces = map(os.fstatvfs, (self.scratch, self._tmp))

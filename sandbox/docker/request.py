@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sandbox import host
-from sandbox.engine import SCRATCH, TARGET, TMP_BYTES, Spec
+from sandbox.engine import CORE_BYTES, SCRATCH, TARGET, TMP_BYTES, Spec
 
 TMP_FILES = 10_000
 HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
@@ -27,7 +27,7 @@ def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dic
     limits = spec.limits
     (uid, warden_gid), (_, gid) = host.users()
     writable = f"rw,exec,nosuid,nodev,mode=1777,uid={uid},gid={gid}"
-    ulimits = {"fsize": limits.file_bytes, "nofile": limits.open_files, "core": 0, "msgqueue": 0}
+    ulimits = {"fsize": limits.file_bytes, "nofile": limits.open_files, "core": CORE_BYTES, "msgqueue": 0}
     return {
         "Image": spec.environment.image,
         "Entrypoint": ["/bin/sh", "-c", _WARDEN],

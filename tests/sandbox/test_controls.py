@@ -1,11 +1,14 @@
 """Each control, switched off on purpose, makes the check fail and name it."""
 
+from pathlib import Path
+
+import anyio
 import pytest
 
-from sandbox import host, promotion
+from sandbox import controls, host, promotion
 from sandbox.docker import container, engine, request
 from sandbox.interface import Check, Promoted, SandboxError
-from tests.support.sandboxing import containers, running_broker
+from tests.support.sandboxing import containers, running_broker, write_tree
 
 pytestmark = [pytest.mark.docker, pytest.mark.anyio]
 
@@ -76,14 +79,26 @@ def no_clock(monkeypatch):
 
 
 def no_killing(monkeypatch):
-    clear = container.RunningContainer._clear
-
-    async def spare_sleepers(box):
-        if not box.procfs.counter("forks_refused"):
-            await clear(box)
-
+    """As where a security module denies the signal."""
     monkeypatch.setattr(container, "_WRAPPER", container._WRAPPER.replace("kill -9 -1", "true"))
-    monkeypatch.setattr(container.RunningContainer, "_clear", spare_sleepers)
+    monkeypatch.setattr(request, "_WARDEN", request._WARDEN.replace("kill -9 -1", "true"))
+
+
+def core_limit(size):
+    def change(config, _):
+        next(each for each in config["Ulimits"] if each["Name"] == "core").update(Soft=size, Hard=size)
+
+    return asking(change)
+
+
+def engine_says(monkeypatch, **info):
+    greet = engine._greet
+
+    async def greeted(*arguments):
+        events, real = await greet(*arguments)
+        return events, real | info
+
+    monkeypatch.setattr(engine, "_greet", greeted)
 
 
 SWITCHES = {
@@ -96,6 +111,7 @@ SWITCHES = {
     "no new privileges": without("SecurityOpt"),
     "system call filter": asking(lambda config, _: config["SecurityOpt"].append("seccomp=unconfined")),
     "process isolation": commands_in_group(None),
+    "core dumps": core_limit(2),
     "file size": without_ulimit("fsize"),
     "disk space": scratch_with("size=8m"),
     "file count": scratch_with("nr_inodes=1000"),
@@ -147,3 +163,44 @@ async def test_a_container_whose_record_differs_is_refused_and_removed(tmp_path,
             await box.sh("true")
         assert containers(box.state) == []
         assert box.broker.counts.failed == 1
+
+
+async def test_where_killing_stops_working_a_timeout_still_ends_the_command(tmp_path, monkeypatch):
+    engine_says(monkeypatch, SecurityOptions=["name=apparmor", "name=seccomp,profile=default"])
+    async with running_broker(tmp_path / "state", write_tree(tmp_path / "target", {})) as box:
+        await box.ask(Check())
+        no_killing(monkeypatch)
+        with anyio.fail_after(container.PATIENCE_S - 1), pytest.raises(SandboxError, match="cannot be killed"):
+            await box.sh("sleep 600", timeout_s=0.2)
+        assert containers(box.state) == []
+        assert "AppArmor" in (await box.ask(Check()))[-1].evidence
+        with pytest.raises(SandboxError, match="not enforced: no survivors"):
+            await box.sh("true")
+
+
+async def test_only_a_core_limit_of_one_stops_a_hosts_handler(shared_state, tmp_path, monkeypatch):
+    (pattern := tmp_path / "core_pattern").write_text("|/usr/lib/handler %P")
+    monkeypatch.setattr(controls, "_CORE_PATTERN", pattern)
+    assert [controls._crashes({"core": [size]}).enforced for size in ("0", "1", "unlimited")] == [False, True, False]
+    async with running_broker(shared_state, tmp_path, owner="controls") as box:
+        assert (await box.sh("grep core /proc/self/limits")).stdout.split()[4:6] == [b"1", b"1"]
+
+
+def unreadable_target(config, _):
+    for file in Path(next(mount for mount in config["Mounts"] if mount["Target"] == "/target")["Source"]).iterdir():
+        file.chmod(0)
+
+
+@pytest.mark.parametrize(
+    ("info", "fault", "named"),
+    [
+        ({"DockerRootDir": "/var/snap/docker/common/var-lib-docker"}, patched(request, "_WARDEN", "exit 1"), "Snap"),
+        ({"SecurityOptions": ["name=selinux"]}, asking(unreadable_target), "cannot read the target.*SELinux"),
+    ],
+)
+async def test_advice_names_what_is_known_to_be_in_the_way(shared_state, tmp_path, monkeypatch, info, fault, named):
+    engine_says(monkeypatch, **info)
+    fault(monkeypatch)
+    async with running_broker(shared_state, tmp_path, owner="controls") as box:
+        with pytest.raises(SandboxError, match=named):
+            await box.ask(Check())
