@@ -182,7 +182,7 @@ async def test_only_a_core_limit_of_one_stops_a_hosts_handler(shared_state, tmp_
     (pattern := tmp_path / "core_pattern").write_text("|/usr/lib/handler %P")
     monkeypatch.setattr(controls, "_CORE_PATTERN", pattern)
     assert [controls._crashes({"core": [size]}).enforced for size in ("0", "1", "unlimited")] == [False, True, False]
-    async with running_broker(shared_state, tmp_path, owner="controls") as box:
+    async with running_broker(shared_state, write_tree(tmp_path / "target", {}), owner="controls") as box:
         assert (await box.sh("grep core /proc/self/limits")).stdout.split()[4:6] == [b"1", b"1"]
 
 
