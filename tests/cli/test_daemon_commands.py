@@ -130,7 +130,7 @@ def test_a_targets_file_as_people_save_it(tmp_path, encoding):
     lines = ["# ours", "", " caf\u00e9\u00a0", '"a # b"  # quoted', "/srv/c#\t# tab", "git@git.example:team/app.git"]
     (tmp_path / "list").write_bytes("\r\n".join(lines).encode(encoding))
     expected = [f"{tmp_path}/caf\u00e9", f"{tmp_path}/a # b", "/srv/c#", "git@git.example:team/app.git"]
-    assert [each for each, _ in read_targets(tmp_path / "list")] == expected
+    assert [each.target for each in read_targets(tmp_path / "list")] == expected
 
 
 @pytest.mark.parametrize(

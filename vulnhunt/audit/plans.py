@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from vulnhunt.agents.interface import Agent
 from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.offloading import Offload
-from vulnhunt.formats.run import BUILTIN, Reason
+from vulnhunt.formats.run import BUILTIN, Reason, Unexamined
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history import carry_over, diffs
 from vulnhunt.method.planning import alerts, packing, reconnaissance
 from vulnhunt.method.planning.planner import AUDITED
@@ -15,8 +16,7 @@ from vulnhunt.method.state.events import Planned
 from vulnhunt.method.state.rows import Ticket, Work
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.source import version
-from vulnhunt.source.purposes import classify
-from vulnhunt.source.tree import NOT_SOURCE
+from vulnhunt.source.skipped import may_be_application
 
 
 def packs(context: Context, hunter: Agent, works: Sequence[Work]) -> list[tuple[Work, ...]]:
@@ -46,7 +46,9 @@ async def draw_up(
     works, carried = list(alerts.prioritise(carrier.works, spec.alerts)), carrier.candidates
     gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if tickets is not None else ([], [])
     works += unexplored
-    gaps += diffs.unreadable_source(context.source.manifest.diff, lambda path: _is_source_in(spec.scope, path))
+    skipped = _skipped(context)
+    if spec.diff and (paths := [path for each in skipped for path in each.paths]):
+        gaps.append(budget.Stop("nothing_examined", f"Changed source could not be read: {diffs.named(paths)}."))
     reasons = await declined(context, hunter, works)
     works = [
         ledger.defer(work, "no_rules", reasons[work.unit.coverage_id]) if work.unit.coverage_id in reasons else work
@@ -63,21 +65,18 @@ async def draw_up(
         rules=version.AT_START if BUILTIN in (spec.model, spec.verifier_model) else "",
         notices=(*_unparsed(context), *_overrun(context, assignments, len(carried))),
         gaps=tuple(gaps),
-        unreadable=_unreadable(context),
+        skipped=skipped,
     )
 
 
-def _is_source_in(scope: Sequence[str], path: str) -> bool:
-    return classify(path, "")[1] in ("code", "template") and any(is_under(path, each) for each in scope or [""])
-
-
-def _unreadable(context: Context) -> str:
-    """Source in scope that has no unit, because no agent can read it. A --diff run answers for the change alone."""
-    spec = context.admission.spec
-    skipped = (file.path for file in context.source.manifest.files if file.skipped and file.skipped not in NOT_SOURCE)
-    # Nobody knows what a skipped folder holds, so it counts wherever a source file in it would.
-    lost = (path for path in skipped if _is_source_in(spec.scope, f"{path}any.py" if path.endswith("/") else path))
-    return "" if spec.diff else diffs.named(lost)
+def _skipped(context: Context) -> tuple[Unexamined, ...]:
+    """Application code in scope that no agent can read. A --diff run answers for the change alone."""
+    files, diff = context.source.manifest.files, context.source.manifest.diff
+    lost = [file for file in files if may_be_application(file) and file.path in context.planner.wanted]
+    if diff is not None:
+        lost = [file for file in lost if any(is_under(path, file.path.rstrip("/")) for path in diff.skipped)]
+    by_reason = grouped((file.skipped, file.path) for file in lost)
+    return tuple(Unexamined(tuple(paths), f"Skipped: {why}.") for why, paths in by_reason.items())
 
 
 def _unparsed(context: Context) -> list[str]:

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
 from vulnhunt.cli.flags import order_of, with_order_flags
-from vulnhunt.cli.outcome import Threshold, exit_code, failing
+from vulnhunt.cli.outcome import exit_code, explain
 from vulnhunt.cli.progress import Progress
 from vulnhunt.cli.results import Out, check_out, print_results
-from vulnhunt.cli.targets import read_targets
+from vulnhunt.cli.targets import Listed, read_targets
 from vulnhunt.cli.waiting import Waiting
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
+from vulnhunt.method.gate import Threshold, judge
 from vulnhunt.service import places
 from vulnhunt.service.interface import fetch, open_service
 from vulnhunt.service.orders import Order
@@ -36,7 +37,7 @@ def command(
     ] = None,
     out_dir: Out = None,
     fail_on: Annotated[
-        Threshold | None, typer.Option(help="Exit 1 on a confirmed finding this severe; `lead` on any finding or lead.")
+        Threshold | None, typer.Option(help="Fail on what is, or may be, this severe; `lead` on any finding or lead.")
     ] = None,
     local: Annotated[bool, _how("--local", help="In this process, even if a daemon answers.")] = False,
     detach: Annotated[bool, _how("--detach", help="Hand over to the daemon and print the run ids.")] = False,
@@ -45,11 +46,13 @@ def command(
     **flags: Any,
 ) -> None:
     """Audit repositories, and write a run folder for each. The daemon does the work if one answers."""
-    named = [(each, "") for each in targets or ()] + (read_targets(targets_file) if targets_file else [])
+    named = [Listed(each) for each in targets or ()] + (read_targets(targets_file) if targets_file else [])
     orders = _orders(named, flags | {"needs_sandbox": fail_on not in (None, "lead")}, keep_going)
     model_url, repo_id = flags["model_url"], flags["repo_id"]
     if len(orders) > 1 and (out_dir or repo_id):
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")
+    if flags["confirmed_only"] and fail_on in (None, "lead"):
+        raise InputError("--confirmed-only goes with a severity, as in --fail-on high.")
     if detach:
         waits = {"--local": local, "--model-url": model_url, "--out": out_dir, "--fail-on": fail_on}
         if clash := next((flag for flag, value in waits.items() if value), None):
@@ -58,14 +61,15 @@ def command(
     raise typer.Exit(call(_audit, orders, local, model_url, keep_going, out_dir, fail_on, json))
 
 
-def _orders(named: Sequence[tuple[str, str]], given: dict[str, object], keep_going: bool) -> list[Order]:
+def _orders(named: Sequence[Listed], given: dict[str, object], keep_going: bool) -> list[Order]:
     """A target that is named twice is audited once."""
     if not named:
         raise InputError("Name a folder or git URL to audit, or a list of them with --targets-file.")
-    for target, where in named:
+    for target, where, _ in named:
         if where and not keep_going and not is_git_url(target) and not os.path.isdir(target):
             raise InputError(f"{where}: {target!r} is not a folder that you can read, nor a git URL.")
-    return list(dict.fromkeys(order_of(target, given) for target, _ in named))
+    orders = ((order_of(each.target, given), each.project) for each in named)
+    return list(dict.fromkeys(replace(order, project=project or order.project) for order, project in orders))
 
 
 async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit:
@@ -111,18 +115,15 @@ async def _audit(
             await fetch(service, statuses[0].run_id, out_dir)
             statuses = [replace(statuses[0], output_dir=str(out_dir.absolute()))]
         # One at a time, since hundreds of runs would not fit in memory together.
-        codes, failures = {Exit.INCOMPLETE} if waiting.refused else set(), 0
-        for status in statuses:
-            run = await print_results(service, status, err if json else out)
-            codes.add(exit_code(run, fail_on))
-            failures += len(failing(run, fail_on))
+        judged = [
+            (status.repo, judge(await print_results(service, status, err if json else out), fail_on))
+            for status in statuses
+        ]
     if json:
         print_json(statuses)
-    code = next((each for each in (Exit.INCOMPLETE, Exit.FOUND, Exit.SANDBOX) if each in codes), Exit.OK)
+    if fail_on and not (waiting.refused and all(each.outcome == "passed" for _, each in judged)):
+        explain(judged, fail_on)
     if waiting.refused:
         print_error(f"{waiting.refused} of the {len(orders)} targets were not audited.")
-    elif code == Exit.FOUND:
-        err.print(f"\n--fail-on {fail_on} is met by {failures} of the results.")
-    elif code == Exit.SANDBOX:
-        print_error(f"The sandbox did not work throughout, so --fail-on {fail_on} cannot be judged.")
-    return code
+        return Exit.INCOMPLETE
+    return exit_code([each for _, each in judged])

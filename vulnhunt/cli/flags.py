@@ -36,6 +36,9 @@ class _OrderFlags(NamedTuple):
     max_cost: Annotated[float | None, _limit(metavar="USD", help="Money ceiling, at configured prices.")] = None
     waves: Annotated[int | None, _limit(metavar="N", help="Most waves of hunting. Default: 5.")] = None
     scope: Annotated[list[str] | None, _what(metavar="PATH", help="Only this file or folder. Repeatable.")] = None
+    exclude: Annotated[list[str] | None, _what(metavar="GLOB", help="Leave these paths out. Repeatable.")] = None
+    project: Annotated[str | None, _what(metavar="FILE", help="A project file: exclusions and facts.")] = None
+    confirmed_only: Annotated[bool, _what("--confirmed-only", help="Under --fail-on SEVERITY, let leads pass.")] = False
     domain: Annotated[str | None, _what(metavar="NAME", help="Only this domain of attack classes.")] = None
     diff: Annotated[str | None, _what(metavar="BASE[..HEAD]", help="Only changed code and what reaches it.")] = None
     ref: Ref = None
@@ -64,6 +67,8 @@ def order_of(target: str, flags: Mapping[str, Any]) -> Order:
     given = {name: flags[name] for name in Order.__struct_fields__ if flags.get(name) is not None}
     given["target"] = target if is_git_url(target) or not target else os.path.abspath(target)
     given |= {name: [os.path.abspath(each) for each in given[name]] for name in ("leads", "prior") if name in given}
+    if (project := given.get("project")) and not is_git_url(target) and os.path.lexists(project):
+        given["project"] = os.path.abspath(project)  # any other name is looked for in the target
     try:
         return msgspec.convert(given, Order)
     except msgspec.ValidationError as error:

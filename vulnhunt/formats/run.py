@@ -99,6 +99,22 @@ class Unvalidated(Struct, frozen=True, kw_only=True):
     reason: str
 
 
+class Unexamined(Struct, frozen=True):
+    """Application code in scope that nobody examined to a conclusion."""
+
+    paths: tuple[str, ...]
+    why: str
+
+
+class Excluded(Struct, frozen=True, kw_only=True):
+    """What the operator left out, with --exclude or in the project file."""
+
+    pattern: str
+    reason: str  # --exclude gives none
+    files: int
+    named: tuple[str, ...]  # the first of them
+
+
 class Hardening(Closed, frozen=True):
     """A missing good practice that harms nobody by itself."""
 
@@ -179,6 +195,9 @@ class Metadata(Struct, frozen=True, kw_only=True):
     scope_paths: tuple[str, ...] = ()
     domain: str | None = None
     diff: str | None = None
+    project: str | None = None  # the project file that counted
+    excluded: tuple[Excluded, ...] = ()
+    confirmed_only: bool = False
     budget: int | None = None
     max_cost_usd: float | None = None
     agents_spent: int = 0
@@ -207,6 +226,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     waves: int = 0
     coverage_clean: bool = False  # only the final critic's agreement sets it
     critic_assessment: str = ""  # of the last critic that answered
+    unexamined: tuple[Unexamined, ...] = ()
     unvalidated: tuple[Unvalidated, ...] = ()
     earlier: tuple[Earlier, ...] = ()
     hardening: tuple[Hardening, ...] = ()

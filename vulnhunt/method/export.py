@@ -1,14 +1,15 @@
 """From an audit's state to the run that its folder holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.formats.run import FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
+from vulnhunt.formats.run import Alert, FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
 from vulnhunt.method import priority
 from vulnhunt.method.grouping import distinct
 from vulnhunt.method.history import diffs, outcomes, triage
 from vulnhunt.method.planning import alerts
+from vulnhunt.method.planning.scope import Wanted
 from vulnhunt.method.state import endings
 from vulnhunt.method.state.rows import ROLES, View
 from vulnhunt.method.state.verdicts import finding_of
@@ -42,6 +43,7 @@ def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mappin
         metadata=replace(
             metadata,
             partial_reasons=(*metadata.partial_reasons, *diffs.left_out(manifest, view.works)),
+            alerts=tuple(_scoped(metadata.alerts, Wanted(view.spec), manifest)),
             earlier=tuple(replace(each, triage=decided(each.fingerprint, each.code)) for each in metadata.earlier),
         ),
         architecture=view.progress.architecture,
@@ -78,7 +80,8 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         notices=(*accepted.notices, *progress.notices, *failed),
         sandbox_faults=len(faults),
         waves=progress.wave,
-        coverage_clean=endings.coverage_clean(progress, view.works),
+        coverage_clean=endings.coverage_clean(view.spec, progress, view.works),
+        unexamined=endings.unexamined(view.spec, progress, view.works),
         critic_assessment=progress.critic_assessment,
         unvalidated=tuple(_unvalidated(view)),
         hardening=distinct(note for ticket in view.tickets for note in ticket.hardening),
@@ -90,6 +93,16 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         for each in outcomes.conclude(view, metadata)
     )
     return replace(metadata, earlier=tuple(earlier))
+
+
+def _scoped(placed: Sequence[Alert], wanted: Wanted, manifest: Manifest) -> Iterator[Alert]:
+    """An alert on a test or a document has no unit to say whether the run answers for it."""
+    diff = manifest.diff
+    changed = {*(each.path for each in diff.changed), *diff.skipped} if diff else None
+    for alert in placed:
+        outside = alert.file not in wanted or (changed is not None and alert.file not in changed)
+        is_open = not alert.fingerprint and alert.unit_status in (None, "not_applicable")
+        yield replace(alert, unit_status="out_of_scope") if outside and is_open else alert
 
 
 def _unvalidated(view: View) -> Iterator[Unvalidated]:

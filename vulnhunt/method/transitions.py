@@ -98,7 +98,7 @@ def _plan(draft: Draft, plan: events.Planned) -> None:
         agents_planned=plan.agents_planned,
         notices=plan.notices,
         gaps=plan.gaps,
-        unreadable=plan.unreadable,
+        skipped=plan.skipped,
     )
     draft.news += plan.notices
 

@@ -98,6 +98,9 @@ def _ending_errors(run: Run) -> Iterator[str]:
         "the run is complete, but has unvalidated candidates": complete and metadata.unvalidated,
         "the run is complete, but no agent ran": complete and not metadata.agents_spent and not metadata.diff,
         "a quick, scoped or model-free run must be partial": complete and is_partial and not metadata.partial,
+        "application code was not examined, so the run must be partial and its coverage not clean": (
+            metadata.unexamined and (metadata.coverage_clean or not metadata.partial)
+        ),
         "agents_spent is 0, but units were examined": not metadata.agents_spent and any(map(checks_of, run.ledger)),
     }
     yield from (f"{layout.METADATA}: {error}" for error, holds in wrong.items() if holds)

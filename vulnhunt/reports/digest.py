@@ -10,6 +10,7 @@ from msgspec import Struct
 from vulnhunt.formats.layout import FINDINGS, LEDGER
 from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Spending, Usage
 from vulnhunt.formats.terms import some
+from vulnhunt.method import gate
 from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage
@@ -18,7 +19,12 @@ from vulnhunt.reports.wording import PHASES, count, plain, sentence
 
 _NO_MODEL = "No model took part."
 # Reasons for a partial pass that have a statement of their own.
-_SAID_ALREADY = (_NO_MODEL, "The run ended before its work was done.")
+_SAID_ALREADY = (
+    _NO_MODEL,
+    "The run ended before its work was done.",
+    "Some application code was not examined.",
+    "The operator excluded some files.",
+)
 _CLOSED: dict[Literal["fixed", "disproved"], str] = {
     "fixed": "Fixed since an earlier run.",
     "disproved": "Found earlier, and now disproved.",
@@ -28,7 +34,18 @@ _CLOSED: dict[Literal["fixed", "disproved"], str] = {
 class Statement(Struct, frozen=True):
     """Something that a reader must know before the results."""
 
-    kind: Literal["status", "no_model", "partial", "no_sandbox", "unsettled", "fixed", "disproved", "notices"]
+    kind: Literal[
+        "status",
+        "unexamined",
+        "no_model",
+        "partial",
+        "waived",
+        "no_sandbox",
+        "unsettled",
+        "fixed",
+        "disproved",
+        "notices",
+    ]
     head: str
     text: str = ""
     points: tuple[str, ...] = ()
@@ -57,7 +74,7 @@ class Digest:
     def __init__(self, run: Run) -> None:
         self.metadata = metadata = run.metadata
         self.ran = metadata.agents_spent > 0  # False: there is no result of any kind to show
-        self.statements = tuple(_statements(metadata))
+        self.statements = tuple(_statements(run))
         self.coverage = Coverage(run)
         self.critic = _critic(metadata)
 
@@ -84,8 +101,17 @@ class Digest:
         self.facts = [(label, value) for label, value in _facts(run, self.spent) if value]
 
 
-def _statements(metadata: Metadata) -> Iterator[Statement]:
+def _statements(run: Run) -> Iterator[Statement]:
+    metadata = run.metadata
     ran = metadata.agents_spent > 0
+    unexamined = Statement(
+        "unexamined",
+        "Application code was not examined.",
+        points=tuple(f"{some(each.paths, 10)}: {each.why}" for each in metadata.unexamined),
+    )
+    is_complete = metadata.run_status == "complete"
+    if unexamined.points and is_complete:
+        yield unexamined
     if ran and metadata.model_free:
         yield Statement(
             "no_model",
@@ -97,12 +123,26 @@ def _statements(metadata: Metadata) -> Iterator[Statement]:
     yield _status(metadata, partial)
     if ran and metadata.partial and metadata.run_status != "complete":
         yield Statement("partial", "A partial pass.", points=partial)
+    if unexamined.points and not is_complete:
+        yield unexamined
+    if waived := tuple(_waived(run)):
+        yield Statement("waived", "Waived by the operator.", points=waived)
     if ran and metadata.no_sandbox:
         why = f"No code was run, so no lead could be confirmed. {plain(metadata.no_sandbox)}"
         yield Statement("no_sandbox", "Source only.", why)
     yield from _of_earlier_runs(metadata)
     if metadata.notices:
         yield Statement("notices", "Noted during the run.", points=tuple(map(sentence, metadata.notices)), tone="plain")
+
+
+def _waived(run: Run) -> Iterator[str]:
+    for each in run.metadata.excluded:
+        more = f" and {each.files - len(each.named):,} more" if each.files > len(each.named) else ""
+        files = f"excludes {', '.join(each.named)}{more}" if each.files else "matches no file"
+        yield f"{each.pattern} ({each.reason or '--exclude'}) {files}."
+    for lead in gate.results(run) if run.metadata.confirmed_only else ():
+        if gate.might_reach(lead, "informational"):
+            yield f"--confirmed-only lets a lead pass: {lead.title} ({lead.file}:{lead.line})."
 
 
 def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
@@ -195,6 +235,7 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
         yield "Sandbox", f"the {toolchain.name} toolchain, with no network{lacking}"
     else:
         yield "Sandbox", "none; no code was run"
+    yield "Project file", metadata.project or ""
     yield "Earlier runs", some(metadata.prior_run_paths, 5) or "none used"
     yield "Added domains", ", ".join(metadata.selected_companion_files)
     yield "Operator's classes", ", ".join(metadata.operator_class_files)

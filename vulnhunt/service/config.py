@@ -1,24 +1,19 @@
 """The operator's configuration: one TOML file, all of it optional."""
 
-import codecs
-import math
 import os
-import re
-import tomllib
-import unicodedata
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import msgspec
 import platformdirs
-from msgspec import Meta, Struct, inspect
+from msgspec import Meta, Struct
 
 from sandbox.settings import Settings
 from vulnhunt.agents.limits import AgentLimits
-from vulnhunt.errors import InputError, suggestion
+from vulnhunt.formats.project import Facts
 from vulnhunt.formats.run import Profile
 from vulnhunt.models.interface import Model
-from vulnhunt.source.access import read_bytes
+from vulnhunt.service.typed_files import from_toml, read_text
 
 FORMAT_VERSION = 1
 BYTES_MAX = 4 << 20
@@ -34,7 +29,8 @@ People: TypeAlias = tuple[Word | Id, ...]  # "name", uid, "@group" or "@gid"
 class TargetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A `[targets."IDENTITY"]` table."""
 
-    facts: Annotated[dict[str, Annotated[str, Meta(min_length=1, max_length=1000)]], Meta(max_length=50)] = {}
+    facts: Facts = {}
+    project: Word | None = None  # a path in the target, or an absolute one
     shared_by: People = ()  # who have its earlier runs and triage decisions in common
 
 
@@ -96,58 +92,5 @@ def path() -> Path | None:
 def load() -> Config:
     if (file := path()) is None:
         return Config()
-    try:
-        document = _parse(read_text(file, "the configuration", BYTES_MAX))
-        if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
-            raise ValueError(f"its format_version {version} needs a newer vulnhunt")
-        _check_keys(document, inspect.type_info(Config), "")
-        return msgspec.convert(document, Config, dec_hook=lambda _, name: file.parent / Path(name).expanduser())
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise InputError(f"In the configuration {file}: {error}") from None
-
-
-def _parse(text: str) -> dict[str, object]:
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        # The line is not quoted, since someone may have put a key in it.
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1].partition("#")[0] if place else ""
-        if odd := next((each for each in line if each == "`" or not each.isascii()), None):
-            name = unicodedata.name(odd, f"U+{ord(odd):04X}").lower()
-            raise ValueError(f"{error}. That line holds a {name}, as text pasted from a document may.") from None
-        raise
-
-
-def read_text(file: Path, what: str, bytes_max: int) -> str:
-    """A file that a person wrote, in whichever Unicode encoding their editor chose."""
-    content = read_bytes(file, what, bytes_max)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"Line {line} of {what} {file} is not UTF-8. Save the file as UTF-8.") from None
-
-
-def _check_keys(value: object, expected: inspect.Type, where: str) -> None:
-    """msgspec refuses unknown keys too, but cannot name the nearest known one."""
-    match value, expected:
-        case float(), _ if not math.isfinite(value):
-            raise ValueError(f"{where.rstrip('.')} must be a finite number")
-        case str(), inspect.IntType() | inspect.FloatType() if not where.startswith(("access.", "targets.")):
-            raise ValueError(f"{where.rstrip('.')} must be a number, with no quotes or unit")
-        case str(), inspect.VarTupleType():
-            raise ValueError(f'{where.rstrip(".")} must be a list, as in ["..."]')
-        case _, inspect.UnionType(types=types):
-            for each in types:
-                _check_keys(value, each, where)
-        case dict(), inspect.DictType(value_type=inner):
-            for key, each in value.items():
-                _check_keys(each, inner, f"{where}{key}.")
-        case dict(), inspect.StructType(fields=fields):
-            known = {field.encode_name: field.type for field in fields}
-            for key, each in value.items():
-                if key not in known:
-                    raise ValueError(f"unknown key {where + key!r}.{suggestion(key, known)}")
-                _check_keys(each, known[key], f"{where}{key}.")
+    text, name = read_text(file, "the configuration", BYTES_MAX), f"the configuration {file}"
+    return from_toml(text, name, Config, FORMAT_VERSION, lambda _, given: file.parent / Path(given).expanduser())

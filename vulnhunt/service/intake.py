@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from msgspec import Raw
@@ -14,26 +15,42 @@ from vulnhunt import __version__
 from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit.context import masker_of
 from vulnhunt.audit.offloading import now
+from vulnhunt.formats.project import Project
 from vulnhunt.formats.run import Alert, Metadata
 from vulnhunt.formats.terms import visible
 from vulnhunt.method.planning.alerts import fit_to_store
 from vulnhunt.method.state.rows import Spec
 from vulnhunt.method.target.classes import Library
+from vulnhunt.method.target.patterns import Pattern
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.models.specs import describe
 from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
 from vulnhunt.service.access import folder_of
-from vulnhunt.service.config import Config
+from vulnhunt.service.config import Config, TargetSettings
 from vulnhunt.service.history import history_of
 from vulnhunt.service.orders import Order, Terms, domain_of, scope_of
 from vulnhunt.service.places import refuse_inside
+from vulnhunt.service.projects import exclusions, read_project
 from vulnhunt.source.access import Reader, read_bytes
+from vulnhunt.source.git import Repository
 from vulnhunt.source.identity import identify
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
 from vulnhunt.source.urls import is_git_url, without_credentials
 from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Admission
+
+_TOO_NEW = "The project file {} is not in the base of the diff, so it does not count until the change is merged."
+
+
+class _Known(NamedTuple):
+    """What the operator says of a target."""
+
+    target: str
+    repo: str
+    settings: TargetSettings
+    project_name: str | None
+    project: Project | None
 
 
 def new_run_id() -> str:
@@ -54,21 +71,48 @@ class Intake:
         Terms(order, self.config, self.model_url)
         domain_of(order, self.library)
         await refuse_inside(order.target, self.home.root, "The state folder (VULNHUNT_HOME)")
+        for pattern in order.exclude:
+            Pattern(pattern)
+        known: list[_Known] = []
+
+        def learn(manifest: Manifest, repository: Repository | None) -> None:
+            known.append(self._known(order, manifest, folder / "tree", repository, reader))
+
         manifest = await take_snapshot(
-            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self.home.root,)
+            order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self.home.root,), then=learn
         )
         alerts = await _alerts(order, folder, reader)
-        return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts)
+        return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts, known[0])
 
-    def _admission(
-        self, order: Order, run_id: str, user: str, reader: Reader | None, manifest: Manifest, alerts: Iterable[Alert]
-    ) -> Admission:
-        config, terms = self.config, Terms(order, self.config, self.model_url)
+    def _known(
+        self, order: Order, manifest: Manifest, tree: Path, repository: Repository | None, reader: Reader | None
+    ) -> _Known:
         target = without_credentials(order.target) if is_git_url(order.target) else os.path.realpath(order.target)
         repo = identify(order.target, manifest.source_ref.remote, order.repo_id)
+        settings = self.config.targets.get(repo) or self.config.targets.get(target) or TargetSettings()
+        name, project = order.project or settings.project, None
+        if name:
+            # A file on this machine that the configuration names is the operator's, whoever asks for the audit.
+            as_user = reader if order.project or not os.path.isabs(name) else None
+            project = read_project(name, order.target, manifest, tree, repository, as_user)
+        return _Known(target, repo, settings, name, project)
+
+    def _admission(
+        self,
+        order: Order,
+        run_id: str,
+        user: str,
+        reader: Reader | None,
+        manifest: Manifest,
+        alerts: Iterable[Alert],
+        known: _Known,
+    ) -> Admission:
+        config, terms = self.config, Terms(order, self.config, self.model_url)
+        target, repo, project = known.target, known.repo, known.project or Project()
+        excluded = exclusions(order.exclude, project, manifest)
+        too_new = [_TOO_NEW.format(visible(known.project_name))] if known.project_name and not known.project else []
         repo_folder = folder_of(repo, user, reader, config)
         history, unread = history_of(self.home.runs / repo_folder, order.prior, manifest, reader)
-        settings = config.targets.get(repo) or config.targets.get(target)
         spec = Spec(
             target=visible(target),
             repo=visible(repo),
@@ -77,13 +121,14 @@ class Intake:
             max_cost_microusd=None if terms.max_cost is None else round(terms.max_cost * 1_000_000),
             waves_max=order.waves or config.waves,
             scope=scope_of(order, manifest),
+            exclude=tuple(each.pattern for each in excluded),
             domain=domain_of(order, self.library),
             diff=order.diff,
             model=describe(terms.model),
             verifier_model=describe(terms.verifier_model),
             toolchain=order.toolchain,
             no_sandbox="--no-sandbox was given." if order.no_sandbox else "",
-            facts=tuple(settings.facts.items()) if settings else (),
+            facts=tuple((project.facts | known.settings.facts).items()),
             alerts=tuple(alerts),
         )
         metadata = Metadata(
@@ -96,6 +141,9 @@ class Intake:
             scope_paths=spec.scope,
             domain=spec.domain,
             diff=spec.diff,
+            project=visible(known.project_name) if known.project_name and known.project else None,
+            excluded=excluded,
+            confirmed_only=order.confirmed_only,
             budget=spec.budget,
             max_cost_usd=terms.max_cost,
             model=spec.model,
@@ -104,7 +152,7 @@ class Intake:
             operator_facts=spec.facts,
             prior_run_paths=history.paths,
             started_at=now(),
-            notices=(*terms.notices, *unread),
+            notices=(*terms.notices, *too_new, *unread),
         )
         return Admission(
             metadata=metadata,

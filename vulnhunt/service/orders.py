@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
+from vulnhunt.formats.project import EXCLUSIONS_MAX
 from vulnhunt.formats.run import BUILTIN, Profile
 from vulnhunt.method.state.budget import DEFAULT_BUDGET
 from vulnhunt.method.target.classes import Library
@@ -32,6 +33,9 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     max_cost: Dollars | None = None
     waves: Count | None = None
     scope: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
+    exclude: Annotated[tuple[Name, ...], Meta(max_length=EXCLUSIONS_MAX)] = ()
+    project: Name | None = None  # a path in the target, or an absolute one
+    confirmed_only: bool = False
     domain: Name | None = None
     diff: Name | None = None
     ref: Name | None = None

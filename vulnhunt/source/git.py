@@ -225,6 +225,15 @@ class Repository:
                     )
                 yield batch.read(int(size) + 1)[:-1]
 
+    def file_at(self, commit: str, path: str, bytes_max: int) -> bytes | None:
+        """By its path from the repository's root. None if the commit has nothing there."""
+        if not (listed := self.run("ls-tree", "-l", "-z", "--full-tree", commit, "--", f":(literal){path}")):
+            return None
+        mode, _, oid, size = listed.partition(b"\t")[0].decode().split()
+        if not mode.startswith("100") or int(size) > bytes_max:
+            raise InputError(f"In commit {commit[:12]}, {path!r} is not a plain file of at most {bytes_max:,} bytes.")
+        return b"".join(self.contents([oid]))
+
     def learn_ignores(self, path: str, rules: bytes | None) -> None:
         """Make a folder, named from the top of the work tree, known to `ignored`."""
         (self.work / path).mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,9 +50,11 @@ async def take_snapshot(
     diff: str | None = None,
     reader: Reader | None = None,
     exclude: tuple[Path, ...] = (),
+    then: Callable[[Manifest, Repository | None], None] = lambda manifest, repository: None,
 ) -> Manifest:
     """Write `folder/tree` and `folder/manifest.json`; `folder` must be new or empty.
 
+    `then` is called in the copying thread, while the repository can still be read.
     On `InputError` or a cancellation nothing is left. A full disk is an `InputError` caused by its `OSError`.
     """
     base, head = parse_diff(diff) if diff is not None else (None, None)
@@ -68,9 +71,10 @@ async def take_snapshot(
             raise InputError(f"The snapshot's folder {str(folder)!r} is not empty.")
         written.append(folder)
         with tempfile.TemporaryDirectory(dir=folder.absolute()) as scratch:
-            manifest = _take(
+            manifest, repository = _take(
                 target, Tree(folder / "tree"), Path(scratch), ref or head, base, reader, [*exclude, folder]
             )
+            then(manifest, repository)
         manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
         stored = _Stored(FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(manifest)))
         (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
@@ -117,16 +121,16 @@ def _take(
     base: str | None,
     reader: Reader | None,
     exclude: list[Path],
-) -> Manifest:
+) -> tuple[Manifest, Repository | None]:
     url = parse_git_url(target) if is_git_url(target) else None
     if url and url.scheme != "file":
         clone = Repository(scratch)
         clone.clone(url, ref, with_history=base is not None)
-        return _of_commit(clone, tree, ref or "HEAD", base)
+        return _of_commit(clone, tree, ref or "HEAD", base), clone
     path = _real_folder(url.path if url else target, reader)
     repository = find_repository(path, scratch, reader, bare_too=bool(url or ref))
     if repository and (url or ref):
-        return _of_commit(repository, tree, ref or "HEAD", base)
+        return _of_commit(repository, tree, ref or "HEAD", base), repository
     tracked = repository.tracked() if repository else {}
     if repository and repository.prefix and not tracked and repository.ignored(["."]):
         repository = None  # the work tree around it disowns it, as it does an unpacked download
@@ -145,7 +149,7 @@ def _take(
         walk = Walk(root, tree, repository, tracked, exclude)
         walk.copy()
     if not repository or not commit:
-        return _manifest(tree, repository, None, bool(repository), None)
+        return _manifest(tree, repository, None, bool(repository), None), repository
 
     def gone(paths: set[str]) -> set[str]:
         unseen = tuple(name for name in tree.files if name.endswith("/"))
@@ -159,7 +163,7 @@ def _take(
         changed = hashes.differing(before) | (uncopied - gone(uncopied))
         changes = describe(repository, tree, start, before, changed, gone(set(before)))
     dirty = bool(hashes.differing(now) or gone({name for name, blob in now.items() if blob.mode != GITLINK}))
-    return _manifest(tree, repository, commit, dirty, changes)
+    return _manifest(tree, repository, commit, dirty, changes), repository
 
 
 def _of_commit(repository: Repository, tree: Tree, ref: str, base: str | None) -> Manifest:

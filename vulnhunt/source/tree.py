@@ -28,7 +28,7 @@ PACKAGES = "installed packages"
 ENVIRONMENT = "a virtual environment"
 SPECIAL = "a FIFO, socket or device"
 # What is skipped for any other reason may be the target's own source.
-NOT_SOURCE = frozenset({LINK, SUBMODULE, GITS_OWN, IGNORED, OUR_OWN, PACKAGES, ENVIRONMENT, SPECIAL})
+NOT_SOURCE = frozenset({GITS_OWN, IGNORED, OUR_OWN, PACKAGES, ENVIRONMENT, SPECIAL})
 
 
 def is_usable(path: str) -> bool:

@@ -1,27 +1,20 @@
 """What is particular to a --diff run: what of the change it left out, and which findings the change did not bring."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.formats.records import LEVELS, Confirmed, Record
 from vulnhunt.formats.terms import some
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.planner import AUDITED
-from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import AtBase, Work
 from vulnhunt.method.target.lines import Lines
-from vulnhunt.method.target.survey import Diff, Manifest
+from vulnhunt.method.target.survey import Manifest
 
 _NAMED_MAX = 5
 
 
 def named(paths: Iterable[str]) -> str:
     return some(sorted(set(paths)), _NAMED_MAX)
-
-
-def unreadable_source(diff: Diff | None, is_wanted: Callable[[str], bool]) -> Iterator[Stop]:
-    """A changed picture is only disclosed. Changed source that nobody can read must not pass a gate."""
-    if paths := [path for path in (diff.skipped if diff else ()) if is_wanted(path)]:
-        yield Stop("nothing_examined", f"Changed source could not be read: {named(paths)}.")
 
 
 def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:

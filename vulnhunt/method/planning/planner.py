@@ -11,9 +11,11 @@ from vulnhunt.formats.units import Refs, Status, Unit
 from vulnhunt.method.contract import submissions
 from vulnhunt.method.contract.submissions import DomainChoice, Recon
 from vulnhunt.method.grouping import grouped
+from vulnhunt.method.planning.scope import Wanted
 from vulnhunt.method.planning.surfaces import BOUNDARIES, Divider, Surface, as_one_unit, of_entry
 from vulnhunt.method.state.rows import Spec, Work
 from vulnhunt.method.target import classes
+from vulnhunt.method.target.application import is_application
 from vulnhunt.method.target.classes import Domain, Library
 from vulnhunt.method.target.fingerprints import digest
 from vulnhunt.method.target.lines import Lines, is_under, paths_of
@@ -32,6 +34,7 @@ _NOT_AUDITED = {
     "vendored": "Vendored or generated code is audited only when --scope names it.",
 }
 _OUTSIDE_THE_DIFF = "The change neither touches nor is reached from it."
+_EXCLUDED = "The operator excluded it."
 _NO_ROOM = f"A plan holds {UNITS_MAX:,} units, and had no room for it. Audit the target in parts, with --scope."
 _LIKELIEST = (*classes.OF_ENTRY_POINTS, *classes.OF_CODE)
 
@@ -53,8 +56,9 @@ class Planner:
         self._classes = library.classes
         self._domain = library.find_domain(spec.domain) if spec.domain else None
         self._divider = Divider(self.target.files, self.target.symbols)
-        folders = spec.scope or [""]
-        named = [target.whole(path) for path in target.files if any(is_under(path, each) for each in folders)]
+        self.wanted = Wanted(spec)
+        self._excluded = {path for path in target.files if self.wanted.excludes(path)}
+        named = [target.whole(path) for path in target.files if path in self.wanted]
         self.scope = Lines(named if changed is None else Lines(changed).within(named))
         self._narrowed = bool(spec.scope) or changed is not None
         self._lifecycles: Sequence[str | None] = LIFECYCLES if spec.profile == "deep" else (None,)
@@ -81,7 +85,11 @@ class Planner:
         touched = (each.range for each in entries if self.scope.touches(each.range))
         inside = Lines((*self.scope.within(audited), *touched))
         works = list(self._not_to_audit(inside.lacks(audited), entries))
-        room = UNITS_MAX - _UNITS_OF_RECON_MAX - max(len(works), _UNITS_LEFT_OUT_MAX * (1 + 2 * self._narrowed))
+        room = (
+            UNITS_MAX
+            - _UNITS_OF_RECON_MAX
+            - max(len(works), _UNITS_LEFT_OUT_MAX * (1 + 2 * bool(self._narrowed or self._excluded)))
+        )
         part = f"scope {digest(*inside.ranges())[:6]}" if self._narrowed else ""
         works += self._fitted(self._divider.divide(inside.within(audited), entries, room, part, self._units_of), room)
 
@@ -98,11 +106,14 @@ class Planner:
         ]
 
     def _not_to_audit(self, outside: Sequence[Range], entries: Sequence[EntryPoint]) -> Iterator[Work]:
-        surfaces = self._divider.divide(outside, entries, 2 * _UNITS_LEFT_OUT_MAX, "outside the scope")
-        if sum(len(each.classes) for each in surfaces) > 2 * _UNITS_LEFT_OUT_MAX:
-            surfaces = as_one_unit(surfaces)
-        for surface in surfaces:
-            yield from self._left_out(surface, "out_of_scope", self._why_outside)
+        sides = grouped((each.path in self._excluded, each) for each in outside)
+        most = 2 * _UNITS_LEFT_OUT_MAX // max(len(sides), 1)
+        for excluded, ranges in sides.items():
+            surfaces = self._divider.divide(ranges, entries, most, "excluded" if excluded else "outside the scope")
+            if sum(len(each.classes) for each in surfaces) > most:
+                surfaces = as_one_unit(surfaces)
+            for surface in surfaces:
+                yield from self._outside(surface)
         for purpose, why in _NOT_AUDITED.items():
             ranges = [self.target.whole(path) for path, file in self.target.files.items() if file.purpose == purpose]
             for surface in as_one_unit(self._divider.divide(ranges, (), _UNITS_LEFT_OUT_MAX // 2)):
@@ -166,7 +177,7 @@ class Planner:
     def units_for(self, surface: Surface, note: str) -> Iterator[Work]:
         """The units of a surface that the survey did not plan, in or out of scope as the case is."""
         if not any(map(self.scope.touches, surface.ranges)):
-            yield from self._left_out(surface, "out_of_scope", self._why_outside)
+            yield from self._outside(surface)
         else:
             yield from (replace(work, notes=(note,)) for work in self._of_classes(surface))
 
@@ -196,6 +207,10 @@ class Planner:
                 yield self._work(surface, attack_class, None, "out_of_scope", (why,))
             else:
                 yield from (self._work(surface, attack_class, each, "planned", ()) for each in self._lifecycles)
+
+    def _outside(self, surface: Surface) -> Iterator[Work]:
+        excluded = self._excluded.issuperset(paths_of(surface.ranges))
+        return self._left_out(surface, "out_of_scope", _EXCLUDED if excluded else self._why_outside)
 
     def _left_out(self, surface: Surface, status: Status, why: str) -> Iterator[Work]:
         return (self._work(surface, attack_class, None, status, (why,)) for attack_class in surface.classes)
@@ -234,7 +249,9 @@ class Planner:
         )
         likelihood = _LIKELIEST.index(attack_class) if attack_class in _LIKELIEST else len(classes.OF_ENTRY_POINTS)
         rank = (1, list(BOUNDARIES).index(surface.boundary), 1, 1, likelihood)
-        return Work(unit=unit, ranges=surface.ranges, rank=rank, cluster=surface.cluster)
+        files = (self.target.files[path] for path in paths if path in self.target.files)
+        application = any(is_application(file.path, file.language, file.purpose) for file in files)
+        return Work(unit=unit, ranges=surface.ranges, rank=rank, cluster=surface.cluster, application=application)
 
 
 def _exposure(cluster: Iterable[Surface]) -> int:

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from vulnhunt.formats.run import BUILTIN, Reason
+from vulnhunt.formats.doubts import INPUT_NOT_FOLLOWED, NO_INPUT_UNDERSTOOD
+from vulnhunt.formats.run import BUILTIN, Reason, Unexamined
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.ledger import was_examined
 from vulnhunt.method.state.rows import Candidate, Progress, Spec, Work
@@ -22,6 +24,8 @@ GAPS: dict[Reason, str] = {
     "wave_cap_reached": "Critics were still finding work when the last wave ended.",
     "nothing_examined": "Source in scope could not be read.",
 }
+
+_NO_ANSWER = "No hunter examined it."
 
 
 def in_scope(work: Work) -> bool:
@@ -55,6 +59,7 @@ def _nothing_examined(spec: Spec, ledger: Sequence[Work]) -> Stop | None:
         return None if spec.diff else Stop("nothing_examined", f"No source code was found in scope.{hint}")
     # A search for committed keys works in any language, and must not pass for an audit of one that has no rules.
     flows = [work for work in works if work.unit.canonical_refs.attack_class in classes.OF_ENTRY_POINTS]
+    flows = [work for work in flows if work.application or not spec.diff]  # a change to a script alone is no mistake
     if flows and all(work.excuse == "no_rules" for work in flows):
         return Stop("nothing_examined", "The built-in analyst has no rules for this code. Name a model with --model.")
     if not any(map(_is_answered, works)):
@@ -68,7 +73,41 @@ def _nothing_examined(spec: Spec, ledger: Sequence[Work]) -> Stop | None:
 
 
 def _is_answered(work: Work) -> bool:
-    return was_examined(work) or work.excuse == "unchanged"
+    """The analyst's doubts are an answer, which the gate weighs."""
+    doubts = (why.startswith((INPUT_NOT_FOLLOWED, NO_INPUT_UNDERSTOOD)) for why in work.unit.unresolved)
+    return was_examined(work) or work.excuse == "unchanged" or (work.unit.status == "blocked" and all(doubts))
+
+
+def unexamined(spec: Spec, progress: Progress, works: Sequence[Work]) -> tuple[Unexamined, ...]:
+    """The application code in scope that nobody examined to a conclusion, by reason."""
+    held = [work for work in works if in_scope(work) and work.application and work.excuse != "carried"]
+    answered = {path for work in held if _is_answered(work) for path in work.unit.starting_paths}
+    found = [(why, path) for work in held for why in _left_open(spec, work) for path in _meant(why, work)]
+    named = answered | {path for _, path in found}
+    found += [(_NO_ANSWER, path) for work in held for path in work.unit.starting_paths if path not in named]
+    listed = (Unexamined(tuple(sorted(set(paths))), why) for why, paths in sorted(grouped(found).items()))
+    unreadable = [Unexamined((progress.unreadable,), "It could not be read.")] if progress.unreadable else []
+    return (*progress.skipped, *unreadable, *listed)
+
+
+def _left_open(spec: Spec, work: Work) -> Sequence[str]:
+    unit = work.unit
+    if work.excuse == "no_rules":
+        # No language has rules for every class. One with none for injection has none that follow input.
+        return unit.unresolved[:1] if unit.canonical_refs.attack_class == classes.INJECTION else ()
+    if work.excuse in ("unchanged", "quick"):
+        return ()
+    if unit.status == "candidate" and spec.model != BUILTIN and work.excuse is None:
+        return ()  # a model's open questions are about its candidates, which verifiers then judge
+    if work.excuse in GAPS:
+        return (GAPS[work.excuse],)
+    questions = unit.unresolved or (() if was_examined(work) else (_NO_ANSWER,))
+    return [why.removeprefix(INPUT_NOT_FOLLOWED) for why in questions if not why.startswith(NO_INPUT_UNDERSTOOD)]
+
+
+def _meant(why: str, work: Work) -> Sequence[str]:
+    """A unit can hold many files, and a reason that names some of them is about those."""
+    return [path for path in work.unit.starting_paths if f" {path}:" in why] or work.unit.starting_paths
 
 
 def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> Iterator[str]:
@@ -80,8 +119,10 @@ def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> It
         yield "the quick profile has one wave and one verifier"
     if spec.scope or spec.domain or spec.diff:
         yield "only part of the target was in scope"
-    if progress.unreadable:
-        yield f"some source could not be read: {progress.unreadable}"
+    if spec.exclude:
+        yield "the operator excluded some files"
+    if unexamined(spec, progress, works):
+        yield "some application code was not examined"
     excuses = Counter(work.excuse for work in works)
     if excuses["unchanged"]:
         yield f"unchanged units that an earlier run covered ({excuses['unchanged']}) were not looked at again"
@@ -91,7 +132,9 @@ def partial_reasons(spec: Spec, progress: Progress, works: Sequence[Work]) -> It
         yield "the run ended before its work was done"
 
 
-def coverage_clean(progress: Progress, works: Sequence[Work]) -> bool:
+def coverage_clean(spec: Spec, progress: Progress, works: Sequence[Work]) -> bool:
     """The final critic agreed, no unit in scope says that something is left, and no source lacks a unit."""
     settled = not any(work.unit.unresolved for work in works if in_scope(work))
-    return progress.final_critic_agreed and progress.ending is None and settled and not progress.unreadable
+    return (
+        progress.final_critic_agreed and progress.ending is None and settled and not unexamined(spec, progress, works)
+    )

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from actors import Refused
 from sandbox.interface import Receipt, Toolchain
-from vulnhunt.formats.run import Reason, Role, Usage
+from vulnhunt.formats.run import Reason, Role, Unexamined, Usage
 from vulnhunt.method.contract.submissions import Critique, Hunt, Recon, Uphold, Validation, Verdict
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Phase, Recalled, Work
@@ -84,7 +84,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     agents_planned: int = 0
     notices: tuple[str, ...] = ()
     gaps: tuple[Stop, ...] = ()
-    unreadable: str = ""
+    skipped: tuple[Unexamined, ...] = ()
 
 
 class Declined(Struct, frozen=True):

@@ -36,6 +36,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     max_cost_microusd: int | None = None
     waves_max: int = 5
     scope: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()  # patterns
     domain: str | None = None
     diff: str | None = None
     model: str = run.BUILTIN
@@ -79,7 +80,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     final_critic_agreed: bool = False
     critic_assessment: str = ""
     gaps: tuple[Stop, ...] = ()  # those that belong to no unit or candidate
-    unreadable: str = ""  # names source in scope that was skipped, and so has no unit
+    skipped: tuple[run.Unexamined, ...] = ()  # application code in scope that has no unit
+    unreadable: str = ""  # the same as a list of names, in a plan of format 1
     ending: Stop | None = None
     ended_at: str | None = None
 
@@ -91,6 +93,7 @@ class Work(Struct, frozen=True, kw_only=True):
     ranges: tuple[Range, ...]
     rank: tuple[int, ...]  # lower goes first
     cluster: str = ""  # units of one cluster share source
+    application: bool = True  # it holds application code
     handle: str = ""  # a short name for agents; the keeper gives it
     notes: tuple[str, ...] = ()
     strikes: int = 0
