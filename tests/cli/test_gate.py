@@ -178,6 +178,7 @@ def test_an_alert_with_no_verdict_counts_where_the_run_answers_for_its_file(repo
     repository.commit(EDIT)
     assert gated(repository, *alert_on("tools/clock.py")).code == 1
     assert gated(repository, *alert_on("notes.txt")).code == gated(repository, *alert_on("store.py")).code == 0
+    assert gated(repository, *alert_on("elsewhere/clock.c")).code == 1
     assert repository.audit("--fail-on", "lead", *alert_on("notes.txt")).code == 1
     assert repository.audit("--fail-on", "lead", "--exclude", "*.txt", *alert_on("notes.txt")).code == 0
 

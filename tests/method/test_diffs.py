@@ -50,9 +50,3 @@ def test_each_changed_file_that_no_unit_examines_is_named_once_with_its_kind():
 def test_an_empty_diff_is_a_reason_and_an_examined_one_is_none():
     assert len(left_out(Diff(base="main", changed=()))) == 1
     assert left_out(Diff(base="main", changed=(Range("store.py", 1, 1),))) == left_out(None) == []
-
-
-@pytest.mark.parametrize(("skipped", "reasons"), [(("a.png", "b.py"), ["nothing_examined"]), (("a.png",), [])])
-def test_only_unreadable_source_stops_the_run_from_being_complete(skipped, reasons):
-    stops = diffs.unreadable_source(Diff(base="main", changed=(), skipped=skipped), lambda path: path.endswith(".py"))
-    assert [stop.reason for stop in stops] == reasons

@@ -96,11 +96,16 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
 
 
 def _scoped(placed: Sequence[Alert], wanted: Wanted, manifest: Manifest) -> Iterator[Alert]:
-    """An alert on a test or a document has no unit to say whether the run answers for it."""
-    diff = manifest.diff
-    changed = {*(each.path for each in diff.changed), *diff.skipped} if diff else None
+    """An alert on a test or a document has no unit to say whether the run answers for it.
+
+    One on a file that the target lacks may be meant for any, so only an exclusion takes it out.
+    """
+    diff, paths = manifest.diff, {file.path for file in manifest.files}
+    asked = {*(each.path for each in diff.changed), *diff.skipped} if diff else paths
     for alert in placed:
-        outside = alert.file not in wanted or (changed is not None and alert.file not in changed)
+        outside = wanted.excludes(alert.file) or (
+            alert.file in paths and not (alert.file in wanted and alert.file in asked)
+        )
         is_open = not alert.fingerprint and alert.unit_status in (None, "not_applicable")
         yield replace(alert, unit_status="out_of_scope") if outside and is_open else alert
 
