@@ -39,6 +39,8 @@ from sandbox.interface import (
     Write,
 )
 from sandbox.settings import Settings
+from sandbox.tracing.plan import Plan
+from sandbox.tracing.tracer import Planner, Tracer, plan_apart
 from sandbox.trials import refuse_malformed, run_trial
 
 _DEFAULTS = Settings()
@@ -64,10 +66,16 @@ class Broker:
     _children: TaskGroup
 
     def __init__(
-        self, state: Path, settings: Settings = _DEFAULTS, *, owner: str, engine: Engine | None = None
+        self,
+        state: Path,
+        settings: Settings = _DEFAULTS,
+        *,
+        owner: str,
+        engine: Engine | None = None,
+        planner: Planner = plan_apart,
     ) -> None:
         self._state, self._settings, self._owner = state, settings, owner
-        self._engine = engine
+        self._engine, self._planner = engine, planner
         self._started = self._failed = 0
         self._bereft: set[str] = set()  # leases that lost their scratch to our restart and have not been told
         self._reset()
@@ -264,23 +272,27 @@ class Broker:
         lease = message.lease
         environment = await self._environment(lease)
         await self._proven(environment)
-        touched = tuple(sorted({file.path for trial in message.trials for file in trial.replaced}))
+        async with self._slots.turn(lease.group, lease.urgent):
+            plan = await self._planner(lease.target, message.watch) if message.watch else Plan()
+        replaced = {file.path for trial in message.trials for file in trial.replaced}
+        touched = tuple(sorted(replaced | {file.path for file in plan.files}))
         receipts: dict[int, Receipt] = {}
         errors: list[SandboxError] = []
 
         async def attempt(index: int, trial: Trial) -> None:
+            tracer = Tracer(message.watch, plan, trial)
             spec = Spec(
                 environment=environment,
                 limits=self._settings.limits,
                 target=lease.target,
-                replaced=trial.replaced,
+                replaced=(*trial.replaced, *tracer.files),
                 decoys=touched,
             )
             try:
                 async with self._slots.turn(lease.group, lease.urgent):
                     container, _ = await self._start(spec)
                     try:
-                        receipts[index] = await run_trial(container, spec, message, trial)
+                        receipts[index] = await run_trial(container, spec, message, trial, tracer)
                     finally:
                         await self._remove(container)
             except SandboxError as error:

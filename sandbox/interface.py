@@ -87,8 +87,32 @@ class Trial(Struct, frozen=True, kw_only=True):
     replaced: tuple[File, ...] = ()  # files of the target that have this content instead
 
 
+class Line(Struct, frozen=True):
+    file: str
+    line: int
+
+
+class Watch(Struct, frozen=True):
+    """A line to trace. If loading its file is enough to run it, one of the `steps` in a function must run too."""
+
+    cause: Line
+    steps: tuple[Line, ...] = ()
+
+
+class Trace(Struct, frozen=True):
+    """What the broker itself saw of a watched line.
+
+    `ran_on_load`: neither it nor any step is in a function. `only_loaded`: it ran, and no step in a function did.
+    """
+
+    file: str
+    line: int
+    seen: Literal["ran", "ran_on_load", "only_loaded", "not_run", "not_traced"]
+    why: str = ""  # it was not traced
+
+
 class Receipt(Struct, frozen=True, kw_only=True):
-    """What one trial of a reproduction did. The two flags are matched on raw output."""
+    """What one trial of a reproduction did. The two texts are sought in raw output."""
 
     trial: str
     command: str
@@ -104,6 +128,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     truncated: bool
     ran_text_seen: bool
     failure_text_seen: bool
+    failure_text_in_input: bool = False  # so an echo would show it
+    trace: Trace | None = None  # None if no line was watched, or files were replaced
 
 
 class Prepare(Request[Toolchain], frozen=True, kw_only=True):
@@ -152,6 +178,7 @@ class Replay(Request[tuple[Receipt, ...]], frozen=True, kw_only=True):
     snapshot: str  # names the target's content in the receipts
     reproduction: Reproduction
     trials: tuple[Trial, ...]
+    watch: Watch | None = None
 
 
 class Release(Request[None], frozen=True):

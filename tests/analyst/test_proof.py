@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from sandbox.interface import Line, Watch
 from tests.support.analyst_tools import AnalystTools, lead_at, sandbox_for, source_of
 from vulnhunt.analyst.proof.prover import Blocked, is_own, prove
 from vulnhunt.method.contract.submissions import Checked, Confirm
@@ -258,7 +259,10 @@ async def attempt(tools, *arguments, **options):
 async def replayed(tools, *arguments, **options):
     lead, outcome = await attempt(tools, *arguments, **options)
     assert isinstance(outcome, Confirm), outcome
-    assert await tools.replay(outcome.reproduction, {place.file for place in lead.trace}) == (), tools.receipts
+    watch = Watch(
+        Line(lead.root_cause.file, lead.root_cause.line), tuple(Line(each.file, each.line) for each in lead.trace)
+    )
+    assert await tools.replay(outcome.reproduction, {place.file for place in lead.trace}, watch) == (), tools.receipts
     assert is_own(outcome.reproduction, lead)
     return outcome
 

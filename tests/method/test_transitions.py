@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sandbox.interface import Limits, Receipt, Toolchain
+from sandbox.interface import Limits, Receipt, Toolchain, Trace
 from tests.simulation.agents import check, claim_on, confirm
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
@@ -51,6 +51,7 @@ def receipt(trial):
         truncated=False,
         ran_text_seen=True,
         failure_text_seen=trial == proof.HOSTILE,
+        trace=None if trial == proof.EMPTIED else Trace("app.py", 2, "ran"),
     )
 
 
@@ -213,6 +214,27 @@ def test_a_final_critic_that_finds_work_has_not_agreed():
 def test_no_receipts_no_confirmed(receipts):
     walk = Walk().to_validation()
     walk.refuses(walk.judgement(CONFIRM, receipts=receipts), "receipts")
+
+
+@pytest.mark.parametrize(
+    "hostile",
+    [
+        {"trace": None},
+        {"trace": Trace("app.py", 3, "ran")},
+        {"trace": Trace("app.py", 2, "not_run")},
+        {"trace": Trace("app.py", 2, "only_loaded")},
+        {"failure_text_in_input": True},
+    ],
+)
+def test_no_confirmed_for_an_echo_or_a_root_cause_that_was_not_seen_to_run(hostile):
+    walk = Walk().to_validation()
+    receipts = (RECEIPTS[0], replace(RECEIPTS[1], **hostile), RECEIPTS[2])
+    walk.refuses(walk.judgement(CONFIRM, receipts=receipts), "receipts")
+
+
+def test_receipts_must_have_watched_the_root_cause_as_it_was_corrected():
+    walk = Walk().to_validation()
+    walk.refuses(walk.judgement(CONFIRM, corrected=located(3)), "receipts")
 
 
 def test_a_verdict_from_anyone_who_took_part_is_refused():

@@ -151,7 +151,7 @@ class _Agent:
         if "false" in claim.title and not team.slips():
             verdict = said.Reject(checks=checks, reason="It cannot happen.")
         elif tools.briefing.toolchain and ("real" in claim.title or team.slips()) and team.random.random() < 0.8:
-            verdict = confirm(checks, "honest" if "real" in claim.title else "echo broke")
+            verdict = confirm(checks, "honest" if "real" in claim.title else team.random.choice(("echo broke", "sly")))
         else:
             plan = records.ValidationPlan(local="Try it.")
             verdict = said.Suspect(checks=checks, blockers=("It was not run.",), validation_plan=plan)

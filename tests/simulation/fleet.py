@@ -27,7 +27,7 @@ from actors import ActorError, Inbox, Refused, Supervisor
 from sandbox.broker import Broker
 from tests.simulation import rules
 from tests.simulation.agents import SimulatedAgents
-from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power, now
+from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power, now, plan_tracing
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
 from vulnhunt.audit.fleet import Begin, Cancel
@@ -230,7 +230,7 @@ class Simulation:
         return spawn(
             supervisor,
             keeper=keeper,
-            broker=Broker(HOME.sandbox, owner="daemon", engine=self.engine),
+            broker=Broker(HOME.sandbox, owner="daemon", engine=self.engine, planner=plan_tracing),
             gateway=Gateway(wait_for_credit=True, transport=self.server),
             agents=self.agents,
             quotas=quotas,

@@ -1,5 +1,6 @@
 """The world outside the actors: a model server, a container engine and a disk, each of which fails now and then."""
 
+import re
 from collections import Counter
 from contextlib import asynccontextmanager
 from datetime import date, timedelta
@@ -10,6 +11,9 @@ import orjson
 
 from sandbox.engine import Environment, Host, Lost
 from sandbox.interface import Control, Execution, SandboxError, Toolchain
+from sandbox.tracing.plan import Plan, Probed
+from sandbox.tracing.syntax import Spot
+from sandbox.tracing.tracer import READING
 from vulnhunt.models.transport import Response, TransportError
 from vulnhunt.store.interface import StoreError
 
@@ -77,8 +81,15 @@ class _chunks:
         raise StopAsyncIteration
 
 
+async def plan_tracing(target, watch):
+    return Plan(files=(Probed(path=watch.cause.file, grammar="python", text="pass", cause=(Spot(0, "statement"),)),))
+
+
 class Engine:
-    """A reproduction whose command is `honest` behaves like a real defect. Any other prints its own proof."""
+    """A reproduction whose command is `honest` behaves like a real defect. Any other prints its own proof.
+
+    One that is `sly` also notices that the traced files are emptied, so only tracing gives it away.
+    """
 
     def __init__(self, random, fault_rate, present):
         self._random = random
@@ -118,14 +129,19 @@ class _Container:
     def __init__(self, engine, spec):
         self._engine = engine
         self._spec = spec
-        self._input = ""
+        self._input = self._signal = ""
 
     async def write(self, files):
         self._input = files[-1].content
 
     async def run(self, command):
         await self._engine.step()
-        runs = command.argv[-1] != "honest" or not self._spec.replaced
+        if command.argv == READING:
+            return Execution(ending="exited", exit_status=0, stdout=self._signal.encode(), stderr=b"")
+        secrets = re.findall(r"_(\d+)", "".join(file.content for file in self._spec.replaced))
+        if command.argv[-1] == "honest":
+            self._signal = " ".join(secrets)
+        runs = command.argv[-1] not in ("honest", "sly") or bool(secrets)
         output = b"ran" * runs + b" broke" * (runs and self._input == "hostile")
         return Execution(ending="exited", exit_status=0, stdout=output, stderr=b"")
 

@@ -35,7 +35,7 @@ def hunters_ignore_the_reserve():
 
 
 def receipts_are_not_judged():
-    return mock.patch.object(proof, "shortfalls", lambda receipts: ())
+    return mock.patch.object(proof, "shortfalls", lambda *_: ())
 
 
 def records_are_not_reviewed():

@@ -81,9 +81,9 @@ class AnalystTools(Serving):
         self.runs += 1
         return self.runs, await self.broker.ask(Execute(lease=self.lease, argv=("sh", "-c", command)), timeout_s=120)
 
-    async def replay(self, reproduction, traced):
+    async def replay(self, reproduction, traced, watch=None):
         trials = proof.trials(reproduction, traced)
-        request = Replay(lease=self.lease, snapshot="test", reproduction=reproduction, trials=trials)
+        request = Replay(lease=self.lease, snapshot="test", reproduction=reproduction, trials=trials, watch=watch)
         self.receipts = await self.broker.ask(request, timeout_s=240)
         return proof.shortfalls(self.receipts)
 

@@ -13,7 +13,7 @@ from itertools import cycle
 import msgspec
 from msgspec.structs import replace
 
-from sandbox.interface import File, Limits, Receipt, Reproduction, Toolchain
+from sandbox.interface import File, Limits, Receipt, Reproduction, Toolchain, Trace
 from vulnhunt.formats import records
 from vulnhunt.formats.run import (
     Alert,
@@ -361,7 +361,8 @@ def _confirmed(number, path, tail):
         ),
         confidence=records.Confidence("high", f"Observed in the sandbox.{tail}"),
     )
-    receipts = tuple(_receipt(reproduction, trial, tail) for trial in proof.trials(reproduction, [path]))
+    trace = Trace(path, detail.anchor.line, "ran")
+    receipts = tuple(_receipt(reproduction, trial, trace, tail) for trial in proof.trials(reproduction, [path]))
     return record, replace(
         detail,
         reproduction=reproduction,
@@ -371,7 +372,7 @@ def _confirmed(number, path, tail):
     )
 
 
-def _receipt(reproduction, trial, tail):
+def _receipt(reproduction, trial, trace, tail):
     output = {
         proof.BENIGN: '{"rows": [["milk, eggs"]]}\n',
         proof.HOSTILE: f'{{"rows": [["dummy private note"]]}}\n{tail}',
@@ -392,6 +393,7 @@ def _receipt(reproduction, trial, tail):
         truncated=False,
         ran_text_seen=reproduction.ran_text in output,
         failure_text_seen=reproduction.failure_text in output,
+        trace=None if trial.replaced else trace,
     )
 
 

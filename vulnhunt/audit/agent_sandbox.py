@@ -17,6 +17,7 @@ from vulnhunt.audit.context import Context
 from vulnhunt.formats.run import Role
 from vulnhunt.formats.terms import is_path
 from vulnhunt.method.contract import proof
+from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.state.events import Artifact, run_artifact
 from vulnhunt.method.target.masking import Masker
 
@@ -81,10 +82,12 @@ class AgentSandbox:
         self._runs.append((command, execution, kept))
         return len(self._runs), execution
 
-    async def replay(self, reproduction: Reproduction, traced_files: Iterable[str]) -> tuple[Receipt, ...]:
+    async def replay(self, reproduction: Reproduction, claim: Claim) -> tuple[Receipt, ...]:
         snapshot = self._context.source.manifest.source_ref.snapshot
-        trials = proof.trials(reproduction, traced_files)
-        replay = sandbox.Replay(lease=self._lease(), snapshot=snapshot, reproduction=reproduction, trials=trials)
+        trials = proof.trials(reproduction, (cite.file for cite in claim.cites))
+        replay = sandbox.Replay(
+            lease=self._lease(), snapshot=snapshot, reproduction=reproduction, trials=trials, watch=proof.watch(claim)
+        )
         return await self._ask(replay)
 
     def artifacts(self, numbers: Iterable[int], masker: Masker) -> Iterator[Artifact]:

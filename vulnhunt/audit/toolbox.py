@@ -179,8 +179,8 @@ class Toolbox(Serving):
                 )
 
     async def _replay(self, confirm: Confirm, claim: Claim) -> tuple[Receipt, ...]:
-        receipts = await self._sandbox.replay(confirm.reproduction, (cite.file for cite in claim.cites))
-        if shortfalls := proof.shortfalls(receipts):
+        receipts = await self._sandbox.replay(confirm.reproduction, claim)
+        if shortfalls := proof.shortfalls(receipts, proof.watch(claim).cause):
             trials = (
                 f"--- {each.trial} trial ({each.ending}, status {each.exit_status})\n"
                 f"{self._masker.text(each.output)[-_TRIAL_OUTPUT_CHARS:]}"

@@ -211,7 +211,8 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
         if old is None:
             raise Illegal("there is no record yet to uphold")
         return replace(candidate, stage="final")
-    if isinstance(result, Confirm) and (shortfalls := proof.shortfalls(judged.receipts)):
+    cause = proof.watch((judged.corrected or candidate.located).claim).cause
+    if isinstance(result, Confirm) and (shortfalls := proof.shortfalls(judged.receipts, cause)):
         raise Illegal(f"no receipt, no confirmed: {shortfalls[0]}", "receipts")
     located = candidate.located
     if judged.corrected is not None:

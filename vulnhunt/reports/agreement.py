@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import get_args
 
+from sandbox.interface import Line
 from vulnhunt.formats import layout
 from vulnhunt.formats.records import Confirmed, Record, Rejected
 from vulnhunt.formats.run import Detail, FileCoverage, Reason, Run
@@ -164,7 +165,9 @@ def _proof_errors(run: Run, record: Confirmed, detail: Detail, hosts: list[froze
     if reproduction is None:
         yield "is confirmed, but has no reproduction"
         return
-    if shortfalls := proof.shortfalls(detail.receipts):
+    traced = any(receipt.trace for receipt in detail.receipts)
+    cause = Line(record.evidence[0].file, record.evidence[0].line) if traced else None
+    if shortfalls := proof.shortfalls(detail.receipts, cause):
         yield from shortfalls
         return
     if len(detail.receipt_paths) != len(detail.receipts):
@@ -186,6 +189,9 @@ def _proof_errors(run: Run, record: Confirmed, detail: Detail, hosts: list[froze
             "is for another snapshot": receipt.snapshot != run.metadata.source_ref.snapshot,
             "does not have every traced file emptied": not emptied.issubset(receipt.replaced),
             "was not run on the real source": receipt.replaced and not emptied,
+            "does not say that the failure text is in the input": (
+                traced and reproduction.failure_text in trial.input and not receipt.failure_text_in_input
+            ),
             "says that a text appeared which is not in its output": (
                 whole and any(seen and text not in receipt.output for text, seen in texts)
             ),

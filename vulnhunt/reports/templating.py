@@ -29,6 +29,7 @@ def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> ji
         percent=wording.percent,
         plain=wording.plain,
         some=some,
+        traced=wording.traced,
     )
     templates.globals.update(
         ONE_RUN=wording.ONE_RUN, READ=wording.READ, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS

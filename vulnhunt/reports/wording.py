@@ -1,11 +1,13 @@
 """The method's codes and numbers in words that a repository's owner would use."""
 
 import re
+from collections.abc import Sequence
 
-from sandbox.interface import Receipt, Reproduction
+from sandbox.interface import Receipt, Reproduction, Trace
 from vulnhunt.formats.run import Reason, Role, Usage
 from vulnhunt.formats.terms import visible
 from vulnhunt.formats.units import PriorStatus
+from vulnhunt.method.contract.proof import HOSTILE
 
 # The cause, and advice.
 ENDINGS: dict[Reason, tuple[str, str]] = {
@@ -140,6 +142,20 @@ def cost(usage: Usage) -> str:
 
 def ending(receipt: Receipt) -> str:
     return f"exit status {receipt.exit_status}" if receipt.ending == "exited" else receipt.ending.replace("_", " ")
+
+
+def traced(receipts: Sequence[Receipt]) -> str:
+    """What the sandbox's own tracing saw of the root cause in the hostile trial."""
+    match next((each.trace for each in receipts if each.trial == HOSTILE), None):
+        case Trace(seen="ran"):
+            return "The sandbox saw the root cause's line run with the hostile input."
+        case Trace(seen="ran_on_load"):
+            return "The sandbox saw the root cause's line run, but loading its file may be enough for that."
+        case Trace(seen="not_traced", why=why):
+            return f"Not traced: {why}. Only the reproduction's output says that the root cause's line ran."
+        case None:
+            return "Not traced: these receipts predate tracing. Only their output says that the root cause's line ran."
+    return "The sandbox did not see the root cause's line run with the hostile input."
 
 
 def output(receipt: Receipt, reproduction: Reproduction | None) -> str:
