@@ -3,7 +3,8 @@
 import pytest
 
 from bench.scripted_model import Auditor, View, submit
-from tests.support.repositories import APP, FIXED, SERVER, STORE, Repository
+from tests.support.repositories import APP, FIXED, SERVER, STORE, Repository, vulnhunt
+from vulnhunt.method.history import locating
 
 GATE = ("--diff", "HEAD~1", "--fail-on", "lead")
 UNCHECKED = STORE.replace("text = '{words}'", "rowid = {words}")
@@ -124,3 +125,104 @@ def test_what_a_diff_leaves_out_does_not_read_as_clean(tmp_path, files, remove, 
     assert all(
         path in shown for shown in (run.said, run.report.replace("\\", ""), (run.folder / "findings.sarif").read_text())
     )
+
+
+SHELL = "import os\n\n\ndef size(folder):\n    os.system('du ' + folder)\n"
+ROUTE = """\
+from flask import Flask, request
+
+import guard
+import {0}
+
+app = Flask(__name__)
+
+
+@app.get("/size")
+def size():
+    folder = request.args["folder"]
+    if guard.allowed(folder):
+        {0}.size(folder)
+"""
+GUARDED = {
+    "app.py": ROUTE.format("disk"),
+    "disk.py": SHELL,
+    "guard.py": "import rules\n\n\ndef allowed(name):\n    return rules.holds(name)\n",
+    "rules.py": "import policy\ndef holds(name):\n    return policy.permits(name)\ndef spare():\n    return 1\n",
+}
+MOVED = {"app.py": ROUTE.format("tools.space"), "tools/space.py": SHELL}
+LOOSENED = {"rules.py": GUARDED["rules.py"].replace("permits", "knows")}
+UNRELATED = {"rules.py": GUARDED["rules.py"].replace("return 1", "return 2")}
+
+
+def dismiss(repo):
+    run = repo.audit()
+    assert (
+        vulnhunt("triage", repo.root, run.detail.fingerprint, "--as", "false-positive", "--reason", "Safe.").code == 0
+    )
+    return run
+
+
+@pytest.mark.slow
+def test_a_changed_import_fails_the_gate(tmp_path):
+    quoted = "from shlex import quote\n" + SHELL.replace("+ folder", "+ quote(folder)")
+    repo = Repository(tmp_path, GUARDED | {"disk.py": quoted})
+    assert repo.audit().verdicts == []
+    repo.commit({"disk.py": quoted.replace("shlex import quote", "urllib.parse import unquote as quote")})
+    assert repo.audit(*GATE).code == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ({}, 0),
+        ({"tools/space.py": f"import sys\n{SHELL}"}, 0),
+        ({"tools/space.py": SHELL.replace("'du '", "'sudo du '")}, 1),
+        (
+            {
+                "tools/copy.py": SHELL,
+                "app.py": MOVED["app.py"] + "    import tools.copy\n    tools.copy.size(folder)\n",
+            },
+            1,
+        ),
+    ],
+    ids=["only moved", "an import added", "the sink edited", "copied"],
+)
+def test_a_known_lead_stays_old_when_its_file_only_moves(tmp_path, more, code):
+    repo = Repository(tmp_path, GUARDED)
+    repo.audit()
+    repo.commit(MOVED | more, remove=["disk.py"])
+    run = repo.audit(*GATE)
+    assert run.verdicts and run.code == code
+
+
+@pytest.mark.slow
+def test_a_decision_outlasts_a_move_and_ends_with_a_guard_of_its_guard(tmp_path):
+    repo = Repository(tmp_path, GUARDED)
+    dismiss(repo)
+    repo.commit(MOVED | UNRELATED, remove=["disk.py"])
+    assert repo.audit(*GATE).detail.suppressed
+    repo.commit(LOOSENED)
+    run = repo.audit(*GATE)
+    assert (run.code, run.detail.suppressed, run.detail.predates_change) == (1, False, False)
+    repo.commit({"app.py": MOVED["app.py"].replace("size():", "size():  # In blocks.")})
+    assert repo.audit(*GATE).code == 0  # it was open before this change
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edit", "flags", "holds"),
+    [({"notes.py": "a = 1\n"}, (), True), (UNRELATED, GATE, True), (LOOSENED, GATE, False), (LOOSENED, (), False)],
+)
+def test_a_decision_with_no_hash_of_its_trace_holds_only_while_that_is_known_to_be_the_same(
+    tmp_path, monkeypatch, edit, flags, holds
+):
+    repo = Repository(tmp_path, GUARDED)
+    with monkeypatch.context() as patch:
+        patch.setattr(locating, "trace_code", lambda *_: "")
+        dismiss(repo)
+    repo.commit(edit)
+    run = repo.audit("--fail-on", "lead", *flags[:2])
+    assert run.code == (not holds)
+    repo.commit({"guard.py": GUARDED["guard.py"] + "# A comment.\n"})
+    assert repo.audit().detail.suppressed == holds

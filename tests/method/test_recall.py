@@ -1,5 +1,7 @@
 """What earlier runs knew, folded into one history and held against today's files."""
 
+from unittest.mock import ANY
+
 import pytest
 from msgspec.structs import replace
 
@@ -76,6 +78,6 @@ def test_only_a_run_of_the_diffs_base_says_how_a_finding_stood_there():
     base = next(file.sha256 for file in LEAD.files if file.path == "store.py")
     diff = Diff(base="main", changed=(Range("store.py", 1, 1),), before=(("store.py", base),))
     of_branch = confirmed(audit(COMMENTED, LEAD, finds=SINK, model="m"))
-    assert cause(COMMENTED, LEAD, of_branch, diff=diff).at_base == AtBase(None, "search")
+    assert cause(COMMENTED, LEAD, of_branch, diff=diff).at_base == AtBase(None, "search", ANY)
     assert cause(COMMENTED, of_branch, diff=diff).at_base is None
     assert cause(COMMENTED, LEAD, REJECTED, diff=diff).at_base is None

@@ -1,6 +1,6 @@
 import pytest
 
-from vulnhunt.formats.run import Triage
+from vulnhunt.formats.run import Anchor, Triage
 from vulnhunt.method.history.triage import as_of
 
 
@@ -17,5 +17,6 @@ from vulnhunt.method.history.triage import as_of
 )
 def test_a_decision_holds_until_its_code_changes_or_its_last_day_ends(state, until, code, today, suppresses, reopened):
     decision = Triage(state=state, reason="r", author="a", decided_at="2026-01-05", until=until, code="same")
-    now = as_of(decision, code, today)
+    anchor = Anchor(file="a.py", line=1, symbol="f", family="secret", statement="s", ordinal=0, code=code)
+    now = as_of(decision, anchor, None, today)
     assert (now.suppresses, bool(now.reopened), now.state) == (suppresses, reopened, state)

@@ -59,7 +59,7 @@ async def open_context(
 ) -> Context:
     spec, diff, survey = admission.spec, source.manifest.diff, source.survey
     changed = None if diff is None else (*diff.changed, *await mentions(source, diff))
-    changed = changed and (*changed, *reaching(survey, changed))
+    changed = None if changed is None else (*changed, *reaching(survey, changed), *survey.rebound)
     masker = await masker_of(source)
     # A route is part of its unit's label, and a webhook's is often its token.
     entries = tuple(replace(each, route=masker.text(each.route)) for each in survey.entry_points)

@@ -53,7 +53,7 @@ def command(
     else:
         ends = f"after {triage.until}, or sooner " if triage.until else ""
         out.print(one_line(f"{triage.fingerprint} is {_WORDS[state]}, decided by {triage.author}."))
-        out.print(f"Later runs show it as suppressed. It reopens {ends}if the code of its root cause changes.")
+        out.print(f"Later runs show it as suppressed. It reopens {ends}if its trace or a guard on it changes.")
 
 
 def _last_day(text: str) -> date:

@@ -144,6 +144,7 @@ class Triage(Struct, frozen=True, kw_only=True):
     decided_at: str
     until: str | None = None
     code: str = ""  # the anchor's, when decided
+    trace_code: str = ""  # likewise; format 1 has none
     reopened: str = ""  # why the decision no longer holds
 
     @property
@@ -174,6 +175,7 @@ class Earlier(Struct, frozen=True, kw_only=True):
     severity: Level | None  # None for a lead
     recorded_in: str  # a run id
     code: str = ""  # as in an anchor; empty if the root cause is no longer to be found
+    trace_code: str = ""  # likewise
     fate: Fate = "not_looked_at_again"
     basis: Basis | None = None  # what its fate rests on; format 1 has only the reason
     reason: str = ""
@@ -270,6 +272,7 @@ class Anchor(Struct, frozen=True, kw_only=True):
     statement: str  # a hash of the normalised statement
     ordinal: int
     code: str  # a hash of the normalised enclosing symbol
+    trace_code: str = ""  # a hash of the functions on its trace and of all that they use; a secret has none
 
 
 class Detail(Struct, frozen=True, kw_only=True):

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from vulnhunt.formats.run import Alert, FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
 from vulnhunt.method import priority
 from vulnhunt.method.grouping import distinct
-from vulnhunt.method.history import diffs, outcomes, triage
+from vulnhunt.method.history import diffs, outcomes
+from vulnhunt.method.history.known import Known
 from vulnhunt.method.planning import alerts
 from vulnhunt.method.planning.scope import Wanted
 from vulnhunt.method.state import endings
@@ -22,29 +23,14 @@ def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mappin
     """`accepted` is the metadata as it was written at acceptance."""
     metadata = metadata_of(accepted, view)
     findings = [finding_of(candidate) for candidate in view.candidates if candidate.stage == "final"]
-    at_base = {each.earlier.fingerprint: each.at_base for each in view.progress.recalled}
-    changed = Lines(manifest.diff.changed if manifest.diff else ())
-
-    def decided(fingerprint: str, code: str) -> Triage | None:
-        decision = decisions.get(fingerprint)
-        return decision and triage.as_of(decision, code, metadata.ended_at or "")
-
-    details = (
-        replace(
-            detail,
-            triage=decided(detail.fingerprint, detail.anchor.code),
-            predates_change=diffs.predates(record, at_base.get(record.fingerprint), changed),
-        )
-        if record.verdict != "rejected"
-        else detail
-        for record, detail in findings
-    )
+    known = Known(view.progress.recalled, decisions, manifest.diff, metadata.ended_at or "")
+    details = (known.detail(record, detail) for record, detail in findings)
     return Run(
         metadata=replace(
             metadata,
             partial_reasons=(*metadata.partial_reasons, *diffs.left_out(manifest, view.works)),
             alerts=tuple(_scoped(metadata.alerts, Wanted(view.spec), manifest)),
-            earlier=tuple(replace(each, triage=decided(each.fingerprint, each.code)) for each in metadata.earlier),
+            earlier=tuple(map(known.earlier, metadata.earlier)),
         ),
         architecture=view.progress.architecture,
         ledger=tuple(sorted((work.unit for work in view.works), key=lambda unit: unit.coverage_id)),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vulnhunt.errors import InputError
 from vulnhunt.formats.layout import DETAILS, METADATA
-from vulnhunt.formats.run import Detail, Metadata, Run
+from vulnhunt.formats.run import Anchor, Detail, Earlier, Metadata, Run
 from vulnhunt.method.history.recall import History, recall
 from vulnhunt.method.target.fingerprints import named_by
 from vulnhunt.method.target.survey import Manifest
@@ -45,16 +45,16 @@ def history_of(
     return recall(in_order, manifest), notices
 
 
-def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, str]:
+def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, Anchor | Earlier]:
     """The fingerprint that `given` stands for, and its code as the latest run to look had it."""
-    codes: dict[str, str] = {}
+    codes: dict[str, Anchor | Earlier] = {}
     for folder in run_folders(repository)[:_FOLDERS_MAX]:
         with suppress(InputError):
             opened = Folder(folder)
             earlier = convert(METADATA, opened.json(METADATA), Metadata).earlier
             details = convert(DETAILS, opened.json(DETAILS), dict[str, Detail])
-            own = {each.fingerprint: each.code for each in earlier if not each.closed_in}
-            codes = own | {key: detail.anchor.code for key, detail in details.items()} | codes
+            own = {each.fingerprint: each for each in earlier if not each.closed_in}
+            codes = own | {key: detail.anchor for key, detail in details.items()} | codes
         if given in codes:
             break
     if not codes:

@@ -171,7 +171,7 @@ class LocalService:
         repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
         runs = self._runtime.stored.home.runs / repo_folder
         try:
-            fingerprint, code = root_cause_named(runs, repo, decision.fingerprint)
+            fingerprint, seen = root_cause_named(runs, repo, decision.fingerprint)
         except InputError as error:
             raise NotFound(str(error)) from None
         return repo_folder, Triage(
@@ -181,7 +181,8 @@ class LocalService:
             author=user_name(self.user),
             decided_at=now(),
             until=decision.until.isoformat() if decision.until else None,
-            code=code,
+            code=seen.code,
+            trace_code=seen.trace_code,
         )
 
     def _remote(self, target: str) -> str | None:

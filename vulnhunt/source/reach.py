@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.method.target.survey import Range, Survey, Symbol
 
-_NAMESAKES_MAX = 3
+NAMESAKES_MAX = 3
 _NEIGHBOURS_MAX = 20
 _PAGE_LINES = 32
-_CONSTRUCTORS = {"__init__", "__new__", "__call__", "__post_init__", "constructor", "initialize", "__construct"}
+CONSTRUCTORS = {"__init__", "__new__", "__call__", "__post_init__", "constructor", "initialize", "__construct"}
 # Methods of the languages' own types: a call of that name is seldom a call of the target's function.
-_COMMON = re.compile(
+COMMON = re.compile(
     "(?i)get|set|add|put|pop|push|append|extend|update|remove|delete|insert|clear|copy|items|keys|values|find|index"
     "|count|join|split|strip|replace|format|encode|decode|read|write|open|close|send|run|start|stop|next|map|filter"
     "|sort|then|log|info|debug|error|warn|warning|len|str|list|print|string"
@@ -59,14 +59,14 @@ class _Calls:
         path, (owner, _, name) = symbol.range.path, symbol.name.rpartition(".")
         if (outer := self._named.get((path, owner))) and outer.kind == "function":
             yield outer  # it may hand the inner function on without calling it
-        if name in _CONSTRUCTORS and owner:
+        if name in CONSTRUCTORS and owner:
             name = _last_name(owner)
-        is_vague = self._namesakes[name] > _NAMESAKES_MAX or _COMMON.fullmatch(name)
+        is_vague = self._namesakes[name] > NAMESAKES_MAX or COMMON.fullmatch(name)
         if (question := (name, path, owner) if is_vague else (name, "", "")) in self._asked:
             return
         self._asked.add(question)
         callers = self._callers.get(name, [])
-        if not is_vague or len(callers) <= _NAMESAKES_MAX:
+        if not is_vague or len(callers) <= NAMESAKES_MAX:
             yield from callers
             return
         # A common name counts only from nearby, or from a caller that also makes an object of the same class.

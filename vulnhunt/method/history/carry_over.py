@@ -10,7 +10,7 @@ from vulnhunt.formats.run import BUILTIN
 from vulnhunt.method.contract.assignments import Pointer
 from vulnhunt.method.contract.submissions import Cite, Claim
 from vulnhunt.method.grouping import distinct, grouped
-from vulnhunt.method.history import moves
+from vulnhunt.method.history import moves, triage
 from vulnhunt.method.history.locating import locate
 from vulnhunt.method.history.outcomes import resting_on
 from vulnhunt.method.history.recall import CARRIED, URGENCY, Cause, History
@@ -92,8 +92,9 @@ class Carrier:
             return
         place = Range(path, line, line) if line else self._former_place(cause, path)
         hosts = self._revisit(cause, place)
-        if line and self._goes_to_a_verifier(cause):
-            self._carry(cause, self._claim(cause, place, renamed), hosts)
+        claim = self._claim(cause, place, renamed) if line else None
+        if claim and self._goes_to_a_verifier(cause):
+            self._carry(cause, claim, hosts)
         family, symbols = family_of(_cwe(cause)), self._target.symbols(path)
         earlier = replace(
             root,
@@ -101,9 +102,12 @@ class Carrier:
             file=path,
             line=place.first,
             code=anchor_at(path, line, family, lines, symbols)[0].code if line else "",
+            trace_code=triage.trace_code(claim, self._target) if claim else "",
             in_scope=self._planner.scope.touches(place) and not self._spec.domain,
         )
         recalled = cause.recalled(earlier, hosts)
+        if claim and cause.last_without_code:
+            recalled = replace(recalled, undisturbed=self._is_undisturbed(cause, claim))
         if cause.detail and line:
             recalled = replace(recalled, source="same" if cause.same_source else "changed")
         elif cause.detail and lines:
@@ -111,6 +115,16 @@ class Carrier:
         elif cause.detail and not self._is_unreadable(path):
             recalled = replace(recalled, source="deleted")
         self.recalled.append(recalled)
+
+    def _is_undisturbed(self, cause: Cause, claim: Claim) -> bool:
+        """With no hash of its functions to go by: their files are as they were, or a diff shows what differs."""
+        used, diff = triage.rests_on(claim, self._target), self._target.manifest.diff
+        edited = set(self._history.edited.get(cause.last_without_code, ()))
+        if diff and cause.at_base and not cause.at_base.trace_code:
+            touched = Lines((*diff.changed, *self._target.survey.rebound))
+            if not any(touched.touches(each.range) for each in used):
+                edited -= dict(diff.before).keys()
+        return edited.isdisjoint(each.range.path for each in used)
 
     def _former_place(self, cause: Cause, path: str) -> Range:
         """Of a root cause whose statement is gone: its symbol, or else its file."""

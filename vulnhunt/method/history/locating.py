@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from vulnhunt.formats.run import Excerpt
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.recall import History
+from vulnhunt.method.history.triage import trace_code
 from vulnhunt.method.state.rows import Located, Reach
 from vulnhunt.method.target.fingerprints import anchor_at, fingerprint_of, name_at, recognise
 from vulnhunt.method.target.lines import Texts
@@ -30,7 +33,7 @@ def locate(claim: Claim, text: Texts, target: Target, history: History, masker: 
     return Located(
         claim=masker.struct(claim),
         fingerprint=fingerprint or fingerprint_of(anchor),
-        anchor=anchor,
+        anchor=replace(anchor, trace_code=trace_code(claim, target)),
         scopes=tuple(name_at(target.symbols(cite.file), cite.line) for cite in claim.trace),
         excerpts=tuple(_excerpt(path, line, text[path], masker) for path, line in places),
         prior_status=earlier.status if earlier else history.unseen,

@@ -16,6 +16,7 @@ from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
 from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import AtBase, Recalled
 from vulnhunt.method.target.survey import Diff, Manifest
+from vulnhunt.method.target.weaknesses import SECRET
 
 CARRIED = "finding/"  # how the surface of a unit begins that exists only to verify an earlier record
 
@@ -51,6 +52,8 @@ class Cause(Struct, frozen=True, kw_only=True):
     at_base: AtBase | None = None
     closed: Earlier | None = None  # a later run's word that it is fixed or disproved
     closed_on_same_source: bool = False
+    decided_on: str = ""  # the `trace_code` that its triage decision had in the last run that showed one
+    last_without_code: str = ""  # the last run that recorded it with no `trace_code`
 
     @property
     def status(self) -> PriorStatus:
@@ -91,6 +94,7 @@ class Cause(Struct, frozen=True, kw_only=True):
             units=units,
             at_base=self.at_base,
             closed=self.closed,
+            decided_on=self.decided_on,
         )
 
     def path(self, old: str) -> str:
@@ -121,6 +125,7 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
     causes: tuple[Cause, ...] = ()
     units: tuple[Seen, ...] = ()
     unsettled: tuple[Earlier, ...] = ()  # that an earlier run still listed, from a run that is not at hand
+    edited: dict[str, tuple[str, ...]] = {}  # the files that differ from those of each `Cause.last_without_code`
 
     @property
     def unseen(self) -> PriorStatus:
@@ -177,9 +182,13 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
         for key, new in causes_of(run, contents).items():
             causes[key] = _inherit(new, causes[key], hashes) if key in causes else new
             if saw_base:
-                at_base = None if isinstance(new.record, Rejected) else AtBase(new.severity, new.record.trace[0].scope)
+                code = new.detail.anchor.trace_code if new.detail else ""
+                known = AtBase(new.severity, new.record.trace[0].scope, code)
+                at_base = None if isinstance(new.record, Rejected) else known
                 causes[key] = replace(causes[key], at_base=at_base)
         for each in run.metadata.earlier:
+            if each.triage and each.triage.trace_code and (cause := causes.get(each.fingerprint)):
+                causes[each.fingerprint] = replace(cause, decided_on=each.triage.trace_code)
             if each.basis == "other_rules" and (cause := causes.get(each.fingerprint)):
                 causes[each.fingerprint] = replace(cause, dropped=True)
             if each.closed_in == run.metadata.run_id and (cause := causes.get(each.fingerprint)):
@@ -193,6 +202,10 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
         causes=tuple(causes.values()),
         units=tuple(seen.values()),
         unsettled=tuple(each for key, each in listed.items() if key not in causes and not each.closed_in),
+        edited={
+            run_id: tuple(path for path in now if hashes[run_id].get(path) != now[path])
+            for run_id in sorted({cause.last_without_code for cause in causes.values()} - {""})
+        },
     )
 
 
@@ -226,12 +239,23 @@ def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
             rules=metadata.rules,
             classes=tuple(sorted({unit.canonical_refs.attack_class for unit in hosts[record.fingerprint]})),
             renames=tuple((path, contents.renames[path]) for path in paths if path in contents.renames),
+            decided_on=detail.triage.trace_code if detail and detail.triage else "",
+            last_without_code=metadata.run_id * bool(detail and _lacks_code(detail.anchor)),
         )
     return causes
 
 
+def _lacks_code(anchor: Anchor) -> bool:
+    return not anchor.trace_code and anchor.family != SECRET
+
+
 def _inherit(new: Cause, old: Cause, hashes: Mapping[str, Mapping[str, str]]) -> Cause:
     new = replace(new, reproduction=new.reproduction or old.reproduction, at_base=old.at_base)
+    new = replace(
+        new,
+        decided_on=new.decided_on or old.decided_on,
+        last_without_code=new.last_without_code or old.last_without_code,
+    )
     # That rules matched once says nothing of source that has been edited since, where only a model found it.
     edited = any(hashes[old.run_id].get(path) != hashes[new.run_id].get(path) for path in cited_files(old.record))
     return new if new.by_rules or edited else replace(new, by_rules=old.by_rules, rules=old.rules)

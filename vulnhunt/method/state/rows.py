@@ -52,6 +52,7 @@ class AtBase(Struct, frozen=True):
 
     severity: Level | None
     entry: str  # the symbol where its trace began
+    trace_code: str = ""  # as in its anchor
 
 
 class Recalled(Struct, frozen=True, kw_only=True):
@@ -64,6 +65,10 @@ class Recalled(Struct, frozen=True, kw_only=True):
     units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
     at_base: AtBase | None = None
     closed: run.Earlier | None = None  # an earlier run's word that it is fixed, on source that has changed again
+    # For a triage decision that has no `trace_code`: the one that a run has since given it, or else
+    # whether the code that its trace uses is known to be as it was.
+    decided_on: str = ""
+    undisturbed: bool = False
 
 
 class Progress(Struct, frozen=True, kw_only=True):

@@ -54,6 +54,11 @@ def _statements(lines: Sequence[str], first: int, last: int, family: str) -> lis
     return found
 
 
+def code_of(lines: Sequence[str], first: int, last: int) -> str:
+    """A hash of these lines that no layout and no comment changes."""
+    return digest(*(text for _, _, text in _statements(lines, first, min(last, len(lines)), "") if text))
+
+
 def anchor_at(
     path: str, line: int, family: str, lines: Sequence[str], symbols: Sequence[Symbol]
 ) -> tuple[Anchor, frozenset[str]]:

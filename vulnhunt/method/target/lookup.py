@@ -1,12 +1,12 @@
 """Looking things up in a surveyed target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from vulnhunt.errors import suggestion
 from vulnhunt.method.grouping import distinct, grouped
 from vulnhunt.method.target.fingerprints import MODULE
-from vulnhunt.method.target.survey import EntryPoint, Manifest, Range, Survey, Symbol
+from vulnhunt.method.target.survey import EntryPoint, Manifest, Range, Survey, Symbol, Use
 
 
 class Unresolved(Exception):
@@ -38,6 +38,37 @@ class Target:
     def homes(self) -> Mapping[str, Sequence[str]]:
         """The files that define each symbol."""
         return grouped(distinct((each.name, each.range.path) for each in self.survey.symbols))
+
+    @cached_property
+    def _uses(self) -> Mapping[str, Sequence[int]]:
+        return grouped((each.range.path, index) for index, each in enumerate(self.survey.uses))
+
+    @cached_property
+    def _users(self) -> Mapping[int, Sequence[int]]:
+        return grouped((used, index) for index, each in enumerate(self.survey.uses) for used in each.uses)
+
+    def used_by(self, trace: Iterable[tuple[str, int]]) -> list[Use]:
+        """The code around these lines, all that it uses at any depth, and the other callers of the last.
+
+        What is used only in a branch that the trace does not take cannot be its guard, and is left out.
+        """
+        uses, steps, lines = self.survey.uses, list[int](), dict[int, list[int]]()
+        for path, line in trace:
+            around = [index for index in self._uses.get(path, ()) if uses[index].range.holds(path, line)]
+            if around:
+                steps.append(min(around, key=lambda index: (uses[index].range.lines, -index)))
+                lines.setdefault(steps[-1], []).append(line)
+        found, pending = set(steps), list(steps)
+        while pending:
+            use = uses[index := pending.pop()]
+            aside = {
+                used for used, branch in use.only_in if index in lines and branch.is_passed_over(max(lines[index]))
+            }
+            pending += (new := set(use.uses) - aside - found)
+            found |= new
+        if steps and steps[-1] != steps[0]:
+            found.update(self._users.get(steps[-1], ()))
+        return [uses[index] for index in sorted(found)]
 
     def whole(self, path: str) -> Range:
         if path not in self.files:

@@ -43,6 +43,8 @@ class Diff(Struct, frozen=True, kw_only=True):
     deleted: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()  # changed, but no agent can read them: a gap to disclose
     before: tuple[tuple[str, str], ...] = ()  # (path, SHA-256 at the base) of the changed files; "" for a new one
+    moved: tuple[Range, ...] = ()  # the lines in `changed` that differ only by a file's new name or use
+    kept: tuple[TargetFile, ...] = ()  # the files of the base that the snapshot holds beside its tree
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -91,9 +93,32 @@ class Secret(Struct, frozen=True, kw_only=True):
     continued: bool = False  # a further line of the secret before it: to be masked, but no finding of its own
 
 
+class Branch(Struct, frozen=True, array_like=True):
+    """The lines of one branch of an `if` that has others, and of all its branches."""
+
+    first: int
+    last: int
+    first_of_all: int
+    last_of_all: int
+
+    def is_passed_over(self, line: int) -> bool:
+        return self.first_of_all <= line <= self.last_of_all and not self.first <= line <= self.last
+
+
+class Use(Struct, frozen=True, array_like=True):
+    """A top-level statement, a method or a route's handler, and the others that it depends on."""
+
+    range: Range
+    code: str  # a hash of its text, less layout and comments, and of what its names mean
+    uses: tuple[int, ...]  # places in `Survey.uses`
+    only_in: tuple[tuple[int, Branch], ...] = ()  # those of them that it names in only one branch
+
+
 class Survey(Struct, frozen=True, kw_only=True):
     symbols: tuple[Symbol, ...] = ()
     entry_points: tuple[EntryPoint, ...] = ()
     secrets: tuple[Secret, ...] = ()
     unparsed: tuple[tuple[str, str], ...] = ()  # (path, why): readable as text, but with no or only some symbols
     failed: tuple[tuple[str, str], ...] = ()  # those of them on which the survey itself crashed or ran out of time
+    uses: tuple[Use, ...] = ()
+    rebound: tuple[Range, ...] = ()  # code whose names a diff gives another meaning, and the entry points above it

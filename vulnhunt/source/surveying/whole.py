@@ -8,6 +8,8 @@ from typing import Any
 
 from vulnhunt.method.target.survey import EntryPoint, Manifest, Survey
 from vulnhunt.source.imports import Location
+from vulnhunt.source.linking import with_uses
+from vulnhunt.source.parts import parts_of
 from vulnhunt.source.readings import FILE_TIMEOUT_S, Reading, read_files
 from vulnhunt.source.surveying.secrets import find_secrets
 from vulnhunt.source.surveying.single import bindings_of, link, symbols_of
@@ -15,8 +17,8 @@ from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
 
 
 async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any]]) -> Survey:
-    readers = (symbols_of, bindings_of, find_secrets, *(each.reader for each in also))
-    outlined, bound, secrets, *others = await read_files(root, manifest, *readers)
+    readers = (symbols_of, bindings_of, find_secrets, parts_of, *(each.reader for each in also))
+    outlined, bound, secrets, cut, *others = await read_files(root, manifest, *readers)
     for reading, results in zip(also, others, strict=True):
         await reading.cache.put(root.parent, results)
     faults: dict[str, list[str]] = defaultdict(list)
@@ -31,7 +33,7 @@ async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any
     }
     modules = {path: module for path, (module, _) in bound.by_path.items()}
     entry_points = await _entry_points(modules, Location(root, manifest.folder), faults)
-    return Survey(
+    survey = Survey(
         symbols=tuple(symbol for symbols, _ in outlined.by_path.values() for symbol in symbols),
         entry_points=entry_points,
         secrets=tuple(secret for found in secrets.by_path.values() for secret in found),
@@ -40,6 +42,7 @@ async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any
         ),
         failed=tuple((path, "; ".join(faults[path])) for path in sorted(faults)),
     )
+    return await with_uses(survey, root, manifest, cut)
 
 
 async def _entry_points(
