@@ -86,7 +86,7 @@ def test_a_sweep_is_detached_watched_and_cancelled(daemon, tmp_path):
     assert daemon.run("cancel", first).stdout.startswith(f"Cancelled {first}")
     daemon.gate.shut.clear()
     followed, watched = finish(one), finish(fleet)
-    assert followed.returncode == 0 and "Leads (not confirmed)" in followed.stdout
+    assert followed.returncode == 0 and "Leads (not confirmed" in followed.stdout
     endings = {each["run_id"]: each["incomplete_reason"] for each in orjson.loads(watched.stdout)}
     assert (watched.returncode, endings) == (4, {first: "cancelled", second: None})
 

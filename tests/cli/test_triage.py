@@ -28,8 +28,8 @@ def test_a_decision_lasts_stays_visible_and_reopens_when_the_root_cause_changes(
         decision["author"],
     )
     assert decision["author"] in run.report.replace("\\", "")
-    (result,) = orjson.loads((run.folder / "findings.sarif").read_bytes())["runs"][0]["results"]
-    assert result["suppressions"][0]["justification"] == "Only staff can reach it."
+    (scan,) = orjson.loads((run.folder / "findings.sarif").read_bytes())["runs"]
+    assert (scan["results"], scan["properties"]["triaged"]) == ([], [run.detail.fingerprint])
 
     repo.commit({"store.py": STORE.replace("def search(words):\n", "def search(words):\n    words = words.strip()\n")})
     reopened = repo.audit(*GATE)

@@ -13,7 +13,7 @@ from vulnhunt.method.target.weaknesses import worst_of
 
 LEAD = next(record for record in make_run().findings if isinstance(record, NeedsValidation))
 OPEN, GUARDED = Reach(route="GET /a"), Reach(route="GET /a", guards=("login_required",))
-FLOW = Derivation(traced=True, held=False, fix="Bind it.")
+FLOW = Derivation(traced=True, held=False)
 CHECK, HELD = replace(FLOW, traced=False), replace(FLOW, held=True)
 
 
@@ -22,6 +22,8 @@ CHECK, HELD = replace(FLOW, traced=False), replace(FLOW, held=True)
     [
         (78, OPEN, FLOW, "P1"),
         (78, GUARDED, FLOW, "P1"),
+        (78, Reach(route="GET /a", guards=("admin_required",)), FLOW, "P2"),
+        (79, None, CHECK, "P3"),
         (78, OPEN, HELD, "P2"),
         (918, None, None, "P1"),
         (918, GUARDED, None, "P2"),

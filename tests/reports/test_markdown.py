@@ -52,7 +52,7 @@ def test_details_are_of_medium_and_above_and_the_rest_still_have_their_fix():
         "bound parameter",
     ):
         assert words in detail
-    assert files["REPORT.md"].count("bound parameter") == files["REPORT.md"].count("Regression case") == 5
+    assert files["REPORT.md"].count("title as a bound parameter") == files["REPORT.md"].count("Regression case") == 5
 
 
 def test_a_lead_has_its_trace_blocker_and_plan():

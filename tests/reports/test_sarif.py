@@ -10,14 +10,15 @@ import jsonschema
 import pytest
 from msgspec.structs import replace
 
-from tests.support.runs import make_run, make_unfinished_run, with_detail
-from vulnhunt.formats.run import Earlier, Triage
+from tests.support.runs import make_hostile_run, make_run, make_unfinished_run, with_detail, with_metadata
+from vulnhunt.formats.run import Alert, Earlier, Triage
 from vulnhunt.reports import sarif
 from vulnhunt.reports.alerts import read_alerts
 
 RUN = make_run(confirmed=5)
 FIRST = RUN.findings[0].fingerprint
 ACCEPTED = Triage(state="accepted", reason="Internal only.", author="ops", decided_at="2026-03-02T11:00:00Z")
+EARLIER = Earlier(fingerprint="f", title="t", file="a.py", line=1, severity="high", recorded_in="run-1", cwe=89)
 
 
 def scan_of(run):
@@ -32,7 +33,8 @@ def notices_of(scan):
     "run",
     [
         with_detail(RUN, FIRST, triage=ACCEPTED),
-        make_unfinished_run(hostile=True),
+        make_hostile_run(),
+        make_run(scope_paths=("notes",), earlier=(EARLIER, replace(EARLIER, fingerprint="g", severity=None))),
         make_run(confirmed=0, leads=0, no_sandbox="no engine"),
     ],
 )
@@ -59,7 +61,7 @@ def test_results_are_findings_by_severity_then_leads_and_never_rejections():
         ("confirmed", "medium", "warning", "5.5"),
         ("confirmed", "low", "note", "2.0"),
         ("confirmed", "informational", "note", "0.1"),
-        ("needs_validation", None, "none", None),
+        ("needs_validation", None, "warning", None),
     ]
 
 
@@ -79,10 +81,55 @@ def levels_of(scan):
     return [each["level"] for each in scan["invocations"][0]["toolExecutionNotifications"]]
 
 
-def test_an_earlier_result_is_a_warning_until_it_is_closed():
-    earlier = Earlier(fingerprint="f", title="t", file="a.py", line=1, severity="high", recorded_in="run-1")
-    unsettled, closed = (make_run(earlier=(replace(earlier, closed_in=run_id),)) for run_id in ("", "run-2"))
-    assert levels_of(scan_of(unsettled)) == [*levels_of(scan_of(closed)), "warning"]
+def test_paths_start_at_the_repositorys_root():
+    run = with_metadata(RUN, source_ref=replace(RUN.metadata.source_ref, prefix="my services/api/"), earlier=(EARLIER,))
+    uris = re.findall(r'"uri": ?"([^"]*)"', sarif.render_sarif(run).decode())
+    assert uris and all(uri.startswith("my%20services/api/") for uri in uris)
+
+
+def test_a_result_keeps_its_rule_when_it_is_confirmed_rated_anew_or_only_carried():
+    lead, confirmed = (make_run(confirmed=number, leads=1 - number, rejected=0) for number in (0, 1))
+    earlier = replace(EARLIER, fingerprint=lead.findings[0].fingerprint, severity="low")
+    scans = list(map(scan_of, (lead, confirmed, make_run(confirmed=0, leads=0, rejected=0, earlier=(earlier,)))))
+    results = [result for scan in scans for result in scan["results"]]
+    assert len({(each["ruleId"], each["partialFingerprints"]["primaryLocationLineHash"]) for each in results}) == 1
+    rules = [rule["properties"] for scan in scans for rule in scan["tool"]["driver"]["rules"]]
+    assert [each.get("security-severity") for each in rules] == [None, "8.0", "2.0"]
+    assert [each["properties"].get("priority") for each in results] == ["P1", None, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "stays"), [({}, True), ({"closed_in": "run-2"}, False), ({"triage": ACCEPTED}, False)]
+)
+def test_an_earlier_result_stays_until_it_is_closed_or_triaged(change, stays):
+    scan = scan_of(make_run(confirmed=0, leads=0, diff="main", earlier=(replace(EARLIER, **change),)))
+    assert [each["properties"]["recorded_in"] for each in scan["results"]] == ["run-1"] * stays
+
+
+def test_a_scoped_or_incomplete_run_has_a_category_of_its_own_and_a_diff_has_its_bases():
+    assert "automationDetails" not in scan_of(make_run(scope_paths=())) | scan_of(make_run(scope_paths=(), diff="main"))
+    runs = [
+        make_run(scope_paths=("a",)),
+        make_run(scope_paths=("b",)),
+        make_run(domain="d"),
+        make_unfinished_run(scope_paths=()),
+    ]
+    assert len({scan_of(run)["automationDetails"]["id"].rpartition("/")[0] for run in runs}) == len(runs)
+
+
+def test_an_imported_alert_with_no_verdict_is_a_result():
+    alert = Alert(tool="t", rule="r", file="notes/views/notes.py", line=3, message="m", outcome="No verdict.")
+    others = (replace(alert, line=0), replace(alert, fingerprint=FIRST), replace(alert, file="/elsewhere.py"))
+    before, scan = (scan_of(make_run(confirmed=0, leads=0, alerts=each)) for each in ((), (alert, *others)))
+    assert [(each["properties"]["verdict"], each["level"]) for each in scan["results"]] == [("unjudged", "note")] * 2
+    assert len({each["ruleId"] for each in scan["results"]}) == 2
+    assert levels_of(scan) == [*levels_of(before), "warning"]
+
+
+def test_an_incomplete_run_with_results_is_one_that_github_accepts():
+    scan = scan_of(make_unfinished_run())
+    assert scan["invocations"][0]["executionSuccessful"] is True
+    assert (scan["properties"]["run_status"], levels_of(scan)[0]) == ("incomplete", "error")
 
 
 def test_an_incomplete_run_does_not_look_like_a_clean_one():
@@ -93,17 +140,17 @@ def test_an_incomplete_run_does_not_look_like_a_clean_one():
 
 
 @pytest.mark.parametrize(
-    ("triage", "reasons"),
+    ("triage", "holds"),
     [
-        (ACCEPTED, ["Internal only."]),
-        (Triage(state="open", reason="Again.", author="ops", decided_at=""), []),
-        (Triage(state="accepted", reason="Then.", author="ops", decided_at="", reopened="The code changed."), []),
+        (ACCEPTED, True),
+        (Triage(state="open", reason="Again.", author="ops", decided_at=""), False),
+        (Triage(state="accepted", reason="Then.", author="ops", decided_at="", reopened="The code changed."), False),
     ],
 )
-def test_only_a_decision_that_still_holds_is_a_suppression(triage, reasons):
+def test_only_a_decision_that_still_holds_takes_a_result_out(triage, holds):
     run = make_run(confirmed=1, leads=0, rejected=0)
-    (result,) = scan_of(with_detail(run, run.findings[0].fingerprint, triage=triage))["results"]
-    assert [each["justification"] for each in result["suppressions"]] == reasons
+    scan = scan_of(with_detail(run, run.findings[0].fingerprint, triage=triage))
+    assert (len(scan["results"]), len(scan["properties"]["triaged"])) == (not holds, holds)
 
 
 def test_hostile_text_stays_text_and_hostile_paths_are_uris():

@@ -62,7 +62,7 @@ def test_a_run_with_no_model_says_so_first(show):
 def test_limits_come_before_results(show):
     run = runs.make_run(confirmed=0, no_sandbox="no Docker engine answers", notices=("run-3 has no ledger",))
     text = show(run)
-    opening = text[: text.index("1 lead and no confirmed finding")]
+    opening = text[: text.index("1 lead (1 P1) and no confirmed finding")]
     for words in ("partial pass", "limited to notes", "Source only", "No Docker engine answers", "run-3 has no ledger"):
         assert words in opening
     assert "partial" not in show(runs.make_run(partial=False, partial_reasons=()))

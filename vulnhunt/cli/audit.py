@@ -14,7 +14,7 @@ from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
 from vulnhunt.cli.flags import order_of, with_order_flags
 from vulnhunt.cli.outcome import exit_code, explain
 from vulnhunt.cli.progress import Progress
-from vulnhunt.cli.results import Out, check_out, print_results
+from vulnhunt.cli.results import Out, as_json, check_out, print_results
 from vulnhunt.cli.targets import Listed, read_targets
 from vulnhunt.cli.waiting import Waiting
 from vulnhunt.errors import InputError
@@ -115,12 +115,13 @@ async def _audit(
             await fetch(service, statuses[0].run_id, out_dir)
             statuses = [replace(statuses[0], output_dir=str(out_dir.absolute()))]
         # One at a time, since hundreds of runs would not fit in memory together.
-        judged = [
-            (status.repo, judge(await print_results(service, status, err if json else out), fail_on))
-            for status in statuses
-        ]
+        judged, shown = [], []
+        for status in statuses:
+            run = await print_results(service, status, err if json else out)
+            judged.append((status.repo, judge(run, fail_on)))
+            shown += [as_json(status, run)] if json else []
     if json:
-        print_json(statuses)
+        print_json(shown)
     if fail_on and not (waiting.refused and all(each.outcome == "passed" for _, each in judged)):
         explain(judged, fail_on)
     if waiting.refused:

@@ -12,8 +12,9 @@ from vulnhunt.formats.records import rank_of
 from vulnhunt.formats.run import Metadata
 from vulnhunt.formats.terms import one_line
 from vulnhunt.method.history.compare import Compared, compare
+from vulnhunt.method.priority import lead_rank
 from vulnhunt.reports.foreign import read_earlier
-from vulnhunt.reports.wording import cut
+from vulnhunt.reports.wording import cut, level_of, way_in
 
 _HEADS = {
     "new": ("New", "bold red"),
@@ -31,7 +32,7 @@ def command(
 ) -> None:
     """Say which findings and leads are new, still present, fixed, or not looked at again."""
     before, after = (call(load, each, read_earlier)[0] for each in (earlier, later))
-    results = compare(before, after)
+    results = sorted(compare(before, after), key=_rank)
     groups = {state: [each for each in results if each.state == state] for state in _HEADS}
     notices = _notices(before.metadata, after.metadata)
     if json:
@@ -43,18 +44,24 @@ def command(
     for state, (head, style) in _HEADS.items():
         if groups[state] or state != "disproved":
             out.print(f"\n{head}: {len(groups[state]):,}", style=style if groups[state] else None)
-        for each in sorted(groups[state], key=lambda each: (rank_of(each.severity), each.file, each.line)):
+        for each in groups[state]:
             print_result(each)
 
 
 def print_result(each: Compared) -> None:
-    level = f"{each.severity or 'lead'}{', suppressed' * each.suppressed}"
+    level = f"{level_of(each.severity, each.urgency)}{', suppressed' * each.suppressed}"
     place = Text(one_line(f"{each.file}:{each.line}"), "cyan")
     out.print(
         Text.assemble(f"  {level:8}  {cut(one_line(each.title), 100)}  ", place, f"  {one_line(each.fingerprint)}")
     )
     if each.reason:
         out.print(f"{'':12}{cut(one_line(each.reason), 400)}")
+    if each.urgency and each.urgency.route:
+        out.print(f"{'':12}From {cut(one_line(way_in(each.urgency)), 200)}")
+
+
+def _rank(each: Compared) -> tuple[object, ...]:
+    return rank_of(each.severity), lead_rank(each.urgency), each.file, each.line
 
 
 def _notices(before: Metadata, after: Metadata) -> list[str]:

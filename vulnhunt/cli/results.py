@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import anyio
+import msgspec
 import typer
 from rich.console import Console
 
@@ -54,3 +55,9 @@ async def print_results(service: Reading, status: Status, console: Console) -> R
     if folder != Path(status.output_dir):
         console.print(f"That folder is the daemon's. For a copy: vulnhunt status {status.run_id} --out DIR")
     return run
+
+
+def as_json(status: Status, run: Run) -> dict[str, object]:
+    from vulnhunt.cli.summary import leads_of
+
+    return {**msgspec.to_builtins(status), "leads_by_priority": leads_of(run)}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -11,7 +12,7 @@ from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.method.grouping import grouped
 from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.digest import Digest
-from vulnhunt.reports.entries import Entry
+from vulnhunt.reports.entries import Entry, entries_of
 from vulnhunt.reports.wording import ONE_RUN, count, cut
 
 ROWS_MAX = 8
@@ -19,7 +20,7 @@ POINTS_MAX = 3
 CHARACTERS_MAX = 400
 
 _TONES = {"stop": "bold red", "limit": "bold yellow", "plain": "bold"}
-_SEVERITIES = {"critical": "bold red", "high": "red", "medium": "yellow"}
+_SEVERITIES = {"critical": "bold red", "high": "red", "medium": "yellow", "P1": "bold yellow"}
 
 
 def print_summary(run: Run, folder: Path, console: Console) -> None:
@@ -27,8 +28,8 @@ def print_summary(run: Run, folder: Path, console: Console) -> None:
     sections = [_status(report, console)]
     if report.ran:
         sections += [
-            _entries("Confirmed findings", report.findings),
-            _entries("Leads (not confirmed)", report.leads),
+            _entries("Confirmed findings", report.findings, console),
+            _entries("Leads (not confirmed; read P1 first)", report.leads, console),
             _gaps(report.coverage, console),
         ]
     sections.append(_places(report, folder, console))
@@ -36,6 +37,22 @@ def print_summary(run: Run, folder: Path, console: Console) -> None:
         if lines := list(section):
             # A path must stay on one line to be copied or clicked, so prose is wrapped beforehand.
             console.print(Text("\n").join([Text(), *lines]), soft_wrap=True)
+
+
+def leads_of(run: Run) -> list[dict[str, object]]:
+    """For `--json`, in the order of the reports."""
+    return [
+        {
+            "fingerprint": entry.record.fingerprint,
+            "title": entry.record.title,
+            "file": entry.record.evidence[0].file,
+            "line": entry.record.evidence[0].line,
+            "cwe": entry.detail.cwe,
+            "suppressed": entry.suppressed,
+            **msgspec.to_builtins(entry.urgency),
+        }
+        for entry in entries_of(run, "needs_validation")
+    ]
 
 
 def _status(report: Digest, console: Console) -> Iterator[Text]:
@@ -54,8 +71,8 @@ def _status(report: Digest, console: Console) -> Iterator[Text]:
     yield from _more(len(unchecked) - POINTS_MAX)
 
 
-def _entries(title: str, entries: Sequence[Entry]) -> Iterator[Text]:
-    """One line each. When they do not fit, those of one title and severity share a line."""
+def _entries(title: str, entries: Sequence[Entry], console: Console) -> Iterator[Text]:
+    """One line each. When they do not fit, those of one title and level share a line. The first leads say more."""
     if not entries:
         return
     yield Text(title, "bold")
@@ -64,7 +81,7 @@ def _entries(title: str, entries: Sequence[Entry]) -> Iterator[Text]:
     shown = list(rows.items())[:ROWS_MAX]
     label_width = max(len(group[0].label) for _, group in shown)
     level_width = max(len(level) for (level, _, _), _ in shown)
-    for (level, name, _), (first, *others) in shown:
+    for number, ((level, name, _), (first, *others)) in enumerate(shown):
         yield Text.assemble(
             f"  {first.label:{label_width}}  ",
             (f"{level:{level_width}}  " if level_width else "", _SEVERITIES.get(level, "")),
@@ -72,6 +89,10 @@ def _entries(title: str, entries: Sequence[Entry]) -> Iterator[Text]:
             _place(first.where),
             f" and {len(others):,} more" if others else "",
         )
+        if first.urgency and not first.suppressed and number < POINTS_MAX:
+            way_in = f"From {cut(first.way_in, 120)}. " if first.way_in else ""
+            for text in (way_in + first.urgency.reason, f"Fix: {first.urgency.advice}"):
+                yield from _wrapped(console, text, indent=" " * (label_width + 4), style="dim")
     yield from _more(len(entries) - sum(len(group) for _, group in shown))
 
 
@@ -97,11 +118,13 @@ def _places(report: Digest, folder: Path, console: Console) -> Iterator[Text]:
         yield Text(f"        {visible(str(folder / 'report.html'))}")
 
 
-def _wrapped(console: Console, text: str, *, head: Text | None = None, indent: str = "") -> Iterator[Text]:
+def _wrapped(
+    console: Console, text: str, *, head: Text | None = None, indent: str = "", style: str = ""
+) -> Iterator[Text]:
     whole = Text.assemble(head, " ", _shown(text)) if head else Text(_shown(text))
     for number, line in enumerate(whole.wrap(console, max(20, min(console.width, 120) - len(indent)))):
         line.rstrip()
-        yield Text.assemble(" " * len(indent) if number else indent, line)
+        yield Text.assemble(" " * len(indent) if number else indent, line, style=style)
 
 
 def _more(number: int) -> Iterator[Text]:

@@ -184,6 +184,7 @@ class Earlier(Struct, frozen=True, kw_only=True):
     predates_change: bool = False
     triage: Triage | None = None
     urgency: Urgency | None = None  # of a lead, when it was recorded
+    cwe: int | None = None
 
 
 class Metadata(Struct, frozen=True, kw_only=True):

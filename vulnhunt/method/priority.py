@@ -3,9 +3,9 @@
 The gate reads `worst`, `traced` and `tried`, so in doubt each takes the value that stops it.
 """
 
-from typing import Literal
+import re
 
-from vulnhunt.formats.records import LEVELS, Level, NeedsValidation
+from vulnhunt.formats.records import LEVELS, NeedsValidation, rank_of
 from vulnhunt.formats.run import Urgency
 from vulnhunt.method.state.rows import Derivation, Reach
 from vulnhunt.method.target.weaknesses import advice_on, family_of, is_setting, worst_of
@@ -16,6 +16,7 @@ _CAN = {
     "medium": "has a narrow reach",
     "low": "does little harm by itself",
 }
+_FOR_ADMINISTRATORS = re.compile("admin|superuser|staff", re.IGNORECASE)
 
 # For a lead of which only a title and a place are left.
 UNKNOWN = Urgency(
@@ -24,7 +25,11 @@ UNKNOWN = Urgency(
 
 
 def urgency_of(
-    lead: NeedsValidation, cwe: int | None, reach: Reach | None = None, derived: Derivation | None = None
+    lead: NeedsValidation,
+    cwe: int | None,
+    reach: Reach | None = None,
+    derived: Derivation | None = None,
+    fix: str | None = None,
 ) -> Urgency:
     """Only the built-in analyst's own trial counts as tried: a model's account of a run is not checked."""
     worst = worst_of(cwe)
@@ -36,29 +41,33 @@ def urgency_of(
         known = "Hostile input was run as far as the sink, and the boundary held."
     else:
         known = "Outside input is traced to the sink." if traced else "No outside input is traced to it."
+    barrier, who = _barrier(reach)
+    # A traced, untried lead of a high kind that anyone can reach is P1. The others are some steps away from that.
+    steps = LEVELS.index("high") - LEVELS.index(worst) + (barrier if traced else 2) + 2 * tried
     return Urgency(
-        priority=_priority(worst, reach, traced=traced, tried=tried),
-        reason=f"At worst this kind of defect {_CAN[worst]}. {known} {_who(reach)}".strip(),
+        priority="P1" if steps <= 0 else "P2" if steps == 1 else "P3",
+        reason=f"At worst this kind of defect {_CAN[worst]}. {known} {who}".strip(),
         worst=worst,
         traced=traced,
         tried=tried,
         route=reach.route if reach else "",
         guards=reach.guards if reach else (),
-        advice=derived.fix if derived else advice_on(family_of(cwe)),
+        advice=fix or advice_on(family_of(cwe)),
     )
 
 
-def _priority(worst: Level, reach: Reach | None, *, traced: bool, tried: bool) -> Literal["P1", "P2", "P3"]:
-    """A traced, untried lead of a high kind that anyone can reach is P1. Each thing that it lacks costs a step."""
-    steps = LEVELS.index("high") - LEVELS.index(worst)
-    steps += bool(reach and (reach.guards or reach.is_local) and traced) + (not traced) + 2 * tried
-    steps = max(steps, int(not traced))
-    return "P1" if steps <= 0 else "P2" if steps == 1 else "P3"
+def lead_rank(urgency: Urgency | None) -> tuple[str, bool, int, bool]:
+    """For sorting. Within a priority: what is traced, then the worst kind, then what has no guard."""
+    urgency = urgency or UNKNOWN
+    return urgency.priority, not urgency.traced, rank_of(urgency.worst), bool(urgency.guards)
 
 
-def _who(reach: Reach | None) -> str:
+def _barrier(reach: Reach | None) -> tuple[int, str]:
+    """How many steps of priority it costs to reach the entry point, and why."""
     if reach is None:
-        return ""
+        return 0, ""
     if reach.is_local:
-        return "It takes a caller or a local user that passes on such input."
-    return "A guard limits who can reach it." if reach.guards else "No guard was seen on its entry point."
+        return 1, "It takes a caller or a local user that passes on such input."
+    if any(map(_FOR_ADMINISTRATORS.search, reach.guards)):
+        return 2, "Its guard seems to admit only administrators."
+    return (1, "A guard limits who can reach it.") if reach.guards else (0, "Anyone may be able to reach it.")

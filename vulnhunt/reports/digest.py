@@ -8,14 +8,16 @@ from typing import Literal
 from msgspec import Struct
 
 from vulnhunt.formats.layout import FINDINGS, LEDGER
+from vulnhunt.formats.records import rank_of
 from vulnhunt.formats.run import BUILTIN, Alert, Earlier, Metadata, Run, Spending, Usage
 from vulnhunt.formats.terms import some
 from vulnhunt.method import gate
 from vulnhunt.method.grouping import distinct, grouped
+from vulnhunt.method.priority import lead_rank
 from vulnhunt.reports import wording
 from vulnhunt.reports.coverage import Coverage
 from vulnhunt.reports.entries import Entry, entries_of
-from vulnhunt.reports.wording import PHASES, count, plain, sentence
+from vulnhunt.reports.wording import PHASES, count, level_of, plain, sentence
 
 _NO_MODEL = "No model took part."
 # Reasons for a partial pass that have a statement of their own.
@@ -147,10 +149,12 @@ def _waived(run: Run) -> Iterator[str]:
 
 def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
     def point(each: Earlier) -> str:
-        level = "suppressed" if each.triage and each.triage.suppresses else each.severity or "lead"
+        level = "suppressed" if each.triage and each.triage.suppresses else level_of(each.severity, each.urgency)
         return f"{each.title} ({level}, {each.file}:{each.line}, {each.fingerprint}). {sentence(each.reason)}"
 
-    in_order = sorted(metadata.earlier, key=lambda each: (not each.in_scope, each.severity is None))
+    in_order = sorted(
+        metadata.earlier, key=lambda each: (not each.in_scope, rank_of(each.severity), lead_rank(each.urgency))
+    )
     if unsettled := tuple(point(each) for each in in_order if not each.closed_in):
         yield Statement("unsettled", "Found earlier, and not shown to be fixed.", points=unsettled)
     for fate, head in _CLOSED.items():
@@ -178,13 +182,10 @@ def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entr
     if metadata.agents_spent == 0 or not (units.examined or findings or leads or metadata.unvalidated):
         return "Nothing was examined to a conclusion, so this run says nothing about the security of the target."
     results = []
-    if findings:
-        levels = Counter(entry.level for entry in findings)
-        kinds = ", ".join(f"{number:,} {level}" for level, number in levels.items())
-        results.append(f"{count(len(findings), 'confirmed finding')} ({kinds})")
-    if leads:
-        suppressed = sum(entry.suppressed for entry in leads)
-        results.append(count(len(leads), "lead") + (f" ({suppressed:,} suppressed)" if suppressed else ""))
+    for noun, entries in (("confirmed finding", findings), ("lead", leads)):
+        if levels := Counter(entry.level for entry in entries):
+            kinds = ", ".join(f"{number:,} {level}" for level, number in levels.items())
+            results.append(f"{count(len(entries), noun)} ({kinds})")
     if unsettled := sum(each.fate == "not_looked_at_again" for each in metadata.earlier):
         results.append(f"{count(unsettled, 'earlier result')} not looked at again")
     if metadata.unvalidated:

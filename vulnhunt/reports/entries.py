@@ -7,11 +7,10 @@ from itertools import groupby
 from msgspec import Struct
 
 from vulnhunt.formats.records import NeedsValidation, Record, rank_of
-from vulnhunt.formats.run import Detail, Run, Triage
+from vulnhunt.formats.run import Detail, Run, Triage, Urgency
 from vulnhunt.method.grouping import grouped
-from vulnhunt.method.target.classes import OF_CODE, OF_ENTRY_POINTS
-from vulnhunt.method.target.weaknesses import class_of, family_of
-from vulnhunt.reports.wording import EARLIER, sentence
+from vulnhunt.method.priority import lead_rank, urgency_of
+from vulnhunt.reports.wording import EARLIER, sentence, way_in
 
 _LETTERS = {"confirmed": "F", "needs_validation": "L", "rejected": "R"}
 _STEPS = {"entrypoint": "Input arrives", "propagation": "Passed on", "sink": "Takes effect"}
@@ -43,7 +42,10 @@ class Entry:
         self.detail = detail
         self.severity = record.level or ""  # empty unless confirmed
         self.suppressed = detail.suppressed
-        self.level = "suppressed" if detail.suppressed else self.severity
+        self.urgency = _urgency(record, detail)  # None unless it is a lead
+        self.priority = self.urgency.priority if self.urgency else ""
+        self.way_in = way_in(self.urgency) if self.urgency else ""
+        self.level = "suppressed" if detail.suppressed else self.severity or self.priority
         self.where = f"{record.evidence[0].file}:{record.evidence[0].line}"
         self.triage = _triage(detail.triage) if detail.triage else ""
         self.earlier = "Known before this change" if detail.predates_change else EARLIER[detail.prior_status]
@@ -85,35 +87,38 @@ class Entry:
 
 
 def entries_of(run: Run, verdict: str) -> tuple[Entry, ...]:
-    """What still needs attention first, then by severity, then by place."""
+    """What still needs attention first, then by severity or priority, then by place."""
     pairs = [pair for pair in zip(run.findings, run.details, strict=True) if pair[0].verdict == verdict]
     pairs.sort(key=_rank)
     if verdict == "needs_validation":
-        # Leads have no severity to sort by, so they go in the order that their classes are hunted. Within a class,
-        # many of one kind would bury the others, so they go together and last.
+        # Among leads of one rank, many of one kind would bury the others, so they go together and last.
         kinds = grouped((_kind(*pair), pair) for pair in pairs)
-        ranked = sorted(kinds.values(), key=lambda kind: (kind[0][1].suppressed, _class_place(kind[0][1]), len(kind)))
+        ranked = sorted(kinds.values(), key=lambda kind: (_rank(kind[0])[:3], len(kind)))
         pairs = [pair for kind in ranked for pair in kind]
     facts = dict(run.metadata.operator_facts)
     return tuple(Entry(f"{_LETTERS[verdict]}{number}", *pair, facts) for number, pair in enumerate(pairs, 1))
 
 
 def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Neighbours that have the same title and lack the same fact."""
+    """Neighbours that have the same title, priority and advice, and lack the same fact."""
     return [list(group) for _, group in groupby(entries, lambda entry: _kind(entry.record, entry.detail))]
 
 
+def _urgency(record: Record, detail: Detail) -> Urgency | None:
+    """A folder of format 1 stores none."""
+    return (detail.urgency or urgency_of(record, detail.cwe)) if isinstance(record, NeedsValidation) else None
+
+
 def _kind(record: Record, detail: Detail) -> object:
-    return detail.suppressed, record.title, record.blockers if isinstance(record, NeedsValidation) else ()
+    urgency = _urgency(record, detail)
+    said = (urgency.priority, urgency.reason, urgency.advice) if urgency else ()
+    return detail.suppressed, record.title, said, record.blockers if isinstance(record, NeedsValidation) else ()
 
 
-def _class_place(detail: Detail) -> int:
-    return (*OF_ENTRY_POINTS, *OF_CODE).index(class_of(family_of(detail.cwe)))
-
-
-def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, str, int]:
+def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, tuple[object, ...], str, int]:
     record, detail = pair
-    return detail.suppressed, rank_of(record.level), record.evidence[0].file, record.evidence[0].line
+    root = record.evidence[0]
+    return detail.suppressed, rank_of(record.level), lead_rank(_urgency(record, detail)), root.file, root.line
 
 
 def _triage(triage: Triage) -> str:

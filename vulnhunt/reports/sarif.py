@@ -1,15 +1,27 @@
-"""findings.sarif: confirmed findings and leads as SARIF 2.1.0, within the limits of GitHub code scanning."""
+"""findings.sarif: what is open, as SARIF 2.1.0 that suits GitHub code scanning.
 
+GitHub closes each alert that the next upload in its category lacks, ignores suppressions, and rejects a scan that calls
+itself unsuccessful. So the file holds all that is not settled and nothing that is triaged.
+"""
+
+import hashlib
 import zlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from vulnhunt.formats.documents import encode
-from vulnhunt.formats.records import Confirmed, Evidence, NeedsValidation, Rejected, Step, rank_of
-from vulnhunt.formats.run import Detail, Run
-from vulnhunt.formats.terms import one_line, visible
-from vulnhunt.reports.wording import cut
+from vulnhunt.formats.records import Confirmed, Evidence, Level, NeedsValidation, Step, rank_of
+from vulnhunt.formats.run import Alert, Metadata, Run, Urgency
+from vulnhunt.formats.terms import one_line
+from vulnhunt.method.priority import UNKNOWN, lead_rank
+from vulnhunt.method.target.weaknesses import UNKNOWN_CWE, family_of
+from vulnhunt.reports.alerts import is_unjudged
+from vulnhunt.reports.entries import entries_of
+from vulnhunt.reports.wording import cut, way_in
 
 FINGERPRINT_KEY = "vulnhunt/v1"
 RESULTS_MAX = 25_000
@@ -30,38 +42,121 @@ _SEVERITIES = {
 }
 
 _Json: TypeAlias = dict[str, Any]
-_Reported: TypeAlias = Confirmed | NeedsValidation
+
+
+class _Open(Struct, frozen=True, kw_only=True):
+    """A finding, a lead, or another scanner's alert."""
+
+    fingerprint: str
+    cwe: int
+    title: str
+    text: str
+    advice: str
+    evidence: Sequence[Evidence]  # the root cause first
+    trace: Sequence[Step] = ()
+    severity: Level | None = None
+    urgency: Urgency | None = None
+    properties: _Json = {}
 
 
 def render_sarif(run: Run) -> bytes:
-    """Results go most severe first, then leads. What would pass a limit is left off the end, with a notice."""
-    details = {detail.fingerprint: detail for detail in run.details}
-    reported = (record for record in run.findings if not isinstance(record, Rejected))
-    records = sorted(reported, key=lambda record: rank_of(record.level))
-    kept = min(len(records), RESULTS_MAX)
+    """Findings go by severity, then leads by priority, then alerts. What would pass a limit is left off the end."""
+    ours = sorted((*_own(run), *_earlier(run)), key=lambda each: (rank_of(each.severity), lead_rank(each.urgency)))
+    results = [*ours, *_imported(run)]
+    kept = min(len(results), RESULTS_MAX)
     while True:
-        pairs = [(record, details[record.fingerprint]) for record in records[:kept]]
-        content = encode({"$schema": _SCHEMA, "version": "2.1.0", "runs": [_run(run, pairs, len(records) - kept)]})
+        scan = _run(run, results[:kept], len(results) - kept)
+        content = encode({"$schema": _SCHEMA, "version": "2.1.0", "runs": [scan]})
         if not kept or len(content) <= GZIP_BYTES_MAX or len(zlib.compress(content, 1)) <= GZIP_BYTES_MAX:
             return content
         kept = kept * 3 // 4
 
 
-def _run(run: Run, pairs: Sequence[tuple[_Reported, Detail]], left_out: int) -> _Json:
+def _own(run: Run) -> Iterator[_Open]:
+    for entry in (*entries_of(run, "confirmed"), *entries_of(run, "needs_validation")):
+        record, urgency = entry.record, entry.urgency
+        if isinstance(record, Confirmed):
+            advice, more = record.remediation.strategy, ""
+        else:
+            assert isinstance(record, NeedsValidation) and urgency
+            reached = f" From {way_in(urgency)}." if urgency.route else ""
+            advice = urgency.advice
+            more = f" {urgency.priority}: {urgency.reason}{reached} Not confirmed: {' '.join(record.blockers)}"
+        if not entry.suppressed:
+            yield _Open(
+                fingerprint=record.fingerprint,
+                cwe=entry.detail.cwe,
+                title=record.title,
+                text=f"{cut(record.description, MESSAGE_CHARACTERS_MAX // 2)}{more} Fix: {advice}",
+                advice=advice,
+                evidence=record.evidence,
+                trace=record.trace,
+                severity=record.level,
+                urgency=urgency,
+            )
+
+
+def _earlier(run: Run) -> Iterator[_Open]:
+    """Repeated, so that their alerts stay open."""
+    reported = {record.fingerprint for record in run.findings}
+    for each in run.metadata.earlier:
+        if not (each.closed_in or each.fingerprint in reported or (each.triage and each.triage.suppresses)):
+            yield _Open(
+                fingerprint=each.fingerprint,
+                cwe=each.cwe or UNKNOWN_CWE,
+                title=each.title,
+                text=f"Found in run {each.recorded_in}, and not shown to be fixed. {each.reason}",
+                advice=(each.urgency and each.urgency.advice) or f"See the report of run {each.recorded_in}.",
+                evidence=[Evidence(each.file, each.line, each.title)],
+                severity=each.severity,
+                urgency=None if each.severity else each.urgency or UNKNOWN,
+                properties={"recorded_in": each.recorded_in},
+            )
+
+
+def _unjudged(run: Run) -> tuple[list[Alert], int]:
+    """Those in a file of the target, and the number of the others."""
+    paths = {file.path for file in run.files}
+    alerts = list(filter(is_unjudged, run.metadata.alerts))
+    placed = [each for each in alerts if each.file in paths]
+    return placed, len(alerts) - len(placed)
+
+
+def _imported(run: Run) -> Iterator[_Open]:
+    twins: Counter[str] = Counter()
+    for alert in sorted(_unjudged(run)[0], key=lambda each: (each.file, each.line)):
+        twins[key := repr((alert.tool, alert.rule, alert.file))] += 1  # no line, so that it survives an edit above it
+        yield _Open(
+            fingerprint=f"alert-{_digest((key, twins[key]))}",
+            cwe=alert.cwe or UNKNOWN_CWE,
+            title=f"{alert.tool} reports {alert.rule}",
+            text=f"{alert.message} {alert.outcome}",
+            advice="vulnhunt neither confirmed nor disproved this. Read it yourself, or name a --model to judge it.",
+            evidence=[Evidence(alert.file, max(1, alert.line), alert.rule)],
+            properties={"verdict": "unjudged", "tool": alert.tool, "rule": alert.rule},
+        )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _run(run: Run, results: Sequence[_Open], left_out: int) -> _Json:
     metadata = run.metadata
-    rules = {_rule_id(*pair): _rule(*pair) for pair in pairs}
-    indexes = {rule_id: index for index, rule_id in enumerate(rules)}
-    driver = {"name": "vulnhunt", "version": metadata.vulnhunt_version, "rules": list(rules.values())}
+    driver = {"name": "vulnhunt", "version": metadata.vulnhunt_version, "rules": list(map(_rule, results))}
     invocation = {
-        "executionSuccessful": metadata.run_status == "complete",
+        # With nothing to show, an incomplete run is better rejected than taken for a clean one.
+        "executionSuccessful": metadata.run_status == "complete" or bool(results),
         "toolExecutionNotifications": [
             {"level": level, "message": _message(text)} for level, text in _notices(run, left_out)
         ],
     }
+    category = _category(metadata)
     return {
         "tool": {"driver": driver},
+        **({"automationDetails": {"id": category}} if category else {}),
         "invocations": [invocation],
-        "results": [_result(*pair) | {"ruleIndex": indexes[_rule_id(*pair)]} for pair in pairs],
+        "results": [_result(each, metadata.source_ref.prefix) | {"ruleIndex": at} for at, each in enumerate(results)],
         "properties": {
             "run_id": metadata.run_id,
             "run_status": metadata.run_status,
@@ -69,8 +164,19 @@ def _run(run: Run, pairs: Sequence[tuple[_Reported, Detail]], left_out: int) -> 
             "partial": metadata.partial,
             "commit": metadata.source_ref.commit,
             "results_left_out": left_out,
+            "triaged": [detail.fingerprint for detail in run.details if detail.suppressed],
         },
     }
+
+
+def _category(metadata: Metadata) -> str:
+    """A run that left part of the target out may not know every open alert, so it keeps out of their category.
+
+    A diff's stays in it: a pull request is compared with its base by category, and closes none of the base's alerts.
+    """
+    scope = (sorted(metadata.scope_paths), metadata.domain)
+    parts = [f"scope-{_digest(scope)}/"] * any(scope) + ["incomplete/"] * (metadata.run_status != "complete")
+    return f"vulnhunt/{metadata.source_ref.prefix}{''.join(parts)}" if parts else ""
 
 
 def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
@@ -88,77 +194,76 @@ def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
         notices.append(("warning", f"Units with no answer: {gaps} of {len(run.ledger)}. See REPORT.md."))
     if metadata.no_sandbox:
         notices.append(("warning", f"Nothing could be confirmed, as there was no sandbox: {metadata.no_sandbox}"))
+    if unplaced := _unjudged(run)[1]:
+        notices.append(("warning", f"Imported alerts with no verdict and no file here: {unplaced}. See REPORT.md."))
     if left_out:
         notices.append(("error", f"Results left out to fit GitHub's limits: {left_out}. See findings.json."))
     return notices
 
 
-def _rule_id(record: _Reported, detail: Detail) -> str:
-    # GitHub takes the severity from the rule, so a weakness has one rule for each severity, and one for leads.
-    return f"CWE-{detail.cwe}/{record.level or 'lead'}"
+def _rule_id(each: _Open) -> str:
+    # GitHub takes an alert's title and severity from its rule, and a new id makes a new alert. With a rule of its
+    # own, a lead stays the same alert when it is confirmed or rated anew, and never shows another result's severity.
+    return f"{family_of(each.cwe)}/{each.fingerprint}"[:255]
 
 
-def _rule(record: _Reported, detail: Detail) -> _Json:
-    weakness = f"CWE-{detail.cwe} ({detail.anchor.family})"
-    properties: _Json = {"tags": ["security", f"external/cwe/cwe-{detail.cwe:03}"]}
-    if isinstance(record, Confirmed):
-        properties["security-severity"] = _SEVERITIES[record.severity.overall_severity][1]
-        short = f"Confirmed: {weakness}"
-        full = "The defect was traced in the source, checked independently and reproduced in a sandbox."
-        advice = "The result gives the fix. `vulnhunt replay` runs the reproduction again."
+def _rule(each: _Open) -> _Json:
+    properties: _Json = {"tags": ["security", f"external/cwe/cwe-{each.cwe:03}"]}
+    if each.severity:
+        properties["security-severity"] = _SEVERITIES[each.severity][1]
+        head, full = "", "The defect was traced in the source, checked independently and reproduced in a sandbox."
+    elif each.urgency:
+        head = f"{each.urgency.priority} lead: "
+        full = "One fact is missing, so it has no severity. NEEDS-VALIDATION.md has a safe plan to get it."
     else:
-        short = f"Needs validation: {weakness}"
-        full = "The defect was traced in the source, but one fact is missing. It has no severity."
-        advice = "The result names the missing fact. NEEDS-VALIDATION.md has a safe plan to get it."
+        head, full = "No verdict: ", "Another scanner's alert, imported with --leads."
     return {
-        "id": _rule_id(record, detail),
-        "shortDescription": _message(short),
+        "id": _rule_id(each),
+        "shortDescription": _message(cut(head + each.title, 250)),
         "fullDescription": {"text": full},
-        "help": {"text": advice},
-        "helpUri": f"https://cwe.mitre.org/data/definitions/{detail.cwe}.html",
-        "defaultConfiguration": {"level": _level(record)},
+        "help": _message(each.advice),
+        "helpUri": f"https://cwe.mitre.org/data/definitions/{each.cwe}.html",
+        "defaultConfiguration": {"level": _level(each)},
         "properties": properties,
     }
 
 
-def _level(record: _Reported) -> str:
-    return _SEVERITIES[record.severity.overall_severity][0] if isinstance(record, Confirmed) else "none"
+def _level(each: _Open) -> str:
+    if each.severity:
+        return _SEVERITIES[each.severity][0]
+    return "warning" if each.urgency and each.urgency.priority == "P1" else "note"
 
 
-def _result(record: _Reported, detail: Detail) -> _Json:
-    properties = {"verdict": record.verdict, "cwe": f"CWE-{detail.cwe}"}
-    if isinstance(record, Confirmed):
-        properties["severity"] = record.severity.overall_severity
-        closing = f"Fix: {record.remediation.strategy}"
-    else:
-        closing = f"Not confirmed: {' '.join(record.blockers)}"
-    root_cause, *related = record.evidence
-    steps = [{"location": _location(step), "properties": {"kind": step.kind}} for step in record.trace]
-    result: _Json = {
-        "ruleId": _rule_id(record, detail),
-        "kind": "fail" if isinstance(record, Confirmed) else "review",
-        "level": _level(record),
-        "message": _message(f"{record.title.rstrip('. ')}. {record.description} {closing}"),
-        "locations": [_location(root_cause)],
-        "relatedLocations": [{"id": number, **_location(each)} for number, each in enumerate(related[:RELATED_MAX], 1)],
-        "codeFlows": [{"threadFlows": [{"locations": steps}]}],
+def _result(each: _Open, prefix: str) -> _Json:
+    properties: _Json = {"verdict": "confirmed" if each.severity else "needs_validation", "cwe": f"CWE-{each.cwe}"}
+    if each.severity:
+        properties["severity"] = each.severity
+    elif urgency := each.urgency:
+        properties |= {
+            "priority": urgency.priority,
+            "priority_reason": urgency.reason,
+            "route": urgency.route,
+            "guards": urgency.guards,
+        }
+    root_cause, *related = (_location(place, prefix) for place in each.evidence[: RELATED_MAX + 1])
+    steps = [{"location": _location(step, prefix), "properties": {"kind": step.kind}} for step in each.trace]
+    return {
+        "ruleId": _rule_id(each),
+        "level": _level(each),
+        "message": _message(f"{each.title.rstrip('. ')}. {each.text}"),
+        "locations": [root_cause],
+        "relatedLocations": [{"id": number, **location} for number, location in enumerate(related, 1)],
+        "codeFlows": [{"threadFlows": [{"locations": steps}]}] if steps else [],
         # GitHub tracks an alert by the second key alone.
-        "partialFingerprints": dict.fromkeys((FINGERPRINT_KEY, "primaryLocationLineHash"), record.fingerprint),
-        "suppressions": [],
-        "properties": properties,
+        "partialFingerprints": dict.fromkeys((FINGERPRINT_KEY, "primaryLocationLineHash"), each.fingerprint),
+        "properties": properties | each.properties,
     }
-    if (triage := detail.triage) and triage.suppresses:
-        decision = {"state": triage.state, "author": visible(triage.author), "until": triage.until}
-        result["suppressions"].append(
-            {"kind": "external", "status": "accepted", "justification": visible(triage.reason), "properties": decision}
-        )
-    return result
 
 
-def _location(place: Step | Evidence) -> _Json:
+def _location(place: Step | Evidence, prefix: str) -> _Json:
     return {
         "physicalLocation": {
-            "artifactLocation": {"uri": quote(place.file), "uriBaseId": "%SRCROOT%"},
+            "artifactLocation": {"uri": quote(prefix + place.file, errors="surrogateescape"), "uriBaseId": "%SRCROOT%"},
             "region": {"startLine": place.line},
         },
         "message": _message(place.description),

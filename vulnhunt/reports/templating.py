@@ -32,6 +32,10 @@ def environment(*, autoescape: bool, finalize: Callable[[object], object]) -> ji
         traced=wording.traced,
     )
     templates.globals.update(
-        ONE_RUN=wording.ONE_RUN, READ=wording.READ, OUTCOMES=coverage.OUTCOMES, TRIALS=wording.TRIALS
+        LEADS=wording.LEADS,
+        ONE_RUN=wording.ONE_RUN,
+        READ=wording.READ,
+        OUTCOMES=coverage.OUTCOMES,
+        TRIALS=wording.TRIALS,
     )
     return templates

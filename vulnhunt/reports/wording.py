@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from sandbox.interface import Receipt, Reproduction, Trace
-from vulnhunt.formats.run import Reason, Role, Usage
-from vulnhunt.formats.terms import visible
+from vulnhunt.formats.run import Reason, Role, Urgency, Usage
+from vulnhunt.formats.terms import some, visible
 from vulnhunt.formats.units import PriorStatus
 from vulnhunt.method.contract.proof import HOSTILE
 
@@ -95,6 +95,11 @@ ONE_RUN = "One run does not exhaust a target: a later run can find what this one
 
 OUTPUT_CHARACTERS_MAX = 3000
 
+LEADS = (
+    "Each lacks one fact, so it is not confirmed and has no severity. "
+    "The priority, from P1 to P3, is the order in which to read them."
+)
+
 READ = "Read means shown to an agent, not examined for every class of attack."
 
 _CODE = re.compile(r"[a-z]+(?:_[a-z]+)+")
@@ -116,6 +121,16 @@ def sentence(text: str) -> str:
     if first.isalpha() and first.islower() and first != "vulnhunt":
         text = text[0].upper() + text[1:]
     return text if not text or text[-1] in ".!?" else f"{text}."
+
+
+def level_of(severity: str | None, urgency: Urgency | None) -> str:
+    return severity or (f"{urgency.priority} lead" if urgency else "lead")
+
+
+def way_in(urgency: Urgency) -> str:
+    """The route that reaches a lead, and its guards. Empty if its trace starts at no known entry point."""
+    guards = f"behind {some(urgency.guards, 3)}" if urgency.guards else "no guard seen"
+    return f"{urgency.route}, {guards}" if urgency.route else ""
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

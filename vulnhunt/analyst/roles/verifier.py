@@ -48,10 +48,10 @@ async def validate(assignment: Validate, tools: Tools, leads: Leads) -> None:
             reason = str(error).strip().partition("\n")[0]
             outcome = Blocked(f"The reproduction worked once, but was not accepted. {reason}")
     plan = ValidationPlan(local=cut(f"{outcome.remedy} {lead.regression}"))
-    suspect = Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan)
+    suspect = Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan, fix=cut(lead.fix))
     # Another finder may have traced what a check only matches, or another way in than the one that was tried.
     traced = lead.input is not None
-    derived = Derivation(traced=traced, held=outcome.held and is_same and not lead.also_from, fix=cut(lead.fix))
+    derived = Derivation(traced=traced, held=outcome.held and is_same and not lead.also_from)
     await tools.submit(ValidationByRules(suspect, derived=derived if traced or is_same else None))
 
 

@@ -108,6 +108,7 @@ FIELDS: dict[type, dict[str, Any]] = {
         **_CHECKS,
         **_CORRECTION,
         "blockers": Annotated[tuple[Line, ...], Meta(min_length=1, max_length=10)],
+        "fix": Annotated[Line | None, Meta(description="The smallest fix, if the defect is real.")],
     },
     said.Reject: {**_CHECKS, "reason": Line},
     said.Uphold: _CHECKS,

@@ -140,6 +140,7 @@ class Suspect(_Verdict, frozen=True, kw_only=True, tag="needs_validation"):
     claim: Claim | None = None
     blockers: tuple[str, ...]
     validation_plan: ValidationPlan
+    fix: str | None = None
 
 
 class Reject(_Verdict, frozen=True, kw_only=True, tag="rejected"):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.formats.records import Level, Rejected
-from vulnhunt.formats.run import BUILTIN, Basis, Detail, Earlier, Run
+from vulnhunt.formats.run import BUILTIN, Basis, Detail, Earlier, Run, Urgency
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history.moves import Contents, hashes_of
 from vulnhunt.method.history.outcomes import outcome
@@ -30,6 +30,7 @@ class Compared(Struct, frozen=True, kw_only=True):
     line: int
     reason: str = ""
     suppressed: bool = False
+    urgency: Urgency | None = None  # of a lead
 
 
 class Result(Compared, frozen=True, kw_only=True):
@@ -126,7 +127,7 @@ class _Sides:
 
 def _reported(state: State, new: Cause, judged: Earlier | None = None) -> Result:
     shown = replace(new.earlier, basis=judged.basis, reason=judged.reason) if judged else new.earlier
-    return replace(_result(shown, new.detail), state=state, severity=new.record.level)
+    return replace(_result(shown, new.detail), state=state, severity=new.record.level, urgency=new.urgency)
 
 
 def _result(each: Earlier, decided: Detail | Earlier | None) -> Result:
@@ -139,5 +140,6 @@ def _result(each: Earlier, decided: Detail | Earlier | None) -> Result:
         file=each.file,
         line=each.line,
         reason=each.reason,
+        urgency=each.urgency,
         suppressed=bool(decided and decided.triage and decided.triage.suppresses),
     )

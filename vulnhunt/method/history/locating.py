@@ -47,11 +47,13 @@ def _reach(claim: Claim, target: Target, masker: Masker) -> Reach | None:
     for cite in claim.trace:
         around = (each for each in target.entries(cite.file) if each.range.holds(cite.file, cite.line))
         if entry := min(around, key=lambda each: (each.range.lines, bool(each.guards)), default=None):
-            route = f"{','.join(entry.methods)} {entry.route}".strip() if entry.route else entry.symbol
+            is_local = entry.kind in ("command", "library")
+            named = entry.symbol if is_local else f"the handler {entry.symbol}"
+            route = f"{','.join(entry.methods)} {entry.route}".strip() if entry.route else named
             return Reach(
                 route=masker.text(route)[:EXCERPT_CHARS_MAX],
                 guards=tuple(masker.text(each)[:EXCERPT_CHARS_MAX] for each in entry.guards[:_GUARDS_MAX]),
-                is_local=entry.kind in ("command", "library"),
+                is_local=is_local,
             )
     return None
 

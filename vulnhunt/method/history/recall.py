@@ -76,11 +76,12 @@ class Cause(Struct, frozen=True, kw_only=True):
             line=root.line,
             severity=self.severity,
             recorded_in=self.run_id,
-            urgency=None if self.severity else self._urgency,
+            urgency=None if self.severity else self.urgency,
+            cwe=self.detail.cwe if self.detail else None,
         )
 
     @property
-    def _urgency(self) -> Urgency | None:
+    def urgency(self) -> Urgency | None:
         if not isinstance(self.record, NeedsValidation):
             return None
         detail = self.detail

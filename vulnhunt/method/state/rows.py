@@ -121,7 +121,6 @@ class Derivation(Struct, frozen=True, kw_only=True):
 
     traced: bool  # by following outside input, and not by a check of one place
     held: bool  # it ran hostile input into the sink, with no effect and no error
-    fix: str
 
 
 class Located(Struct, frozen=True, kw_only=True):

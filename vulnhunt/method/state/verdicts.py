@@ -87,8 +87,8 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
         assert located.disproved is not None, "a final candidate has a verdict, today's or an earlier run's"
         return located.disproved
     record, urgency = record_of(located, verdict), None
-    if isinstance(record, records.NeedsValidation):
-        urgency = urgency_of(record, located.claim.cwe, located.reach, candidate.derived)
+    if isinstance(record, records.NeedsValidation) and isinstance(verdict, Suspect):
+        urgency = urgency_of(record, located.claim.cwe, located.reach, candidate.derived, verdict.fix)
     return record, Detail(
         fingerprint=located.fingerprint,
         cwe=located.claim.cwe,

@@ -62,7 +62,7 @@ _HARM: dict[str, tuple[Level, str]] = {
     "randomness": ("high", "Draw the value from the operating system's secure random source."),
     "verification": ("critical", "Verify the signature or certificate against a fixed key, and refuse on failure."),
     "disclosure": ("high", "Send or log only the fields that this reader may see, from an explicit list."),
-    "debug": ("high", "Leave it off by default, and turn it on only from a developer's own settings."),
+    "debug": ("critical", "Leave it off by default, and turn it on only from a developer's own settings."),
     "race": ("high", "Make the check and the change one step, with a transaction, a lock or a unique constraint."),
     "logic": ("high", "Enforce the rule on the server, from stored values and not from the request's."),
     OTHER: ("high", "Enforce the missing check at the root cause, and add the hostile input as a test."),
