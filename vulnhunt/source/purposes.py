@@ -1,4 +1,7 @@
-"""A file's language and purpose. Tests, vendored code and the rest get no units, so doubt means `code`."""
+"""A file's language and purpose. Tests, vendored code and the rest get no units, so doubt means `code`.
+
+This goes by the file alone. `production` then corrects it by how the file is used.
+"""
 
 import re
 
@@ -17,7 +20,8 @@ _DATA_FOLDER = re.compile(r"(^|/)(locales?|i18n|l10n|langs?|languages|translatio
 _VENDORED = re.compile(r"(^|/)(node_modules|bower_components|site-packages|_vendor|third[_-]?party)/|[.-]min\.[cm]?js$")
 # `vendor` is also what a shop calls its sellers, so it counts only where a package tool or a site would put it.
 _VENDOR = re.compile(r"(^|/)(static|public|assets|js)/(.*/)?vendors?/|^vendor/([\w-]+\.\w+|bundle|composer)/")
-_TEST_FOLDER = re.compile(r"(^|/)(tests?|__tests__|__mocks__|testdata|cypress|e2e)/")
+TEST_FOLDER = re.compile(r"(^|/)(tests?|__tests__|__mocks__|testdata|cypress|e2e)/")
+_TEMPLATE_FOLDER = re.compile(r"(^|/)(templates|views)/")
 _TEST_NAME = re.compile(r"_test\.go$|\.(test|spec|cy)\.[cm]?[jt]sx?$|_spec\.rb$|^conftest\.py$")
 _PYTHON_TEST_NAME = re.compile(r"(tests?|test_.*|.*_tests?)\.py")
 _PYTHON_TEST = re.compile(r"^(?:import|from) (?:pytest|unittest|django\.test)\b|^(?:async )?def test_\w+\(\)", re.M)
@@ -34,13 +38,21 @@ def classify(path: str, text: str) -> tuple[str, Purpose]:
         return language, "vendored"
     if language == "javascript" and len(text) > 10_000 and len(text) > 500 * (text.count("\n") + 1):
         return language, "vendored"
-    if _TEST_FOLDER.search(path) or _TEST_NAME.search(name):
+    folder = TEST_FOLDER.search(path)
+    if folder and purpose == "template" and _TEMPLATE_FOLDER.search(path[: folder.end(1)]):
+        return language, purpose
+    if folder or _TEST_NAME.search(name):
         return language, "test"
     if _PYTHON_TEST_NAME.fullmatch(name) and _PYTHON_TEST.search(text):
         return language, "test"
     if language in ("json", "xml") and (len(text) > _DATA_BYTES_MIN or _DATA_FOLDER.search(path)):
         return language, "other"
     return language, purpose
+
+
+def is_code(path: str) -> bool:
+    """By its ending, whoever wrote it and for whatever purpose."""
+    return _by_name(path.rpartition("/")[2].lower(), "")[1] == "code"
 
 
 def _by_name(name: str, text: str) -> tuple[str, Purpose]:

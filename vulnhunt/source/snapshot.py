@@ -19,6 +19,8 @@ from vulnhunt.method.target.survey import Diff, Manifest
 from vulnhunt.source.access import Reader, open_folder
 from vulnhunt.source.changes import Hashes, describe, parse_diff
 from vulnhunt.source.git import Repository, find_repository
+from vulnhunt.source.imports import Location
+from vulnhunt.source.production import by_use
 from vulnhunt.source.tree import Tree, shown
 from vulnhunt.source.urls import is_git_url, parse_git_url, without_credentials
 from vulnhunt.source.walk import GITLINK, Walk, copy_commit
@@ -74,8 +76,9 @@ async def take_snapshot(
             manifest, repository = _take(
                 target, Tree(folder / "tree"), Path(scratch), ref or head, base, reader, [*exclude, folder]
             )
+            manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
+            manifest = by_use(manifest, Location(folder / "tree", manifest.folder))
             then(manifest, repository)
-        manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
         stored = _Stored(FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(manifest)))
         (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
         return manifest
