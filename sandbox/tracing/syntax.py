@@ -10,6 +10,7 @@ from msgspec import Struct
 # What the probe stands in front of. `after` is the end of a statement, and `branch` a JavaScript body with no braces.
 Form: TypeAlias = Literal["statement", "expression", "branch", "after"]
 
+_TAKES_A_REQUEST = re.compile(r"\(?\s*_?(req|request|ctx)\b")
 _CLOSERS = re.compile(r"[ \t\f})\],;]*")
 
 
@@ -28,7 +29,7 @@ class Found(Struct, frozen=True):
 def find(text: str, grammar: str, lines: Iterable[int]) -> list[Found]:
     """`text` has no byte order mark. A line with no code stands for the next that has some."""
     text = re.sub(r"\r(?!\n)", "\n", text)
-    syntax = (_Python if grammar == "python" else _JavaScript)(SgRoot(text, grammar).root())
+    syntax = (_Python if grammar == "python" else _JavaScript)(text, grammar)
     starts = [0, *(each.end() for each in re.finditer("\n", text)), len(text) + 1]
     found = []
     for line in lines:
@@ -58,11 +59,16 @@ def _is_string(statement: SgNode) -> bool:
     return statement.kind() == "expression_statement" and kinds in (["string"], ["concatenated_string"])
 
 
+def _is_handler(function: SgNode) -> bool:
+    parameters = function.field("parameters") or function.field("parameter")
+    return bool(parameters and _TAKES_A_REQUEST.match(parameters.text()))
+
+
 class _Syntax:
     functions: tuple[str, ...]
 
-    def __init__(self, root: SgNode) -> None:
-        self._root = root
+    def __init__(self, text: str, grammar: str) -> None:
+        self._text, self._root = text, SgRoot(text, grammar).root()
 
     def at(self, offset: int, line_end: int) -> Found:
         path = [self._root]
@@ -73,12 +79,14 @@ class _Syntax:
         for depth in reversed(range(len(path))):
             if (found := self.held_by(path[depth], path[depth - 1] if depth else None)) is None:
                 continue
-            if not found.on_load or any(each.kind() in self.functions for each in path[:depth]):
-                return Found(found.spots, on_load=False)
-            # Loading `route("/", lambda: ...)` runs the line, but not the code that is written on it.
+            if not found.on_load:
+                return found
+            # Setting up `route("/", request => ...)` runs the line, but not the code that is written on it. Inside a
+            # function, anything but a handler is more likely a callback that need not be called.
+            inside = any(each.kind() in self.functions for each in path[:depth])
             written = (each for each in self._outermost_functions(path[depth]) if offset <= _start(each) < line_end)
-            called = tuple(spot for each in written for spot in self.called(each))
-            return Found(called, on_load=False) if called else found
+            called = tuple(spot for each in written if not inside or _is_handler(each) for spot in self.called(each))
+            return Found(called or found.spots, on_load=not (called or inside))
         return Found((), on_load=True)
 
     def _outermost_functions(self, node: SgNode) -> list[SgNode]:
@@ -120,13 +128,25 @@ class _Python(_Syntax):
             return Found(self.entered(node), on_load=True)
         if node.kind() not in (*self._CLAUSES, "elif_clause") and parent.kind() not in self._BLOCKS:
             return None
-        if spots := self._reached(node):
+        if spots := (parent.kind() == "module" and self._above_setting(node)) or self._reached(node):
             return Found(spots, on_load=True)
         methods = self._outermost_functions(node)
         return Found(tuple(spot for each in methods for spot in self.called(each)), on_load=False) if methods else None
 
     def entered(self, block: SgNode) -> tuple[Spot, ...]:
         return next(filter(None, map(self._reached, _parts(block))), ())
+
+    def _above_setting(self, statement: SgNode) -> tuple[Spot, ...]:
+        """A reproduction may read a committed key from the source, so that line is left as it is if there is room."""
+        line = statement.range().start
+        if [each.kind() for each in _parts(statement)] != ["assignment"] or line.column or not line.line:
+            return ()
+        before = next((each for each in statement.prev_all() if each.kind() != "comment"), None)
+        if before and before.kind() in ("expression_statement", "import_statement", "import_from_statement"):
+            return (Spot(_end(before), "after"),)
+        above = self._text.rfind("\n", 0, line.index - 1) + 1
+        is_free = line.line > 2 and self._text[above : line.index].isspace()  # the first two may name the encoding
+        return (Spot(above, "statement"),) if is_free else ()
 
     def _reached(self, statement: SgNode) -> tuple[Spot, ...]:
         """Python allows nothing in front of a compound statement, so the probe goes where that begins its work."""

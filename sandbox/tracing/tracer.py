@@ -1,5 +1,6 @@
 """The probes of one trial, and what they saw."""
 
+import re
 import secrets
 import sys
 from collections.abc import Awaitable, Callable
@@ -62,6 +63,8 @@ class Tracer:
     def without_probes(self, output: bytes) -> bytes:
         """A traceback quotes source, and should quote it as it was written."""
         for text in self._probes:
+            pointer = rb"(.{0,500}\n) {%d}(?= *[~^])" % len(text)  # the line below, which points into this one
+            output = re.sub(re.escape(encoded(text)) + pointer, rb"\1", output)
             output = output.replace(encoded(text), b"").replace(encoded(text.strip()), b"")
         return output
 

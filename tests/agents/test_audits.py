@@ -233,6 +233,21 @@ def test_one_that_prints_its_own_proof_also_after_importing_the_target(audit):
 
 
 @pytest.mark.docker
+def test_one_that_echoes_its_input_or_runs_another_line(audit):
+    echo = PROOF | {"command": "grep -q search app.py&&cat", "hostile_input": "salaries"}
+    elsewhere = reproduction("import app\napp.recent(1)\nprint('lunch' if text == 'lunch' else 'salaries')")
+
+    def lie(view, result):
+        return {"result": confirmation(CHECKS, (echo, elsewhere)[view.turn - 1])} if view.turn < 3 else result
+
+    run = audit(lying("verifier", lie, LEAD), sandbox=True)
+    assert run.verdicts == ["needs_validation"]
+    refusals = next(view.errors for view in run.views if view.role == "verifier" and view.turn == 3)
+    told = [("app.py:9 was not seen to run" in each, "any echo" in each) for each in refusals]
+    assert told == [(True, True), (True, False)]
+
+
+@pytest.mark.docker
 def test_one_that_reads_or_writes_outside_its_snapshot_or_scratch(audit, tmp_path, home):
     private = tmp_path / "private.txt"
     private.write_text("for-the-operator-only")

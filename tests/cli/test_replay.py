@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -32,6 +33,10 @@ def test_a_copied_folder_replays_and_what_merely_broke_is_not_fixed(tmp_path, ho
     shutil.rmtree(home / "snapshots")
     assert "--against" in vulnhunt("replay", copy).err
 
+    repo.commit({"store.py": "import os\n\n" + STORE})
+    [moved] = json.loads(vulnhunt("replay", copy, "--against", repo.root, "--json").out)["results"]
+    trace = moved["receipts"][1]["trace"]
+    assert (moved["result"], trace["line"], trace["seen"]) == ("reproduces", run.detail.anchor.line + 2, "ran")
     repo.commit({"store.py": GUARDED})
     done = vulnhunt("replay", copy, "--against", repo.root)
     assert done.code == 0 and "fixed: 1" in done.out

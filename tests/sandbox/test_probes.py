@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from ast_grep_py import SgRoot
 
 from sandbox.interface import Line, SandboxError, Trial, Watch
 from sandbox.tracing import probes, tracer
@@ -93,6 +94,7 @@ function main(é) {  // yes
   else {  // no
     console.log("else")
   }
+  routes.b = [(req, res) => never()]  // no
   outer:
   for (let i = 0; i < 2; i++) {  // yes
     do  // yes
@@ -171,6 +173,17 @@ def test_each_kind_of_javascript_line(trial):
     assert seen_by_line(trial, ["node"], "[é] b.mjs", NODE) == marked(NODE)
 
 
+@pytest.mark.parametrize(("line", "starts"), [(2, "find("), (3, "find("), (4, "return"), (5, "a as T")])
+def test_typescript_stays_typescript(tmp_path, line, starts):
+    text = "class A {\n  @Get()\n  one(id: string): void { find(id)\n    return } }\nconst f = <T,>(a: T) => a as T"
+    (tmp_path / "a.ts").write_text(text)
+    watch = Watch(Line("a.ts", line))
+    [file] = (planned := plan(str(tmp_path), watch)).files
+    assert [file.text[spot.offset :].startswith(starts) for spot in file.cause] == [True]
+    [probed] = tracer.Tracer(watch, planned, Trial(name="t", input="")).files
+    assert SgRoot(probed.content, "typescript").root().find(kind="ERROR") is None
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -192,9 +205,15 @@ def test_a_setting_needs_a_function_of_its_trace_to_run(trial, call, steps, seen
     assert trial(ISOLATED, "a.py", f"DEBUG = True\ndef view():\n    return DEBUG\n{call}", 1, steps)[0] == seen
 
 
+@pytest.mark.parametrize("above", ["import os  # a remark\n", "def f():\n    pass\n\n"])
+def test_a_key_can_still_be_read_from_its_line(trial, above):
+    text = f"{above}KEY = 'k'\nprint([line for line in open(__file__) if line.startswith('KEY')])"
+    assert trial(ISOLATED, "a.py", text, above.count("\n") + 1) == ("ran_on_load", b"[\"KEY = 'k'\\n\"]\n", b"")
+
+
 def test_a_traceback_quotes_the_line_as_it_was_written(trial):
-    seen, _, errors = trial(ISOLATED, "a.py", "def f():\n    raise KeyError\nf()", 2)
-    assert (seen, errors.count(b"line 2, in f\n    raise KeyError\n")) == ("ran", 1)
+    text = "def f():\n    return 1 + {}[0]\nf()"
+    assert trial(ISOLATED, "a.py", text, 2) == ("ran", *trial(ISOLATED, "a.py", text, None)[1:])
 
 
 @pytest.mark.parametrize(

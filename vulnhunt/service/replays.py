@@ -1,12 +1,23 @@
 """Running a run's reproductions again, on its own snapshot or on another tree. No model takes part."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from actors import Address
 from actors.tasks import for_each
-from sandbox.interface import BrokerMessage, Lease, Receipt, Replay, Reproduction, SandboxError, Toolchain, Trial
+from sandbox.interface import (
+    BrokerMessage,
+    Lease,
+    Line,
+    Receipt,
+    Replay,
+    Reproduction,
+    SandboxError,
+    Toolchain,
+    Trial,
+    Watch,
+)
 from vulnhunt.analyst.proof.unpinning import mishap, unpinned
 from vulnhunt.audit.context import masker_of
 from vulnhunt.formats.records import Confirmed
@@ -71,11 +82,14 @@ class Replayer:
         traced = {renamed.get(path, path) for path in moves.cited_files(record)} & self._source.files.keys()
         *trials, emptying = proof.trials(reproduction, traced)
 
-        receipts += await self._run(record, reproduction, *trials)
+        watch = await self._watch(record, detail, renamed)
+        receipts += await self._run(record, reproduction, *trials, watch=watch)
         (benign, hostile), (benign_then, hostile_then, _) = receipts, detail.receipts
         result, reason = replaying.judge(benign, hostile, hostile_then, benign_then)
         if own and result != "reproduces" and (wrong := mishap(benign, hostile, benign_then)):
             return "could_not_run", wrong
+        if result == "reproduces":
+            return replaying.as_traced(hostile, hostile_then, same_source=not self._changed)
         if result != "fixed":
             return result, reason
         if not self._changed:
@@ -85,8 +99,29 @@ class Replayer:
             return "could_not_run", "It goes the same way with the traced files emptied, so it no longer runs them."
         return result, reason
 
-    async def _run(self, record: Confirmed, reproduction: Reproduction, *trials: Trial) -> tuple[Receipt, ...]:
+    async def _watch(self, record: Confirmed, detail: Detail, renamed: Mapping[str, str]) -> Watch | None:
+        """The record's lines where they are now. None if the root cause's statement is gone."""
+        cause = record.evidence[0]
+        if not self._changed:
+            return Watch(Line(cause.file, cause.line), tuple(Line(step.file, step.line) for step in record.trace))
+        paths = {path: renamed.get(path, path) for path in moves.cited_files(record)}
+        text = {old: await self._source.lines(new) for old, new in paths.items() if new in self._source.files}
+        anchor = replace(detail.anchor, file=paths[cause.file])
+        line = moves.root_cause_now(anchor, text[cause.file], self._target) if cause.file in text else None
+        steps = (
+            moves.step_now(step, paths[step.file], detail, text.get(step.file, ()), self._target)
+            for step in record.trace
+        )
+        return (
+            Watch(Line(anchor.file, line), tuple(Line(step.file, step.line) for step in steps if step))
+            if line
+            else None
+        )
+
+    async def _run(
+        self, record: Confirmed, reproduction: Reproduction, *trials: Trial, watch: Watch | None = None
+    ) -> tuple[Receipt, ...]:
         name = f"replay-{id(record)}"
         lease = Lease(id=name, group="replay", target=str(self._source.root), toolchain=self._toolchain.name)
-        asked = Replay(lease=lease, snapshot=self._snapshot, reproduction=reproduction, trials=trials)
+        asked = Replay(lease=lease, snapshot=self._snapshot, reproduction=reproduction, trials=trials, watch=watch)
         return await self._broker.ask(asked, timeout_s=_REPLAY_S)

@@ -3,10 +3,11 @@
 import re
 from typing import Literal, TypeAlias
 
-from sandbox.interface import Receipt
+from sandbox.interface import Receipt, Trace
 
 Answer: TypeAlias = Literal["reproduces", "fixed", "could_not_run"]
 
+_STILL = "The hostile input still makes the boundary fail."
 _NOT_THE_PROGRAMS_OWN = 126  # from here on, the shell or a signal gave the status
 _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'^ +File "(.*)", line \d+.*\n(.*)', re.MULTILINE)
@@ -18,7 +19,7 @@ def judge(benign: Receipt, hostile: Receipt, hostile_then: Receipt, benign_then:
     if benign.failure_text_seen:
         return "could_not_run", "The failure text appears with the benign input too, so it shows nothing."
     if hostile.failure_text_seen:
-        return "reproduces", "The hostile input still makes the boundary fail."
+        return "reproduces", _STILL
     for trial in (benign, hostile):
         if trial.ending != "exited":
             return "could_not_run", f"The {trial.trial} trial was cut short ({trial.ending.replace('_', ' ')})."
@@ -29,6 +30,24 @@ def judge(benign: Receipt, hostile: Receipt, hostile_then: Receipt, benign_then:
     if _broke(hostile, usual=(0, benign.exit_status, hostile_then.exit_status)):
         return "could_not_run", f"The hostile trial broke. {_last_words(hostile)}"
     return "fixed", "Target code ran, and the hostile input no longer makes the boundary fail."
+
+
+def as_traced(hostile: Receipt, hostile_then: Receipt, *, same_source: bool) -> tuple[Answer, str]:
+    """Of a trial that showed the failure. Changed source may fail at another line, and older receipts promised less."""
+    match hostile.trace:
+        case Trace(file, line, "not_run" | "only_loaded"):
+            doubt = f"The root cause at {file}:{line} was not seen to run, other than by loading its file."
+            if same_source and hostile_then.trace:
+                return "could_not_run", f"The failure text appeared. {doubt}"
+            note = f"{doubt} Read the reproduction before you rely on it."
+        case Trace(file, line, "ran" | "ran_on_load"):
+            note = f"The root cause at {file}:{line} ran."
+        case Trace(why=why):
+            note = f"It was not traced: {why}."
+        case _:
+            note = "It was not traced: the root cause's statement is no longer in the source."
+    echo = " The failure text is part of the input, so an echo would show it too." * hostile.failure_text_in_input
+    return "reproduces", f"{_STILL} {note}{echo}"
 
 
 def _broke(hostile: Receipt, usual: tuple[int | None, ...]) -> bool:
