@@ -69,6 +69,9 @@ class _Agent:
     async def declines(self, source, units):
         return {}
 
+    async def failed_on(self, source):
+        return {}
+
     async def work(self, assignment, tools):
         team, run_id = self._team, tools.source.root.parent.name
         team.started[run_id] += 1

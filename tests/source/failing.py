@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 from vulnhunt.source.surveying import single
 
@@ -21,6 +22,13 @@ def behave(how):
     return how
 
 
+def killed_once(marker):
+    if not Path(marker).exists():
+        Path(marker).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return marker
+
+
 def symbols_of(parsed):
     behave(parsed.file.path.removesuffix(".py"))
     return single.symbols_of(parsed)
@@ -29,6 +37,10 @@ def symbols_of(parsed):
 def read(parsed):
     """Stands for any reader, and fails in the way that a file is named after."""
     behave(parsed.file.path.removesuffix(".py"))
+
+
+def killed(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def link(pickled, location):

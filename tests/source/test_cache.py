@@ -36,6 +36,13 @@ async def test_a_damaged_cache_is_computed_again(tmp_path, damage):
     assert [await kept(tmp_path, word) for word in ("second", "third")] == ["second", "second"]
 
 
+async def test_a_cache_whose_damage_still_decodes_is_computed_again(tmp_path):
+    await kept(tmp_path, "first")
+    [file] = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes().replace(b"irs", bytes(3)))
+    assert await kept(tmp_path, "second") == "second"
+
+
 async def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     assert await kept(tmp_path / "gone", "first") == "first"
 

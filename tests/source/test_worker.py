@@ -4,7 +4,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from tests.source.failing import behave
+from tests.source.failing import behave, killed_once
 from vulnhunt.source.worker import WORKERS_MAX, WorkerFailed, isolated, map_isolated
 
 pytestmark = pytest.mark.anyio
@@ -21,6 +21,12 @@ async def test_a_bad_item_costs_only_itself():
         "nest": "is nested too deeply",
         "raise": "raised KeyError",
     }
+
+
+async def test_a_call_whose_worker_is_killed_is_tried_again(tmp_path):
+    items = [tmp_path, tmp_path / "a", tmp_path]
+    assert await map_isolated(killed_once, items, timeout_s=30) == items
+    assert await isolated(killed_once, tmp_path / "b", timeout_s=30) == tmp_path / "b"
 
 
 async def test_one_call_returns_raises_or_fails():

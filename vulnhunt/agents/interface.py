@@ -73,5 +73,8 @@ class Agent(Protocol):
     async def declines(self, source: Source, units: Sequence[UnitBrief]) -> dict[str, str]:
         """The handles of units that it has no means to examine, each with the reason."""
 
+    async def failed_on(self, source: Source) -> dict[str, str]:
+        """The files on which its own processing of the snapshot crashed or ran out of time, each with the reason."""
+
     async def work(self, assignment: Assignment, tools: Tools) -> None:
         """Return once `tools.submit` has accepted a result, or raise `AgentFailed`."""

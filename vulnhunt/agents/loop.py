@@ -59,6 +59,9 @@ class ModelAgent:
     async def declines(self, source: Source, units: Sequence[UnitBrief]) -> dict[str, str]:
         return {}
 
+    async def failed_on(self, source: Source) -> dict[str, str]:
+        return {}
+
     async def work(self, assignment: Assignment, tools: Tools) -> None:
         # The companion class names are half of a prompt. For a diff, only the agent that plans surfaces needs them.
         is_lean = isinstance(assignment, Reconnoitre) and assignment.topic not in ("surfaces", "focus")

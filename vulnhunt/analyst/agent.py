@@ -53,6 +53,10 @@ class Analyst:
         leads = await self._leads(source)
         return {unit.handle: hunter.no_rules(source, unit) for unit in units if not leads.rules_for(source, unit)}
 
+    async def failed_on(self, source: Source) -> dict[str, str]:
+        leads = await self._leads(source)
+        return {path: leads.skipped[path] for path in leads.analysis.failed}
+
     async def hints(self, source: Source) -> tuple[Pointer, ...]:
         """Its leads, for model hunters. One that leaves its handler is also pointed at from its entry point."""
         hints = []

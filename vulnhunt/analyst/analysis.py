@@ -22,6 +22,8 @@ from vulnhunt.source.worker import WorkerFailed, map_isolated
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
 _TEMPLATES_APART_MAX = 4
+# How the reason begins for a file that was skipped because a worker failed.
+_FAILURES = _EXAMINING, _CHECKING, _FOLLOWING = "analysing it", "checking its routes", "following its flows"
 
 # Give this to `open_source` for a snapshot that will be analysed, and its files are not parsed a second time.
 EXAMINING = Reading(examine, Cache("examined", Results[Examined]))
@@ -46,7 +48,7 @@ async def _compute(source: Source) -> Analysis:
             entries.setdefault(entry.range.path, []).append(entry)
     # The rules start from the survey's entry points and secrets, so where it failed their silence shows nothing.
     skipped = {path: why for path, why in source.survey.failed if path in files}
-    skipped |= {path: f"analysing it {why}" for path, why in results.failed.items()}
+    skipped |= {path: f"{_EXAMINING} {why}" for path, why in results.failed.items()}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
     leads = await _flows(source, examined, entries, skipped)
     leads += [lead for each in examined.values() for lead in each.leads]
@@ -54,7 +56,7 @@ async def _compute(source: Source) -> Analysis:
     answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
     for (file, _), answer in zip(jobs, answers, strict=True):
         if isinstance(answer, WorkerFailed):
-            skipped[file.path] = f"checking its routes {answer}"
+            skipped[file.path] = f"{_CHECKING} {answer}"
         else:
             leads += answer
     serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
@@ -96,7 +98,7 @@ async def _flows(
                 leads += answer[0]
                 skipped.update(answer[1])
             elif len(starts) == 1:
-                skipped[starts[0]] = f"following its flows {answer}"
+                skipped[starts[0]] = f"{_FOLLOWING} {answer}"
             else:
                 pending += starts[len(starts) // 2 :], starts[: len(starts) // 2]
     return leads
@@ -109,6 +111,7 @@ def _assembled(
     found: Iterable[Lead],
     skipped: dict[str, str],
 ) -> Analysis:
+    failed = {path for path, why in skipped.items() if why.startswith(_FAILURES)} | dict(source.survey.failed).keys()
     by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
     for lead in sorted([*found, *_unescaped(examined), *credential_leads(source)], key=_preference):
         cause = lead.root_cause
@@ -121,7 +124,12 @@ def _assembled(
         for best, *others in (own[key] for key in sorted(list(own)[:LEADS_PER_FILE_MAX])):
             starts = dict.fromkeys(other.trace[0] for other in others if other.entry_point)
             leads.append(replace(best, language=files[path].language, also_from=tuple(starts)))
-    return Analysis(leads=tuple(leads), skipped=tuple(sorted(skipped.items())), coverage=rulebook.coverage())
+    return Analysis(
+        leads=tuple(leads),
+        skipped=tuple(sorted(skipped.items())),
+        failed=tuple(sorted(failed & files.keys())),
+        coverage=rulebook.coverage(),
+    )
 
 
 def _preference(lead: Lead) -> tuple[int, ...]:

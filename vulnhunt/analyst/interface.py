@@ -74,6 +74,7 @@ class Coverage(Struct, frozen=True, kw_only=True):
 class Analysis(Struct, frozen=True, kw_only=True):
     leads: tuple[Lead, ...] = ()  # in order of root cause
     skipped: tuple[tuple[str, str], ...] = ()  # (path, why it was not analysed, or only in part)
+    failed: tuple[str, ...] = ()  # those of them on which a worker crashed or ran out of time
     coverage: tuple[Coverage, ...] = ()
 
     def rules_for(self, attack_class: str, language: str) -> tuple[str, ...]:

@@ -36,6 +36,7 @@ from vulnhunt.method.target.classes import Library
 from vulnhunt.method.target.weaknesses import SECRET
 from vulnhunt.models.interface import GatewayMessage, Model, Preflight
 from vulnhunt.models.specs import describe
+from vulnhunt.source.integrity import Damaged
 from vulnhunt.source.interface import Source
 from vulnhunt.store.home import Home
 from vulnhunt.store.rows import Admission
@@ -74,6 +75,12 @@ class Conductor:
 
     async def conduct(self) -> None:
         """Returns when all that is left is to write the reports."""
+        try:
+            await self._go_through_phases()
+        except* Damaged as faults:
+            await self._end(Stop("internal_error", str(faults.exceptions[0])[:1000]))
+
+    async def _go_through_phases(self) -> None:
         while True:
             await self._post(events.Reclaimed())
             view = await insist(self._wiring.keeper, Read(self._admission.run_id))

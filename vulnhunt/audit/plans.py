@@ -49,6 +49,10 @@ async def draw_up(
     skipped = _skipped(context)
     if spec.diff and (paths := [path for each in skipped for path in each.paths]):
         gaps.append(budget.Stop("nothing_examined", f"Changed source could not be read: {diffs.named(paths)}."))
+    failed = {path: why for path, why in (await hunter.failed_on(context.source)).items() if path in planner.wanted}
+    if failed:
+        said = f"The built-in analyst failed on {diffs.named(failed)}: {failed[min(failed)]}."
+        gaps.append(budget.Stop("agent_failures", f"{said} If it fails again, --exclude leaves a file out."))
     reasons = await declined(context, hunter, works)
     works = [
         ledger.defer(work, "no_rules", reasons[work.unit.coverage_id]) if work.unit.coverage_id in reasons else work
@@ -66,6 +70,7 @@ async def draw_up(
         notices=(*_unparsed(context), *_overrun(context, assignments, len(carried))),
         gaps=tuple(gaps),
         skipped=skipped,
+        failed=tuple(failed),
     )
 
 

@@ -135,6 +135,8 @@ def _files(view: View, manifest: Manifest) -> Iterator[FileCoverage]:
         )
         if file.skipped or not file.lines:
             yield replace(counted, reason=file.skipped or "It is empty.")
+        elif read and file.path in view.progress.failed:
+            yield replace(counted, state="partly_read", reason="The built-in analyst failed on it.", lines_read=0)
         elif read:
             state = "read" if read >= file.lines else "partly_read"
             yield replace(counted, state=state, reason=f"{read} of {file.lines} lines were read.")

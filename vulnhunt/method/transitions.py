@@ -99,6 +99,7 @@ def _plan(draft: Draft, plan: events.Planned) -> None:
         notices=plan.notices,
         gaps=plan.gaps,
         skipped=plan.skipped,
+        failed=plan.failed,
     )
     draft.news += plan.notices
 

@@ -34,6 +34,7 @@ from vulnhunt.service.projects import exclusions, read_project
 from vulnhunt.source.access import Reader, read_bytes
 from vulnhunt.source.git import Repository
 from vulnhunt.source.identity import identify
+from vulnhunt.source.integrity import sync_snapshot
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
 from vulnhunt.source.urls import is_git_url, without_credentials
@@ -81,6 +82,7 @@ class Intake:
         manifest = await take_snapshot(
             order.target, folder, ref=order.ref, diff=order.diff, reader=reader, exclude=(self.home.root,), then=learn
         )
+        await anyio.to_thread.run_sync(sync_snapshot, folder)
         alerts = await _alerts(order, folder, reader)
         return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts, known[0])
 

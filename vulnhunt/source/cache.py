@@ -1,5 +1,6 @@
 """What is computed from a snapshot, kept beside it."""
 
+import hashlib
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from anyio.lowlevel import RunVar
 from vulnhunt.source import version
 
 Kept = TypeVar("Kept")
+_HASH_BYTES = 32
 _computing: RunVar[WeakValueDictionary[Path, anyio.Lock]] = RunVar("caches being computed")
 
 
@@ -45,10 +47,14 @@ class Cache(Generic[Kept]):
             await anyio.Path(snapshot, self._name).unlink()
 
     def _read(self, path: Path) -> Kept:
-        return msgspec.msgpack.decode(path.read_bytes(), type=self._kind)
+        data = memoryview(path.read_bytes())
+        if data[:_HASH_BYTES] != hashlib.sha256(data[_HASH_BYTES:]).digest():  # zeros in its midst may still decode
+            raise msgspec.DecodeError
+        return msgspec.msgpack.decode(data[_HASH_BYTES:], type=self._kind)
 
     def _write(self, path: Path, value: Kept) -> None:
         if version.in_force():  # else workers may have run other code than the name would say
             with suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                Path(scratch, path.name).write_bytes(msgspec.msgpack.encode(value))
+                data = msgspec.msgpack.encode(value)
+                Path(scratch, path.name).write_bytes(hashlib.sha256(data).digest() + data)
                 Path(scratch, path.name).replace(path)

@@ -13,6 +13,7 @@ import anyio
 from vulnhunt.errors import suggestion
 from vulnhunt.method.target.survey import Manifest, Survey, Symbol, TargetFile
 from vulnhunt.source.cache import Cache
+from vulnhunt.source.integrity import check_snapshot
 from vulnhunt.source.interface import Hit, Source, SourceError
 from vulnhunt.source.readings import Reading
 from vulnhunt.source.searching import search_files
@@ -107,11 +108,12 @@ class _Snapshot:
 
 
 async def open_source(folder: Path, *also: Reading[Any]) -> Source:
-    """Surveys the snapshot the first time, and keeps the survey beside it. Raises `InputError` if it is gone.
+    """Surveys the snapshot the first time, and keeps the survey beside it. Raises `Damaged` if it is not whole.
 
     What is `also` to be read from its files is read then, from the same parse, and put in its own cache.
     """
     folder = folder.absolute()
     manifest = await anyio.to_thread.run_sync(read_manifest, folder)
+    await anyio.to_thread.run_sync(check_snapshot, folder, manifest)
     survey = await _surveys.get(folder, lambda: take_survey(folder / "tree", manifest, also))
     return _Snapshot(folder / "tree", manifest, survey)

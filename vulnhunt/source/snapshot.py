@@ -20,6 +20,7 @@ from vulnhunt.source.access import Reader, open_folder
 from vulnhunt.source.changes import Hashes, describe, parse_diff
 from vulnhunt.source.git import Repository, find_repository
 from vulnhunt.source.imports import Location
+from vulnhunt.source.integrity import Damaged
 from vulnhunt.source.production import by_use
 from vulnhunt.source.tree import Tree, shown
 from vulnhunt.source.urls import is_git_url, parse_git_url, without_credentials
@@ -36,6 +37,7 @@ _cloning: RunVar[anyio.CapacityLimiter] = RunVar("cloning threads")
 class _Stored(msgspec.Struct, frozen=True):
     format_version: int
     manifest: msgspec.Raw
+    sha256: str = ""  # of `manifest`, where the release that wrote it gave one
 
 
 def _limiter(threads: RunVar[anyio.CapacityLimiter]) -> anyio.CapacityLimiter:
@@ -79,7 +81,8 @@ async def take_snapshot(
             manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
             manifest = by_use(manifest, Location(folder / "tree", manifest.folder))
             then(manifest, repository)
-        stored = _Stored(FORMAT_VERSION, msgspec.Raw(msgspec.json.encode(manifest)))
+        encoded = msgspec.json.encode(manifest)
+        stored = _Stored(FORMAT_VERSION, msgspec.Raw(encoded), hashlib.sha256(encoded).hexdigest())
         (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
         return manifest
 
@@ -206,9 +209,11 @@ def read_manifest(folder: Path) -> Manifest:
         stored = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_Stored)
         if stored.format_version != FORMAT_VERSION:
             raise InputError(f"The snapshot in {str(folder)!r} is from another version of vulnhunt. Audit again.")
+        if stored.sha256 not in ("", hashlib.sha256(stored.manifest).hexdigest()):
+            raise msgspec.DecodeError
         return msgspec.json.decode(stored.manifest, type=Manifest)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"The snapshot in {str(folder)!r} is gone or damaged. Audit the target again.") from error
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"The snapshot in {str(folder)!r} is gone or damaged. Audit the target again.") from error
 
 
 def remove_snapshot(folder: Path) -> None:

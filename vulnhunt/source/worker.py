@@ -25,6 +25,7 @@ WORKERS_MAX = max(2, min(len(os.sched_getaffinity(0)), 8))
 _BATCH_ITEMS_MAX = 32  # between batches a large job gives way to others
 _RESIDENT_BYTES_MAX = 256 * 2**20  # a worker that has grown past this is not kept
 _START_S = 60
+_CRASHED = ("failed", "crashed its worker process or ran out of memory")
 
 
 class WorkerFailed(Exception):
@@ -122,6 +123,14 @@ def _living_worker() -> _Worker:
 
 
 async def _run(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], timeout_s: float) -> list[Any]:
+    """A worker may be killed through no fault of its call, as when the machine is short of memory. So it gets two."""
+    outcomes = await _try(function, calls, timeout_s)
+    if outcomes[-1] is _CRASHED:
+        outcomes[-1:] = await _try(function, calls[len(outcomes) - 1 : len(outcomes)], timeout_s)
+    return outcomes
+
+
+async def _try(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], timeout_s: float) -> list[Any]:
     """The outcomes of the first calls, up to and including one that costs the worker its life."""
     outcomes: list[tuple[str, Any]] = []
     async with _turn():
@@ -142,7 +151,7 @@ async def _run(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], t
         except TimeoutError:
             outcomes.append(("failed", f"took longer than {timeout_s:g} s"))
         except ConnectionError:
-            outcomes.append(("failed", "crashed its worker process or ran out of memory"))
+            outcomes.append(_CRASHED)
         finally:
             if keep:
                 _idle.append(worker)

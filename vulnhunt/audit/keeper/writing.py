@@ -12,6 +12,7 @@ from vulnhunt.method import export
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
 from vulnhunt.method.target.masking import Masker
+from vulnhunt.source.integrity import Damaged
 from vulnhunt.store.interface import FileWriter, Passing, RowWriter, StoreError
 from vulnhunt.store.rows import Admission, Selection, Status, Update
 
@@ -87,8 +88,9 @@ def publish(
     except StoreError:
         raise
     except Exception as error:
-        log.exception("the results of %s could not be written", admission.run_id)
-        stop = Stop("internal_error", f"The results could not be written: {error!r:.500}")
+        is_ours = not isinstance(error, Damaged)
+        log.error("the results of %s could not be written", admission.run_id, exc_info=is_ours)
+        stop = Stop("internal_error", f"The results could not be written: {repr(error) if is_ours else error!s:.500}")
         bare = replace(view, progress=replace(view.progress, ending=stop), works=(), candidates=())
         files.publish(output_dir, Run(metadata=export.metadata_of(admission.metadata, bare)))
         return stop

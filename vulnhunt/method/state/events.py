@@ -85,6 +85,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()
     gaps: tuple[Stop, ...] = ()
     skipped: tuple[Unexamined, ...] = ()
+    failed: tuple[str, ...] = ()
 
 
 class Declined(Struct, frozen=True):

@@ -86,6 +86,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     critic_assessment: str = ""
     gaps: tuple[Stop, ...] = ()  # those that belong to no unit or candidate
     skipped: tuple[run.Unexamined, ...] = ()  # application code in scope that has no unit
+    failed: tuple[str, ...] = ()  # files on which the built-in analyst crashed or ran out of time
     unreadable: str = ""  # the same as a list of names, in a plan of format 1
     ending: Stop | None = None
     ended_at: str | None = None
