@@ -1,6 +1,8 @@
 import base64
 import functools
 import http.server
+import os
+import shutil
 import socket
 import threading
 
@@ -22,7 +24,10 @@ TEN = "".join(f"line {number}\n" for number in range(1, 11))
 @pytest.fixture(autouse=True)
 def no_settings_of_this_machine(monkeypatch):
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     monkeypatch.setenv("no_proxy", "*")
+    for name in ("GIT_ASKPASS", "GIT_CONFIG_COUNT"):
+        monkeypatch.delenv(name, raising=False)
 
 
 async def test_a_diff_is_against_the_merge_base_and_holds_the_work_tree(tmp_path):
@@ -108,9 +113,17 @@ def served(tmp_path):
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
-            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'ci:p@ss-7f3a').decode()}":
+            given = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
+            if self.path.startswith(("/app/", "/moved")):
+                self.send_response(301)
+                self.send_header("Location", "/.git/" + self.path.split("/", 2)[2])
+            elif given in (b"ci:p@ss-7f3a", b"token-7f3a:"):
+                self.path = self.path.replace("/app.git/", "/.git/")
                 return super().do_GET()
-            return self.send_error(401)
+            else:
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", 'Basic realm="git"')
+            return self.end_headers()
 
         def log_message(self, *_):
             pass
@@ -129,10 +142,65 @@ async def test_a_url_is_cloned_at_its_ref_and_its_password_is_kept_nowhere(serve
     pull = await take_snapshot(url, tmp_path / "s/pull", ref="refs/pull/7/head", diff="origin/main")
     assert pull.diff.changed == (Range("pull.py", 1, 1),)
     assert not any(b"7f3a" in path.read_bytes() for path in (tmp_path / "s").rglob("*") if path.is_file())
-    for wrong in (f"http://ci:wrong-7f3a@{served}", f"http://{served}"):
+    for wrong in (f"http://ci:wrong-7f3a@{served}", f"http://wrong-7f3a@{served}", f"http://{served}"):
         with pytest.raises(InputError, match="Cannot fetch") as caught:
             await take_snapshot(wrong, tmp_path / "refused")
         assert "7f3a" not in str(caught.value)
+
+
+def program(path, script):
+    write(path.parent, {path.name: f"#!/bin/sh\n{script}\n"})
+    path.chmod(0o755)
+    return path
+
+
+async def test_a_clone_works_with_a_git_that_refuses_bare_with_origin(served, tmp_path, monkeypatch):
+    refusal = 'case "$*" in *--bare*--origin* | *--origin*--bare*) exit 128;; esac'  # as before git 2.38.2
+    program(tmp_path / "bin/git", f'{refusal}\nexec {shutil.which("git")} "$@"')
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    assert readable(await take_snapshot(f"http://token-7f3a@{served}", tmp_path / "s")) == ["a.py", "b.py"]
+
+
+async def test_a_redirect_is_not_followed_but_the_git_ending_is_tried(served, tmp_path):
+    host = f"http://ci:p%40ss-7f3a@{served.removesuffix('/.git')}"
+    pull = await take_snapshot(f"{host}/app/", tmp_path / "s", ref="refs/pull/7/head")
+    assert readable(pull) == ["a.py", "pull.py"]
+    for name in ("moved", "moved.git"):
+        with pytest.raises(InputError, match="redirects are not followed"):
+            await take_snapshot(f"{host}/{name}", tmp_path / "refused")
+
+
+@pytest.mark.parametrize("way", ["helper", "helper set in the environment", "askpass"])
+async def test_a_users_password_comes_from_a_helper_that_reads_the_environment(served, tmp_path, monkeypatch, way):
+    monkeypatch.setenv("GH_TOKEN", "p@ss-7f3a")
+    monkeypatch.setenv("MODEL_API_KEY", "spoils the password")
+    monkeypatch.setenv("GIT_OBJECT_DIRECTORY", str(tmp_path / "elsewhere"))
+    helper = program(tmp_path / "helper", 'grep -qx username=ci && echo "password=$GH_TOKEN$MODEL_API_KEY"')
+    if way == "helper":
+        write(tmp_path, {"config": f"[credential]\nhelper = {helper}\n"})
+        monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+    elif way == "askpass":
+        monkeypatch.setenv("GIT_ASKPASS", str(program(tmp_path / "askpass", 'echo "$GH_TOKEN"')))
+    else:
+        for name, value in (("COUNT", 1), ("KEY_0", "credential.helper"), ("VALUE_0", helper)):
+            monkeypatch.setenv(f"GIT_CONFIG_{name}", str(value))
+    pull = await take_snapshot(f"http://ci@{served}", tmp_path / "s", ref="refs/pull/7/head")
+    assert (readable(pull), pull.source_ref.remote) == (["a.py", "pull.py"], f"http://{served}")
+    assert not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.parametrize("storage", ["files", "reftable"])
+async def test_a_linked_work_tree_has_its_own_head(tmp_path, storage):
+    if storage == "reftable" and tuple(map(int, git(tmp_path, "version").split()[2].split(".")[:2])) < (2, 45):
+        pytest.skip("reftable needs git 2.45")
+    git(tmp_path, "init", *["--ref-format=reftable"] * (storage == "reftable"), "main")
+    commit(tmp_path / "main", {"a.py": "1\n"})
+    git(tmp_path / "main", "worktree", "add", "../linked")
+    head = commit(tmp_path / "linked", {"b.py": "2\n"})
+    for name, ref in (("tree", None), ("commit", "HEAD")):
+        manifest = await take_snapshot(str(tmp_path / "linked"), tmp_path / name, ref=ref, diff="main")
+        assert (manifest.source_ref.commit, manifest.source_ref.dirty) == (head, False)
+        assert manifest.diff.changed == (Range("b.py", 1, 1),)
 
 
 async def test_a_silent_host_meets_a_deadline_or_a_cancellation(tmp_path, monkeypatch):

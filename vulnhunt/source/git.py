@@ -30,14 +30,19 @@ _SETTINGS = {
     "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
     "core.askPass": "",
-    "credential.interactive": "false",
     "gc.auto": "0",
     "maintenance.auto": "false",
     "http.followRedirects": "false",  # or an allowed host could send us to any other
     "safe.bareRepository": "all",
 }
-_USERS_OWN = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM", "SSH_AUTH_SOCK", "GIT_SSH_COMMAND")
-_NETWORK = re.compile(r"(?i)(https?|all|no)_proxy|GIT_SSL_CA(INFO|PATH)|SSL_CERT_(FILE|DIR)")
+# A credential helper may read any variable. These would turn git to another repository, overrule our settings, or
+# print a password; and a model's key is no business of git's.
+_WITHHELD = re.compile(
+    r"GIT_(\w*(DIR|DIRECTORY|DIRECTORIES|_FILE|PATHSPECS)|WORK_TREE|NAMESPACE|PREFIX|QUARANTINE_PATH|DEFAULT_\w+"
+    r"|CONFIG|CONFIG_PARAMETERS|TRACE\w*|CURL_VERBOSE)|\w+_API_KEY"
+)
+_REDIRECTED = re.compile(r"returned error: 30[12378]")
+_NO_PASSWORD = re.compile(r"could not read Password|unable to get password|Authentication failed")
 
 
 class Blob(NamedTuple):
@@ -51,6 +56,7 @@ class Repository:
 
     def __init__(self, scratch: Path) -> None:
         self.folder = scratch / "git"
+        self._own_folder = self.folder  # that of the work tree, which differs only if it is a linked one
         self.work = scratch / "work"  # holds only folders and ignore files
         self.prefix = ""  # of the target in the work tree, with its last slash
         self.remote: str | None = None
@@ -73,20 +79,22 @@ class Repository:
             "PATH": os.pathsep.join(entry for entry in os.get_exec_path() if os.path.isabs(entry)),
             "LC_ALL": "C",
             "GIT_TERMINAL_PROMPT": "0",
+            "GCM_INTERACTIVE": "never",
             "GIT_NO_REPLACE_OBJECTS": "1",
             "GIT_ALLOW_PROTOCOL": "https:http:ssh:git",
             "GIT_CEILING_DIRECTORIES": str(self.work.parent),
             "SSH_ASKPASS_REQUIRE": "never",  # and in a session of its own, ssh has no terminal to ask on
         }
         if arguments[0] not in ("clone", "config", "diff"):
-            environment["GIT_DIR"] = str(self.folder)
+            environment["GIT_DIR"] = str(self._own_folder)
         if users_settings is None:
             environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         else:
-            environment |= {k: v for k, v in os.environ.items() if k in _USERS_OWN or _NETWORK.fullmatch(k)}
+            environment = {k: v for k, v in os.environ.items() if not _WITHHELD.fullmatch(k)} | environment
         settings = {**_SETTINGS, **(users_settings or {})}
-        environment["GIT_CONFIG_COUNT"] = str(len(settings))
-        for number, (key, value) in enumerate(settings.items()):
+        theirs = int(count) if re.fullmatch("[0-9]{1,4}", count := environment.get("GIT_CONFIG_COUNT", "")) else 0
+        environment["GIT_CONFIG_COUNT"] = str(theirs + len(settings))
+        for number, (key, value) in enumerate(settings.items(), theirs):
             environment |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
         status, output, errors = _finish(["git", *arguments], self.work, environment, feed, into)
         if status not in accept:
@@ -95,21 +103,28 @@ class Repository:
         return output
 
     def clone(self, url: GitUrl, ref: str | None, with_history: bool) -> None:
-        settings = {}
-        if url.scheme in ("http", "https") and (url.user or url.password):
-            # In the environment, since any user can read a command line, and git would write a URL to disk.
-            token = base64.b64encode(f"{url.user}:{url.password}".encode()).decode()
-            settings = {"http.extraHeader": f"Authorization: Basic {token}", "credential.helper": ""}
-        shallow = [] if with_history or ref else ["--depth=1"]
-        clone = ("clone", "--quiet", "--bare", "--template=", "--origin=origin")
-        try:
-            self.run(*clone, *shallow, "--", url.plain, str(self.folder), users_settings=settings)
-        except InputError as error:
-            if "does not support shallow" not in str(error):
-                raise InputError(f"Cannot fetch {url.plain}. {error}") from None
-            self.run(*clone, "--", url.plain, str(self.folder), users_settings=settings)
+        address, shallow = url.plain, [] if with_history or ref else ["--depth=1"]
+        settings, *other_settings = _ways_to_sign_in(url)
+        while True:
+            try:
+                clone = ("clone", "--quiet", "--bare", "--template=", *shallow, "--", address, str(self.folder))
+                self.run(*clone, users_settings=settings)
+                break
+            except InputError as error:
+                said = str(error)
+            if shallow and "does not support shallow" in said:
+                shallow = []
+            elif _REDIRECTED.search(said) and not address.endswith(".git"):
+                address = address.rstrip("/").removesuffix(".git") + ".git"  # where GitLab would send us
+            elif other_settings and (_NO_PASSWORD.search(said) or "error: 40" in said):
+                settings = other_settings.pop()
+            else:
+                said = re.sub(r"(?<=://)[^/\s]*@", "", said)
+                is_moved = _REDIRECTED.search(said) or address != url.plain
+                hint = " The host redirects, and redirects are not followed. Give the address that it leads to."
+                raise InputError(f"Cannot fetch {url.plain}.{hint if is_moved else ''} {said}")
         self.remote = url.plain
-        self._fetching = (url.plain, settings)
+        self._fetching = (address, settings)
 
     def adopt(self, own: Folder, common: Folder, common_path: str) -> None:
         """Take what git needs from a checkout's git folders, which differ only in a linked work tree."""
@@ -132,7 +147,14 @@ class Repository:
             (self.folder / name).mkdir(parents=True)
         self._copy(common, ["refs", "packed-refs", "reftable", "shallow"], self.folder)
         shared_indexes = [name for name in own.names() if name.startswith("sharedindex.")]
-        self._copy(own, ["HEAD", "FETCH_HEAD", "ORIG_HEAD", "index", *shared_indexes], self.folder)
+        of_work_tree = ["HEAD", "FETCH_HEAD", "ORIG_HEAD", "index", *shared_indexes]
+        if own.holds("commondir"):  # with reftable, its HEAD is in a table of its own, and the file is a placeholder
+            self._copy(common, ["HEAD"], self.folder)
+            self._own_folder = self.folder / "worktrees/linked"
+            self._own_folder.mkdir(parents=True)
+            (self._own_folder / "commondir").write_text("../..\n")
+            of_work_tree += "refs", "reftable"
+        self._copy(own, of_work_tree, self._own_folder)
         (self.folder / "info/exclude").write_bytes(common.read("info/exclude") or b"")
         if common.reader is None or common.reader.uid == os.geteuid():
             self.users_own_ignores = True
@@ -251,6 +273,16 @@ class Repository:
             "check-ignore", "--no-index", "--stdin", "-z", feed=feed, accept=(0, 1), users_settings=settings
         )
         return {path.removeprefix(start) for path in os.fsdecode(found).split("\0") if path}
+
+
+def _ways_to_sign_in(url: GitUrl) -> list[dict[str, str]]:
+    """As settings. They go in the environment, since any user can read a command line, and git writes a URL to disk."""
+    if url.scheme not in ("http", "https") or not (url.user or url.password):
+        return [{}]
+    token = base64.b64encode(f"{url.user}:{url.password}".encode()).decode()
+    given = {"http.extraHeader": f"Authorization: Basic {token}", "credential.helper": ""}
+    # A name alone is a user whose password a helper has, or else a token.
+    return [given] if url.password else [{"credential.username": url.user}, given]
 
 
 def _finish(
