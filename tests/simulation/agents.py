@@ -25,7 +25,7 @@ class SimulatedAgents:
         self.units_per_hunter = units_per_hunter
         self.random = random
         self.mischief = mischief
-        self.gateway = None
+        self.gateway = self.analyst = None
         self.started = Counter()  # invocations, by run
         self.read = defaultdict(Lines)  # by run
 
@@ -34,7 +34,7 @@ class SimulatedAgents:
         return self
 
     def agent(self, model):
-        return _Agent(self, model)
+        return _Agent(self, model) if model else self.analyst
 
     async def hints(self, source):
         return ()

@@ -11,6 +11,7 @@ import functools
 import logging
 import random
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +26,13 @@ from msgspec.structs import replace
 
 from actors import ActorError, Inbox, Refused, Supervisor
 from sandbox.broker import Broker
-from tests.simulation import rules
+from tests.simulation import rules, workers
 from tests.simulation.agents import SimulatedAgents
 from tests.simulation.outside import OUTPUT_TOKENS, Disk, Engine, ModelServer, Power, now, plan_tracing
 from tests.support.targets_in_memory import MemorySource
 from vulnhunt.agents.library import load_library
+from vulnhunt.analyst.agent import Analyst
+from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit.fleet import Begin, Cancel
 from vulnhunt.audit.keeper.actor import Keeper
 from vulnhunt.audit.postings import Accept
@@ -40,6 +43,7 @@ from vulnhunt.method import transitions
 from vulnhunt.method.state.rows import Spec
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import Model, Price
+from vulnhunt.source import reader
 from vulnhunt.store.home import Home
 from vulnhunt.store.interface import Full, StoreError
 from vulnhunt.store.rows import Admission, Selection
@@ -57,13 +61,23 @@ class Story:
 
     run_id: str
     spec: Spec
-    source: MemorySource
+    source: MemorySource | None
+    on_disk: str = ""  # with no source: which of `workers.TARGETS` the built-in analyst audits
+    planted: bool = False  # it has a defect, so it must pass no gate
     submit_at: float = 0
     cancel_at: float | None = None
     poisoned: bool = False  # its conductor crashes every time
+    unwritable: str = ""  # "rows" or "files": some writes of this run alone fail
+    damaged: bool = False  # a file of its snapshot was
+
+    @property
+    def manifest(self):
+        return self.source.manifest if self.source else workers.original(self.on_disk)[1]
 
     @property
     def model(self):
+        if self.on_disk:
+            return None
         return Model(
             protocol="compatible",
             model=self.run_id,
@@ -80,7 +94,7 @@ class Story:
             run_id=self.run_id,
             repo=spec.repo,
             target=spec.target,
-            source_ref=self.source.manifest.source_ref,
+            source_ref=self.manifest.source_ref,
             profile=spec.profile,
             budget=spec.budget,
             started_at="2026-01-01T00:00:00Z",
@@ -105,7 +119,8 @@ def story(run_id, kinds, views=1, **spec):
         for view in range(views)
     }
     models = {"model": "compatible:simulated", "verifier_model": "compatible:simulated"}
-    return Story(run_id, Spec(target=run_id, repo=run_id, **models, **spec), MemorySource(texts, run_id))
+    spec = Spec(target=run_id, repo=run_id, **models, **spec)
+    return Story(run_id, spec, MemorySource(texts, run_id), planted=bool({*kinds} - {"false"}))
 
 
 def random_story(run_id, dice):
@@ -118,6 +133,11 @@ def random_story(run_id, dice):
         max_cost_microusd=dice.choice([None, None, dice.randrange(2000, 12_000)]),
         waves_max=dice.choice([1, 2, 5]),
     )
+    if dice.random() < 0.2:
+        kind = dice.choice(list(workers.TARGETS))
+        spec = Spec(target=run_id, repo=run_id, profile=dice.choice(["quick", "standard"]))
+        each = Story(run_id, spec, None, on_disk=kind, planted=kind != "harmless")
+    each.unwritable = dice.choice(["rows", "files"]) if dice.random() < 0.08 else ""
     each.submit_at = dice.uniform(0, 10)
     each.cancel_at = each.submit_at + dice.uniform(0, 30) if dice.random() < 0.12 else None
     each.poisoned = dice.random() < 0.03
@@ -136,7 +156,9 @@ class Simulation:
         self.server = ModelServer(dice, rate(0.02, 0.15))
         self.engine = Engine(dice, rate(0.02, 0.1), present=calm or dice.random() < 0.85)
         self.agents = SimulatedAgents(dice, rate(0.1, 0.3), 6 if calm else dice.choice([4, 10, 40, 40]))
-        self.disk = Disk({each.run_id: each.source for each in self.stories})
+        self.workers = workers.Workers(dice, rate(0.05, 0.3))
+        self.disk = Disk({each.run_id: each.manifest for each in self.stories}, self._write_of)
+        self.failed_writes = Counter()
         self.observer = rules.Observer()
         self.spent_when_cancelled = {}
         self.crashed = Counter()
@@ -144,10 +166,14 @@ class Simulation:
         self._faults_left = 8  # fewer than a supervisor tolerates, so no run has an excuse for `internal_error`
         self._kills = sorted(dice.uniform(0, 40) for _ in range(rate(0, 1, 3)))
         self._store = Writer(in_memory(), HOME.database)
+        self._store.commit = functools.partial(self._commit, self._store.commit)
+        # While the analyst works, which takes it a few seconds.
+        soon = [each.submit_at + dice.uniform(0, 4) for each in self.stories if each.on_disk and not calm]
+        self._kills = sorted(self._kills + soon)
         self.daily_microusd = None
         if not stories and dice.random() < 0.2:
             self.daily_microusd = dice.randrange(5000, 12_000)
-            for each in self.stories:
+            for each in filter(lambda each: each.model, self.stories):
                 each.spec = replace(each.spec, max_cost_microusd=dice.randrange(2500, self.daily_microusd))
 
     def _strikes(self, rate):
@@ -160,6 +186,17 @@ class Simulation:
             raise self._dice.choice(
                 [Full("the disk is full"), StoreError("the disk is read-only"), OSError("an I/O error")]
             )
+
+    def _write_of(self, run_id, part):
+        (own,) = (each for each in self.stories if each.run_id == run_id)
+        if own.unwritable == part and self.failed_writes[run_id] < 30 and self._dice.random() < 0.2:
+            self.failed_writes[run_id] += 1
+            raise StoreError("this run's write is refused") if part == "rows" else OSError("the name is too long")
+
+    def _commit(self, commit, updates, day):
+        for each in updates:
+            self._write_of(each.status.run_id, "rows")
+        commit(updates, day)
 
     def run(self):
         """The runs as their users would find them, once every rule has been checked."""
@@ -186,7 +223,12 @@ class Simulation:
                 mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
                 mock.patch.object(Inbox, "_take", take_or_crash),
                 mock.patch.object(transitions, "step", observed_step),
+                self.workers.in_place(),
+                tempfile.TemporaryDirectory() as self._snapshots,
             ):
+                for each in self.stories:
+                    if each.on_disk:
+                        workers.copy_snapshot(each.on_disk, Path(self._snapshots, each.run_id))
                 trio.run(self._lives, clock=trio.testing.MockClock(autojump_threshold=0))
             for each in self.stories:
                 (status,) = self._store.find(Selection(run_id=each.run_id))
@@ -196,6 +238,15 @@ class Simulation:
         finally:
             logging.disable(logging.NOTSET)
         return [self.disk.published[each.run_id] for each in self.stories]
+
+    def faults(self):
+        return Counter(
+            crashes=self.crashed.total(),
+            killed_workers=self.workers.killed,
+            damaged_snapshots=sum(each.damaged for each in self.stories),
+            failed_writes=self.failed_writes.total(),
+            targets_with_a_defect=sum(each.planted for each in self.stories),
+        )
 
     async def _lives(self):
         for killed_at in (*self._kills, None):
@@ -209,17 +260,27 @@ class Simulation:
                 if life.cancelled_caught:
                     assert killed_at, "a run never ended"
                     power.cut = True
+                    self._damage()
                 else:
                     await anyio.sleep(60)
                     assert not self.engine.containers, "a container outlived its run"
                     return
 
+    def _damage(self):
+        for each in self.stories:
+            if each.on_disk and self._dice.random() < 0.5:
+                workers.damage(Path(self._snapshots, each.run_id), self._dice)
+                each.damaged = True
+
     def _spawn(self, supervisor, power):
+        # A new process remembers nothing.
+        self.agents.analyst, reader.line_cache = Analyst(), type(reader.line_cache)()
+
         async def open_source(folder):
             (own,) = (each for each in self.stories if each.run_id == folder.name)
             if own.poisoned:
                 raise ValueError("this target breaks its conductor")
-            return own.source
+            return own.source or await reader.open_source(Path(self._snapshots, own.run_id), EXAMINING)
 
         quotas = Quotas(
             daily_microusd=self.daily_microusd,
@@ -268,14 +329,14 @@ async def _insist(address, request):
 
 def main():
     first = int(sys.argv[1])
-    endings, crashes = Counter(), Counter()
+    endings, faults = Counter(), Counter()
     for seed in range(first, int(sys.argv[2]) if sys.argv[2:] else first + 1):
         simulation = Simulation(seed)
         endings.update(run.metadata.incomplete_reason or "complete" for run in simulation.run())
-        crashes += simulation.crashed
+        faults += simulation.faults()
         if seed % 500 == 499:
             print(f"up to seed {seed}", flush=True)
-    print(f"{endings.total()} audits kept every rule.\nEndings: {dict(endings)}\nCrashes injected: {dict(crashes)}")
+    print(f"{endings.total()} audits kept every rule.\nEndings: {dict(endings)}\nInjected: {dict(faults)}")
 
 
 if __name__ == "__main__":

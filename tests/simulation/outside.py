@@ -152,13 +152,14 @@ class _Container:
 class Disk:
     """The store's files, in memory. What was published last for each run is what its user would find."""
 
-    def __init__(self, sources):
-        self._sources = sources
+    def __init__(self, manifests, before_write=lambda run_id, part: None):
+        self._manifests = manifests
+        self._before_write = before_write
         self.files = {}
         self.published = {}
 
     def manifest(self, run_id):
-        return self._sources[run_id].manifest
+        return self._manifests[run_id]
 
     def allot(self, repo_folder, after, run):
         self.publish(None, run)
@@ -168,6 +169,7 @@ class Disk:
         self.published[run.metadata.run_id] = run
 
     def keep(self, status, artifacts, transcripts):
+        self._before_write(status.run_id, "files")
         self.files |= {Path(status.output_dir, path): content for path, content in artifacts.items()}
 
     def withdraw(self, output_dir):

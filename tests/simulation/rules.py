@@ -9,6 +9,7 @@ import msgspec
 from vulnhunt.formats.findings import findings_errors
 from vulnhunt.formats.ledger import ledger_errors
 from vulnhunt.formats.records import Confirmed, Rejected
+from vulnhunt.method.gate import judge
 from vulnhunt.method.state import events
 
 NEVER_CLEAN = {
@@ -62,7 +63,7 @@ def _may_still_spend(audit):
 
 def check(story, status, run, world):
     assert not world.observer.broken, world.observer.broken
-    for rule in (two_endings, budget, ledger, independence, evidence):
+    for rule in (two_endings, budget, ledger, independence, evidence, gate):
         rule(story, status, run, world)
 
 
@@ -71,14 +72,16 @@ def two_endings(story, status, run, world):
     assert status.run_status == metadata.run_status in ("complete", "incomplete")
     assert status.incomplete_reason == metadata.incomplete_reason
     assert (metadata.incomplete_reason is None) == (metadata.run_status == "complete")
-    assert metadata.incomplete_reason != "internal_error" or story.poisoned, metadata.incomplete_detail
+    excused = story.poisoned or story.damaged or world.failed_writes[story.run_id]
+    assert metadata.incomplete_reason != "internal_error" or excused, metadata.incomplete_detail
     assert metadata.incomplete_reason != "cancelled" or story.cancel_at is not None
     assert not any(unit.status in ("planned", "in_progress") for unit in run.ledger)
     if metadata.run_status == "complete":
         assert not story.poisoned and not metadata.unvalidated
         assert any(each.status in ("covered", "candidate") for unit in run.ledger for each in (unit, *unit.attempts))
         for unit in run.ledger:
-            assert unit.status != "deferred" or unit.unresolved == ("quick_profile_final_critic",), unit.unresolved
+            excused = unit.unresolved == ("quick_profile_final_critic",) or "has no rules" in "".join(unit.unresolved)
+            assert unit.status != "deferred" or excused, unit.unresolved
             assert NEVER_CLEAN.isdisjoint(unit.unresolved)
     else:
         assert metadata.partial and metadata.incomplete_detail and not metadata.coverage_clean
@@ -111,7 +114,7 @@ def ledger(story, status, run, world):
     assert recorded.isdisjoint(unvalidated)
     assert recorded <= current
     assert current | archived == recorded | unvalidated
-    if run.metadata.run_status == "complete":
+    if run.metadata.run_status == "complete" and story.source:
         for unit in run.ledger:
             if unit.status == "covered" and unit.attack_class == "Injection" and not world.agents.mischief:
                 lines = story.source.text
@@ -134,10 +137,15 @@ def evidence(story, status, run, world):
         assert hashlib.sha256(world.disk.files[Path(status.output_dir, path)]).hexdigest() == sha256
     for unit in run.ledger:
         assert all(check.artifact in hashes for check in unit.local_checks if check.method == "local")
-        if unit.status == "covered":
+        if unit.status == "covered" and story.source:
             assert not world.agents.read[story.run_id].lacks(world.observer.ranges[story.run_id, unit.coverage_id])
     for record, detail in zip(run.findings, run.details, strict=True):
         if isinstance(record, Confirmed):
             assert "real" in record.title, "a finding that printed its own proof was confirmed"
             assert [each.failure_text_seen for each in detail.receipts] == [False, True, False]
             assert set(detail.receipt_paths) <= hashes.keys()
+
+
+def gate(story, status, run, world):
+    for threshold in ("lead", "high") if story.planted else ():
+        assert judge(run, threshold).outcome != "passed", f"a planted defect passed --fail-on {threshold}"
