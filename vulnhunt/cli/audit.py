@@ -1,6 +1,5 @@
 """`vulnhunt audit`."""
 
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,10 @@ from msgspec.structs import replace
 
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.console import Exit, Json, err, out, print_error, print_json
-from vulnhunt.cli.flags import order_of, with_order_flags
+from vulnhunt.cli.flags import TargetsFile, orders_of, with_order_flags
 from vulnhunt.cli.outcome import exit_code, explain
 from vulnhunt.cli.progress import Progress
 from vulnhunt.cli.results import Out, as_json, check_out, print_results
-from vulnhunt.cli.targets import Listed, read_targets
 from vulnhunt.cli.waiting import Waiting
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
@@ -24,7 +22,6 @@ from vulnhunt.service import places
 from vulnhunt.service.interface import fetch, open_service
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Unreachable
-from vulnhunt.source.urls import is_git_url
 
 _how = partial(typer.Option, rich_help_panel="How it runs")
 
@@ -32,9 +29,7 @@ _how = partial(typer.Option, rich_help_panel="How it runs")
 @with_order_flags
 def command(
     targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help="Folders or git URLs.")] = None,
-    targets_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="More targets, one on each line; - is standard input.")
-    ] = None,
+    targets_file: TargetsFile = None,
     out_dir: Out = None,
     fail_on: Annotated[
         Threshold | None, typer.Option(help="Fail on what is, or may be, this severe; `lead` on any finding or lead.")
@@ -46,8 +41,9 @@ def command(
     **flags: Any,
 ) -> None:
     """Audit repositories, and write a run folder for each. The daemon does the work if one answers."""
-    named = [Listed(each) for each in targets or ()] + (read_targets(targets_file) if targets_file else [])
-    orders = _orders(named, flags | {"needs_sandbox": fail_on not in (None, "lead")}, keep_going)
+    orders = orders_of(
+        targets or (), targets_file, flags | {"needs_sandbox": fail_on not in (None, "lead")}, keep_going
+    )
     model_url, repo_id = flags["model_url"], flags["repo_id"]
     if len(orders) > 1 and (out_dir or repo_id):
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")
@@ -59,17 +55,6 @@ def command(
             raise InputError(f"--detach hands the audit to the daemon and does not wait, so it cannot go with {clash}.")
         raise typer.Exit(call(_detach, orders, keep_going, json))
     raise typer.Exit(call(_audit, orders, local, model_url, keep_going, out_dir, fail_on, json))
-
-
-def _orders(named: Sequence[Listed], given: dict[str, object], keep_going: bool) -> list[Order]:
-    """A target that is named twice is audited once."""
-    if not named:
-        raise InputError("Name a folder or git URL to audit, or a list of them with --targets-file.")
-    for target, where, _ in named:
-        if where and not keep_going and not is_git_url(target) and not os.path.isdir(target):
-            raise InputError(f"{where}: {target!r} is not a folder that you can read, nor a git URL.")
-    orders = ((order_of(each.target, given), each.project) for each in named)
-    return list(dict.fromkeys(replace(order, project=project or order.project) for order, project in orders))
 
 
 async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit:

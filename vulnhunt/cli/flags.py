@@ -2,13 +2,16 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 from typer import Option
 
+from vulnhunt.cli.targets import Listed, read_targets
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import Profile
 from vulnhunt.service.orders import Order
@@ -23,6 +26,9 @@ _who = partial(Option, rich_help_panel="Who audits")
 _PROFILE_HELP = "Breadth and redundancy; the evidence bar is the same. Default: standard."
 _MODEL_HELP = "builtin (default), anthropic:MODEL, openai:MODEL, compatible:MODEL or a configured name."
 
+TargetsFile: TypeAlias = Annotated[
+    Path | None, Option(metavar="FILE", help="More targets, one on each line; - is standard input.")
+]
 Ref: TypeAlias = Annotated[str | None, _what("--ref", metavar="REF", help="This branch, tag or commit.")]
 RepoId: TypeAlias = Annotated[str | None, _what(metavar="NAME", help="Identity by which earlier runs are found.")]
 Toolchain: TypeAlias = Annotated[
@@ -32,7 +38,7 @@ Toolchain: TypeAlias = Annotated[
 
 class _OrderFlags(NamedTuple):
     profile: Annotated[Profile | None, _limit(help=_PROFILE_HELP)] = None
-    budget: Annotated[int | None, _limit(metavar="N", help="Agent invocations. Default with a model: 40.")] = None
+    budget: Annotated[str | None, _limit(metavar="N|auto", help="Agent invocations. Default with a model: 40.")] = None
     max_cost: Annotated[float | None, _limit(metavar="USD", help="Money ceiling, at configured prices.")] = None
     waves: Annotated[int | None, _limit(metavar="N", help="Most waves of hunting. Default: 5.")] = None
     scope: Annotated[list[str] | None, _what(metavar="PATH", help="Only this file or folder. Repeatable.")] = None
@@ -46,6 +52,7 @@ class _OrderFlags(NamedTuple):
         None
     )
     prior: Annotated[list[str] | None, _what(metavar="RUN_DIR", help="An earlier run from elsewhere to add to.")] = None
+    skip_unchanged: Annotated[bool, _what("--skip-unchanged", help="Start no run if the last one stands.")] = False
     repo_id: RepoId = None
     model: Annotated[str | None, _who(metavar="SPEC", help=_MODEL_HELP)] = None
     verifier_model: Annotated[str | None, _who(metavar="SPEC", help="The verifiers' model. Default: --model.")] = None
@@ -69,9 +76,28 @@ def order_of(target: str, flags: Mapping[str, Any]) -> Order:
     given |= {name: [os.path.abspath(each) for each in given[name]] for name in ("leads", "prior") if name in given}
     if (project := given.get("project")) and not is_git_url(target) and os.path.lexists(project):
         given["project"] = os.path.abspath(project)  # any other name is looked for in the target
+    if given.get("budget", "auto") != "auto":
+        try:
+            given["budget"] = int(given["budget"])
+        except ValueError:
+            raise InputError(
+                f"Bad value for --budget: {given['budget'][:50]!r} is not a whole number or `auto`."
+            ) from None
     try:
         return msgspec.convert(given, Order)
     except msgspec.ValidationError as error:
         problem, _, field = str(error).rstrip("`").rpartition(" - at `$.")
         flag = "TARGET" if field == "target" else f"--{field.partition('[')[0].replace('_', '-')}"
         raise InputError(f"Bad value for {flag}: {problem}.") from None
+
+
+def orders_of(targets: Sequence[str], file: Path | None, given: Mapping[str, Any], keep_going: bool) -> list[Order]:
+    """A target that is named twice is audited once."""
+    named = [Listed(each) for each in targets] + (read_targets(file) if file else [])
+    if not named:
+        raise InputError("Name a folder or git URL to audit, or a list of them with --targets-file.")
+    for target, where, _ in named:
+        if where and not keep_going and not is_git_url(target) and not os.path.isdir(target):
+            raise InputError(f"{where}: {target!r} is not a folder that you can read, nor a git URL.")
+    orders = ((order_of(each.target, given), each.project) for each in named)
+    return list(dict.fromkeys(replace(order, project=project or order.project) for order, project in orders))

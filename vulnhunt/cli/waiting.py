@@ -51,6 +51,8 @@ class Waiting:
         self._submitted.set()
         self.refused = len(orders) - len(self._runs)
         for status in self.statuses:
+            if status.unchanged:
+                self._progress.say(status, f"Nothing has changed since run {status.run_id}, so no run was started.")
             self._explain(status)
 
     def _explain(self, status: Status) -> None:
@@ -93,7 +95,8 @@ class Waiting:
 
         async with anyio.create_task_group() as display:
             display.start_soon(self._refresh)
-            await for_each(sorted(self._runs), follow, at_once=_STREAMS_MAX)
+            started = [index for index, status in sorted(self._runs.items()) if not status.unchanged]
+            await for_each(started, follow, at_once=_STREAMS_MAX)
             display.cancel_scope.cancel()
 
     async def _refresh(self) -> None:

@@ -194,6 +194,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     repo: str
     target: str
     source_ref: SourceRef
+    inputs: str = ""  # a digest of the source, the settings and this release
     profile: Profile
     scope_paths: tuple[str, ...] = ()
     domain: str | None = None

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 import platformdirs
@@ -68,7 +68,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     default_model: str = msgspec.field(default="builtin", name="model")
     verifier_model: str | None = None
     profile: Profile = "standard"
-    budget: Count | None = None
+    budget: Count | Literal["auto"] | None = None
     max_cost: Dollars | None = None
     waves: Annotated[int, Meta(ge=1, le=100)] = 5
     class_files: tuple[Path, ...] = ()

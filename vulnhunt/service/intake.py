@@ -10,6 +10,7 @@ from typing import NamedTuple
 import anyio
 from msgspec import Raw
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from vulnhunt import __version__
 from vulnhunt.analyst.analysis import EXAMINING
@@ -27,15 +28,19 @@ from vulnhunt.models.specs import describe
 from vulnhunt.reports.alerts import SARIF_BYTES_MAX, read_alerts
 from vulnhunt.service.access import folder_of
 from vulnhunt.service.config import Config, TargetSettings
+from vulnhunt.service.estimates import outlook_of
 from vulnhunt.service.history import history_of
 from vulnhunt.service.orders import Order, Terms, domain_of, scope_of
 from vulnhunt.service.places import refuse_inside
 from vulnhunt.service.projects import exclusions, read_project
+from vulnhunt.service.unchanged import digest_of
+from vulnhunt.source import version
 from vulnhunt.source.access import Reader, read_bytes
 from vulnhunt.source.git import Repository
 from vulnhunt.source.identity import identify
 from vulnhunt.source.integrity import sync_snapshot
 from vulnhunt.source.reader import open_source
+from vulnhunt.source.skipped import may_be_application
 from vulnhunt.source.snapshot import take_snapshot
 from vulnhunt.source.urls import is_git_url, without_credentials
 from vulnhunt.store.home import Home
@@ -69,7 +74,7 @@ class Intake:
         self, order: Order, run_id: str, folder: Path, user: str, reader: Reader | None = None
     ) -> Admission:
         """Takes the snapshot into `folder`."""
-        Terms(order, self.config, self.model_url)
+        terms = Terms(order, self.config, self.model_url)
         domain_of(order, self.library)
         await refuse_inside(order.target, self.home.root, "The state folder (VULNHUNT_HOME)")
         for pattern in order.exclude:
@@ -84,7 +89,17 @@ class Intake:
         )
         await anyio.to_thread.run_sync(sync_snapshot, folder)
         alerts = await _alerts(order, folder, reader)
-        return await anyio.to_thread.run_sync(self._admission, order, run_id, user, reader, manifest, alerts, known[0])
+        admission = await anyio.to_thread.run_sync(
+            self._admission, order, run_id, user, reader, manifest, alerts, known[0]
+        )
+        return await self._with_automatic_budget(admission, folder) if terms.is_automatic else admission
+
+    async def _with_automatic_budget(self, admission: Admission, snapshot: Path) -> Admission:
+        outlook = await outlook_of(admission, snapshot, self.config, self.library)
+        budget, metadata = outlook.automatic_budget, admission.metadata
+        notice = f"--budget auto sets the budget to {budget}. Hunters in the plan: {len(outlook.packs)}."
+        metadata = replace(metadata, budget=budget, notices=(*metadata.notices, notice))
+        return replace(admission, spec=replace(admission.spec, budget=budget), metadata=metadata)
 
     def _known(
         self, order: Order, manifest: Manifest, tree: Path, repository: Repository | None, reader: Reader | None
@@ -133,7 +148,11 @@ class Intake:
             facts=tuple((project.facts | known.settings.facts).items()),
             alerts=tuple(alerts),
         )
+        files = [file for file in manifest.files if file.sha256 or may_be_application(file)]
+        source = (files, manifest.diff, manifest.source_ref.prefix)
+        settings = (spec, project, order.confirmed_only, order.prior, terms.is_automatic, self.library, config.agents)
         metadata = Metadata(
+            inputs=digest_of(source, settings, terms.model, terms.verifier_model, __version__, version.AT_START),
             vulnhunt_version=__version__,
             run_id=run_id,
             repo=spec.repo,

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import posixpath
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
 
     target: Name
     profile: Profile | None = None
-    budget: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
+    budget: Annotated[int, Meta(ge=0, le=1_000_000)] | Literal["auto"] | None = None
     max_cost: Dollars | None = None
     waves: Count | None = None
     scope: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
@@ -46,6 +46,7 @@ class Order(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     needs_sandbox: bool = False  # refuse the audit if there is none, as `--fail-on SEVERITY` does
     leads: Annotated[tuple[Name, ...], Meta(max_length=20)] = ()
     prior: Annotated[tuple[Name, ...], Meta(max_length=20)] = ()
+    skip_unchanged: bool = False
     repo_id: Name | None = None
     idempotency_key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
 
@@ -72,9 +73,11 @@ class Terms:
                     f"A money ceiling needs the price of {describe(model)}. Give it in the configuration, "
                     "as `price = { input = 3, output = 15 }` (dollars per million tokens) in the model's table."
                 )
-        self.budget = config.budget if order.budget is None else order.budget
+        budget, has_model = config.budget if order.budget is None else order.budget, self.model or self.verifier_model
+        self.budget = None if budget == "auto" else budget
+        self.is_automatic = budget == "auto" and bool(has_model)
         self.notices: list[str] = []
-        if (self.model or self.verifier_model) and self.budget is None and self.max_cost is None:
+        if has_model and budget is None and self.max_cost is None:
             self.budget = DEFAULT_BUDGET
             self.notices.append(_UNLIMITED)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import anyio
+from msgspec.structs import replace
 
 from actors import ActorError, Refused
 from actors.tasks import first_cause, for_each
@@ -22,6 +23,7 @@ from vulnhunt.service.intake import new_run_id
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Busy, Conflict, DiskFull, ServiceError, Stopping
 from vulnhunt.service.runtime import Runtime
+from vulnhunt.service.unchanged import standing_run
 from vulnhunt.source.access import Reader
 from vulnhunt.store.interface import Full, KeyReused
 from vulnhunt.store.rows import Admission, Status
@@ -86,14 +88,16 @@ class Submission:
             run_ids = _new_run_ids(len(fresh))
             try:
                 await self._actors.keeper.ask(Reserve(run_ids), timeout_s=ANSWER_S)
-                admissions = await for_each(zip(fresh.values(), run_ids, strict=True), self._prepare, at_once=_AT_ONCE)
+                prepared = await for_each(zip(fresh.values(), run_ids, strict=True), self._prepare, at_once=_AT_ONCE)
                 self._check_open()
             except BaseException:
                 with anyio.move_on_after(_SHIELD_S, shield=True):
                     await self._withdraw(run_ids)
                 raise
             # From here on the runs are the fleet's, whatever becomes of the caller.
-            runtime.tasks.start_soon(self._accept_all, dict(zip(fresh, admissions, strict=True)), done := anyio.Event())
+            runtime.tasks.start_soon(
+                self._accept_all, dict(zip(fresh, prepared, strict=True)), run_ids, done := anyio.Event()
+            )
             with anyio.move_on_after(_SHIELD_S, shield=True):
                 await done.wait()
             if not done.is_set():
@@ -119,7 +123,8 @@ class Submission:
                 self._statuses[index] = earlier
         return index in self._statuses
 
-    async def _prepare(self, reserved: tuple[Order, str]) -> Admission:
+    async def _prepare(self, reserved: tuple[Order, str]) -> Admission | Status:
+        """A status is that of an earlier run, which makes this one needless."""
         order, run_id = reserved
         if order.needs_sandbox and order.no_sandbox:
             raise SandboxError("A severity counts confirmed findings, and with --no-sandbox there can be none.")
@@ -134,19 +139,27 @@ class Submission:
                 raise InputError(f"{error} {advice}") from None
             raise
         self._runtime.quotas.check_cap(admission.cap_microusd)
-        if order.needs_sandbox or (order.toolchain and not order.no_sandbox):
-            prepare = Prepare(target=str(home.tree(run_id)), toolchain=order.toolchain)
-            await self._actors.broker.ask(prepare, timeout_s=ANSWER_S)
+        toolchain, is_needed = None, order.needs_sandbox or order.toolchain
+        if (is_needed or order.skip_unchanged) and not order.no_sandbox:
+            with suppress(*() if is_needed else (SandboxError,)):
+                prepare = Prepare(target=str(home.tree(run_id)), toolchain=order.toolchain)
+                toolchain = await self._actors.broker.ask(prepare, timeout_s=ANSWER_S)
+        if order.skip_unchanged and (earlier := await standing_run(self._runtime.stored, admission, toolchain)):
+            return replace(earlier, unchanged=True)
         return admission
 
-    async def _accept_all(self, admissions: dict[int, Admission], done: anyio.Event) -> None:
+    async def _accept_all(
+        self, prepared: dict[int, Admission | Status], run_ids: tuple[str, ...], done: anyio.Event
+    ) -> None:
         """Several at a time, or each would wait for a commit of the whole fleet. The mailbox keeps their order."""
+        self._statuses |= {index: each for index, each in prepared.items() if isinstance(each, Status)}
+        admissions = {index: each for index, each in prepared.items() if isinstance(each, Admission)}
         await for_each(admissions.items(), self._accept, at_once=_ACCEPTS_AT_ONCE)
         for index, admission in admissions.items():
             if (status := self._statuses.get(index)) and status.run_id == admission.run_id:
                 log.info("run accepted: %s", status.repo, extra={"run_id": status.run_id, "user": self._user})
                 await self._runtime.fleet.tell(Begin(status.run_id))
-        await self._withdraw(tuple(each.run_id for each in admissions.values()))
+        await self._withdraw(run_ids)
         done.set()
 
     async def _accept(self, placed: tuple[int, Admission]) -> None:

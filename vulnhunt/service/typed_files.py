@@ -71,6 +71,8 @@ def _check_keys(value: object, expected: inspect.Type, where: str) -> None:
             raise ValueError(f'{where.rstrip(".")} must be a table: a line [{where.rstrip(".")}], then "name" = "text"')
         case dict(), inspect.StrType():
             raise ValueError(f"{where.rstrip('.')} must be text. Put quotes around a name that holds a dot")
+        case str(), inspect.UnionType(types=types) if any(value in getattr(each, "values", ()) for each in types):
+            pass
         case _, inspect.UnionType(types=types):
             for each in types:
                 _check_keys(value, each, where)

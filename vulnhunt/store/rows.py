@@ -57,6 +57,7 @@ class Status(Struct, frozen=True, kw_only=True):
     wave: int = 0
     held: bool = False  # back, by the daily money ceiling
     waiting: str = ""  # why it is not moving now; never stored
+    unchanged: bool = False  # it answers an order with `skip_unchanged`, which started no run; never stored
     model: str = "builtin"
     verifier_model: str = "builtin"
     budget: int | None = None

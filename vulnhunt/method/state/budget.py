@@ -144,6 +144,13 @@ def least_budget(hunters: int, profile: Profile, carried: int = 0) -> int:
     return budget
 
 
+def automatic(hunters: int, profile: Profile, carried: int = 0) -> int:
+    """For --budget auto: half as many hunters again for what agents add, two candidates each, and four waves more."""
+    hunters += hunters // 2 + 2
+    checking = critics(profile) + 4 * (profile != "quick") + (carried + 2 * hunters) * verifiers(profile)
+    return RECON_AGENTS + hunters + checking
+
+
 def first_wave(budget: int, profile: Profile, carried: int = 0) -> tuple[Reserves, int]:
     """The reserves after a reconnaissance with no repeats, and the hunters that they leave room for.
 
