@@ -20,6 +20,7 @@ from vulnhunt.agents.listings import list_files
 from vulnhunt.agents.toolset import offered
 from vulnhunt.formats.records import Closed
 from vulnhunt.formats.run import Usage
+from vulnhunt.method.target.lines import Pieces
 from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.specs import resolve
 from vulnhunt.service import config
@@ -62,6 +63,7 @@ class BaselineTools:
 
     def __init__(self, source):
         self.source, self.search, self.usage, self.defects = source, source.search, Usage(), {}
+        self.pieces = Pieces()
 
     async def read(self, lines):
         return (await self.source.lines(lines.path))[lines.first - 1 : lines.last]

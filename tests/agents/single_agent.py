@@ -11,7 +11,7 @@ from vulnhunt.agents.loop import ModelAgent
 from vulnhunt.method.contract import evidence
 from vulnhunt.method.contract.assignments import Briefing, HuntUnits, UnitBrief
 from vulnhunt.method.target import classes
-from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.lines import Lines, Pieces
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
 from vulnhunt.models.gateway import Gateway
@@ -71,7 +71,7 @@ class Recorder:
 
     def __init__(self, source, assignment=HUNT, briefing=None):
         self.source, self.assignment, self.briefing = source, assignment, briefing or Briefing(no_sandbox="no engine")
-        self.served = Lines()
+        self.served, self.pieces = Lines(), Pieces()
         self.money, self.transcript, self.submitted = [], [], []
         self.accepted = self.failure = None
 
@@ -84,6 +84,7 @@ class Recorder:
         witness = evidence.Witness(
             files=self.source.files,
             served=self.served,
+            pieces=self.pieces,
             text={each.path: await self.source.lines(each.path) for each in self.served.ranges()},
             runs=0,
             facts=dict(self.briefing.facts),

@@ -315,6 +315,46 @@ def test_a_secret_that_only_a_hunter_recognises_is_masked_in_what_came_before(au
     assert [path.name for path in kept if secret in path.read_text()] == []
 
 
+@pytest.mark.parametrize("name", ["PASSWORD", "DOOR"])  # the survey knows only the first
+def test_a_short_password_that_a_model_repeats_is_stored_and_shown_nowhere(audit, tmp_path, home, name):
+    (tmp_path / "target" / "app.py").write_text(APP.replace("def search", f'{name} = "swordfish"\ndef search'))
+
+    def repeat(view, result):
+        for found in result["candidates"]:
+            found["claim"] |= {"title": "Swordfish opens it", "description": "Anyone can say swordfish."}
+        return result | {"hardening": [{"file": "app.py", "note": "Change swordfish."}]}
+
+    run = audit(lying("hunter", repeat, Defect(f'{name} = "', cwe=798, attack_class="Cryptography and secrets")))
+    assert [each["description"] for each in run.findings] == ["Anyone can say [masked]."]
+    kept = [*run.folder.glob("*.*"), *home.glob("transcripts/*/*.txt"), *home.glob("*.db*")]
+    assert [path.name for path in kept if b"swordfish" in path.read_bytes().lower()] == []
+
+
+@pytest.mark.parametrize(("quote", "verdicts"), [("eval(near)", ["needs_validation"]), ("eval(far)", [])])
+def test_what_was_shown_of_a_very_long_line_may_be_cited_and_no_more(audit, tmp_path, quote, verdicts):
+    (tmp_path / "target" / "manual.txt").write_text(f"{'a;' * 35_000}eval(near){'b;' * 35_000}eval(far)\n")
+    honest, checks = Auditor(), [check(["manual.txt"], "It is evaluated.")]
+    cite = {"file": "manual.txt", "line": 1, "quote": quote, "description": "Here."}
+    claim = {"title": "t", "description": "d", "cwe": 94, "attacker": "a", "affected": "b"}
+
+    def script(request):
+        view = View(request)
+        if view.role in ("preflight", "recon", "critic"):
+            return honest(request)
+        if view.turn == 1:
+            return Answer(calls=[Call("read_file", {"path": "manual.txt", "first": 1, "column": 69_000})])
+        if view.role == "hunter" and not view.errors:
+            found = {"units": [view.units[0].handle], "claim": claim | {"root_cause": cite, "trace": [cite]}}
+            rest = [{"units": [each.handle], "status": "covered", "checks": CHECKS} for each in view.units[1:]]
+            answer = {"units": found["units"], "status": "candidate", "checks": checks}
+            return submit({"answers": [answer, *rest], "candidates": [found]})
+        return submit(honest.result(view))
+
+    run = audit(script)
+    assert (run.verdicts, "column=" in run.told("hunter")) == (verdicts, not verdicts)
+    assert {each["path"]: each["state"] for each in run.read("coverage-files")}["manual.txt"] == "partly_read"
+
+
 def test_a_secret_in_a_route_is_masked_in_its_units(audit, tmp_path):
     secret = "q7Zr2LmX9vB4nT6wK1pD8sYc"
     hook = f'from flask import Flask\nTOKEN = "{secret}"\napp = Flask("a")\n@app.route("/{secret}")\ndef hook(): pass\n'

@@ -51,9 +51,8 @@ async def test_a_very_long_line_is_served_once_every_piece_was_shown(source):
     use = using(tools)
     assert "column=2001" in await use("read_file", 4000, path="docs/wide.txt", first=2)
     assert "column=2001" in await use("read_file", 4000, path="docs/wide.txt", first=2, column=5000)
-    assert "column=5001" in await use("read_file", 4000, path="docs/wide.txt", first=2, column=2001)
     assert not tools.served.has("docs/wide.txt", 2)
-    await use("read_file", 4000, path="docs/wide.txt", first=2, column=5001)
+    await use("read_file", 4000, path="docs/wide.txt", first=2, column=2001)
     assert tools.served.ranges() == (Range("docs/wide.txt", 2, 2),)
 
 

@@ -95,19 +95,20 @@ class _ReadOnlyTools(Serving):
             answer=self._masker.text(given.answer),
             citations=tuple([await self._citation(cite) for cite in given.citations]),
             not_checked=tuple(map(self._masker.text, given.not_checked)),
-            files_read=len({each.path for each in self.served.ranges()}),
+            files_read=len({each.path for each in self.served.ranges()}.union(self.pieces.paths)),
             files=len(self.source.files),
             usage=self.usage,
         )
 
     async def _citation(self, cite: Cite) -> Citation:
-        if not self.served.has(cite.file, cite.line):
+        whole = self.served.has(cite.file, cite.line)
+        if not (spans := [(0, None)] if whole else self.pieces.of(cite.file, cite.line)):
             raise ToolError(f"You were not shown {cite.file}:{cite.line}. Read it first, or leave it out.")
         line = (await self.source.lines(cite.file))[cite.line - 1]
         quote = "".join(cite.quote.split())
-        if not quote or quote not in "".join(line.split()):
-            raise ToolError(f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}.")
-        code = self._masker.text(line).strip()[:_CODE_CHARS_MAX]
+        if not quote or not any(quote in "".join(line[start:end].split()) for start, end in spans):
+            raise ToolError(f"{cite.file}:{cite.line}, as you saw it, does not hold the quote {cite.quote[:80]!r}.")
+        code = self._masker.text(line if whole else cite.quote).strip()[:_CODE_CHARS_MAX]
         return Citation(file=cite.file, line=cite.line, code=code, description=self._masker.text(cite.description))
 
 
@@ -123,7 +124,8 @@ async def guide(
 ) -> Guidance:
     """Raises `AgentFailed`. `watch` is told of each tool call."""
     secrets = source.survey.secrets
-    masker = Masker().with_secrets(secrets, {each.path: await source.lines(each.path) for each in secrets})
+    lines = {each.path: await source.lines(each.path) for each in secrets}
+    masker = Masker.among(source.files).with_secrets(secrets, lines)
     tools = _ReadOnlyTools(source, Briefing(facts=facts), masker, ceiling_microusd, watch)
     system = (render("guide", sandbox=False, limits=limits), render("briefing", it=tools.briefing, role="guide"))
     prefix = Prefix(tools=offered(_Answer, runs=False), system=system, result=_Answer, runs=False)

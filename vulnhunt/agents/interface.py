@@ -9,6 +9,7 @@ from sandbox.interface import Execution, File
 from vulnhunt.formats.run import Usage
 from vulnhunt.method.contract.assignments import Assignment, Briefing, UnitBrief
 from vulnhunt.method.contract.submissions import Submission
+from vulnhunt.method.target.lines import Pieces
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Source
 
@@ -36,6 +37,10 @@ class Tools(Protocol):
 
     @property
     def briefing(self) -> Briefing: ...
+
+    @property
+    def pieces(self) -> Pieces:
+        """Where to record the part of a line that was shown. It may be cited, but covers nothing."""
 
     async def read(self, lines: Range) -> tuple[str, ...]:
         """Serve these lines, as far as the file has them."""

@@ -61,7 +61,6 @@ class Reader:
         self.shown = Lines()  # as whole ranges; search hits and pieces aside
         self._tools = tools
         self._source = tools.source
-        self._pieces: dict[tuple[str, int], int] = {}  # how far a line that is shown in pieces has got
 
     async def hand(self, choices: Sequence[Sequence[Range]], bytes_max: int) -> str:
         """The first of `choices` that fits whole, else as much of the last as does."""
@@ -125,9 +124,8 @@ class Reader:
         end = start + len(piece)
         if not piece:
             raise ToolError(f"Line {number} has {len(line)} characters.")
-        seen = self._pieces.get((path, number), 0)
-        if start <= seen:
-            seen = self._pieces[path, number] = max(seen, end)
+        self._tools.pieces.add(path, number, start, end)
+        seen = next((last for first, last in self._tools.pieces.of(path, number) if first == 0), 0)
         text = f"== {visible(path)}, line {number}, characters {column}-{end} of {len(line)}\n"
         text += _numbered(number, [piece])
         if seen < len(line):

@@ -1,7 +1,7 @@
 """Reading for an agent, with a record of each line that it was served."""
 
 from vulnhunt.agents.interface import ToolError
-from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.lines import Lines, Pieces
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Source, SourceError
 
@@ -12,6 +12,7 @@ class Serving:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.served = Lines()
+        self.pieces = Pieces()
 
     async def read(self, lines: Range) -> tuple[str, ...]:
         try:

@@ -51,7 +51,7 @@ async def text_of(source: Source, paths: Iterable[str]) -> Texts:
 
 async def masker_of(source: Source) -> Masker:
     secrets = source.survey.secrets
-    return Masker().with_secrets(secrets, await text_of(source, (each.path for each in secrets)))
+    return Masker.among(source.files).with_secrets(secrets, await text_of(source, (each.path for each in secrets)))
 
 
 async def open_context(

@@ -104,6 +104,7 @@ class Toolbox(Serving):
             usage=self._usage,
             held_microusd=self._held_microusd,
             served=() if failed else self.served.ranges(),
+            served_in_part=() if failed else self.pieces.paths,
             artifacts=() if failed else self._artifacts,
             transcript=self._masker.text("".join(self._transcript)),
             sandbox_fault=self._masker.text(self._sandbox.fault),
@@ -119,10 +120,13 @@ class Toolbox(Serving):
         except (msgspec.ValidationError, UnicodeError) as error:
             self._discard([str(error)])
         claims = evidence.claims_in(submission)
-        text = await text_of(self.source, (cite.file for claim in claims for cite in claim.cites))
+        text = await text_of(
+            self.source, (*(cite.file for claim in claims for cite in claim.cites), *self.pieces.paths)
+        )
         witness = evidence.Witness(
             files=self.source.files,
             served=self.served,
+            pieces=self.pieces,
             text=text,
             runs=self._sandbox.runs,
             facts=dict(self.briefing.facts),

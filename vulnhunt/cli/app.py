@@ -11,7 +11,7 @@ import typer
 from actors.tasks import first_cause
 from sandbox.interface import SandboxError
 from vulnhunt import __version__
-from vulnhunt.cli.console import Exit, out, print_error
+from vulnhunt.cli.console import Exit, inert_streams, out, print_error
 from vulnhunt.errors import InputError
 
 # Each is a module here with a function, or for a group a Typer, named `command`. Only the one in use is imported.
@@ -47,6 +47,7 @@ def _build(first_argument: str) -> typer.Typer:
     return app
 
 
+@inert_streams()
 def main() -> None:
     logging.getLogger().addHandler(logging.NullHandler())
     try:

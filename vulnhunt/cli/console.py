@@ -1,9 +1,12 @@
 """What every command shares: exit codes, the two output streams, and `--json`."""
 
 import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
-from typing import IO, Annotated, TextIO, TypeAlias
+from typing import IO, Annotated, Any, TextIO, TypeAlias
 
 import msgspec
 import typer
@@ -25,6 +28,38 @@ class Exit(IntEnum):
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to stderr.")]
 
 
+# Runners obey `##vso[`, `##[` or `##teamcity[` anywhere in a line of the log, and `::` at its start.
+_COMMAND = re.compile(r"(?<=#)#(?=[A-Za-z]{0,20}\[)|(?:^|(?<=\r))([^\S\r\n]*+):(?=:)", re.MULTILINE)
+
+
+def inert(text: str) -> str:
+    """With one character of each command for a CI runner spelled as an escape. JSON keeps its meaning."""
+    return _COMMAND.sub(lambda found: f"{found[1] or ''}\\u{ord(found[0][-1]):04x}", text)
+
+
+class _Inert:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(inert(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def inert_streams() -> Iterator[None]:
+    """Below all layout, since wrapping can bring any word to the start of a line."""
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = (stream and _Inert(stream) for stream in streams)
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = streams
+
+
 class _Console(Console):
     """A reader that goes away, as `head` does, changes neither a run nor the exit code. Rich would exit 1."""
 
@@ -44,7 +79,8 @@ err = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stder
 
 
 def print_json(document: object) -> None:
-    write_bytes(sys.stdout, msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n")
+    text = msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+    write_bytes(sys.stdout, f"{inert(text)}\n".encode())
 
 
 def write_bytes(stream: TextIO | None, content: bytes) -> None:

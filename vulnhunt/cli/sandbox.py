@@ -1,5 +1,6 @@
 """`vulnhunt sandbox`: prove the controls, run a command under them, or prepare a target's dependencies."""
 
+import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -19,7 +20,7 @@ from sandbox.interface import BrokerMessage, Check, Control, Execute, Execution,
 from sandbox.mountable import mountable
 from sandbox.owners import Ownership
 from sandbox.settings import Settings
-from vulnhunt.cli.console import Exit, Json, out, print_error, print_json, write_bytes
+from vulnhunt.cli.console import Exit, Json, inert, out, print_error, print_json, write_bytes
 from vulnhunt.cli.sandbox_build import build
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
@@ -129,10 +130,12 @@ def _report(execution: Execution, settings: Settings, json: bool) -> None:
 
 
 def _pass_on(output: bytes, stream: TextIO | None) -> None:
-    """Byte for byte, except to a terminal, which target code must not steer."""
+    """Byte for byte, except to a terminal or under a CI runner, which target code must not steer."""
     if stream and stream.isatty():
         lines = output.decode(errors="replace").replace("\r\n", "\n").expandtabs().split("\n")
         output = "\n".join(map(visible, lines)).encode()
+    elif os.environ.keys() & {"GITHUB_ACTIONS", "TF_BUILD", "TEAMCITY_VERSION"}:
+        output = inert(output.decode(errors="surrogateescape")).encode(errors="surrogateescape")
     write_bytes(stream, output)
 
 

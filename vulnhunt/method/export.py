@@ -124,6 +124,7 @@ def _spending(view: View) -> Iterator[Spending]:
 def _files(view: View, manifest: Manifest) -> Iterator[FileCoverage]:
     # What an agent was shown counts only if it went on to give a result.
     served = Lines(lines for ticket in view.tickets if ticket.state == "done" for lines in ticket.served)
+    in_part = {path for ticket in view.tickets if ticket.state == "done" for path in ticket.served_in_part}
     why_not: dict[str, str] = {}
     for work in sorted(view.works, key=endings.in_scope):
         if work.unit.unresolved:
@@ -140,6 +141,8 @@ def _files(view: View, manifest: Manifest) -> Iterator[FileCoverage]:
         elif read:
             state = "read" if read >= file.lines else "partly_read"
             yield replace(counted, state=state, reason=f"{read} of {file.lines} lines were read.")
+        elif file.path in in_part:
+            yield replace(counted, state="partly_read", reason="Part of a long line was read.")
         else:
             fallback = "It is not source or configuration." if file.purpose == "other" else "No agent was given it."
             yield replace(counted, state="not_read", reason=why_not.get(file.path, fallback))

@@ -19,6 +19,7 @@ def remask(draft: Draft, masker: Masker) -> None:
     draft.advance(
         architecture=masker.text(progress.architecture),
         critic_assessment=masker.text(progress.critic_assessment),
+        notices=masker.struct(progress.notices),
         gaps=masker.struct(progress.gaps),
     )
     for work in draft.works():

@@ -36,7 +36,7 @@ def settle(draft: Draft, ticket: Ticket, settled: events.Settled) -> None:
         usage += Usage(requests=1, cost_microusd=settled.held_microusd, estimated=True)
     hashes = tuple((each.path, hashlib.sha256(each.content).hexdigest()) for each in settled.artifacts)
     ticket = replace(ticket, state="done", usage=usage, held_microusd=0, served=settled.served, artifacts=hashes)
-    ticket = replace(ticket, sandbox_fault=settled.sandbox_fault)
+    ticket = replace(ticket, served_in_part=settled.served_in_part, sandbox_fault=settled.sandbox_fault)
     match ticket.role, settled.result:
         case _, Failed() as failure:
             ticket = replace(ticket, state=failure.fault, detail=failure.detail)

@@ -122,16 +122,7 @@ def _check_foreign(folder: Folder, stated: object) -> Outcome:
     if not isinstance(stated, dict):
         raise FolderError(f"{METADATA}: must be an object, not {quoted(stated)}")
     status = stated.get("run_status")
-    complete = status == "complete"
-    errors = [
-        *_artifact_errors(folder, _cited_artifacts(ledger)),
-        *agreement.placeholder_errors(findings),
-        *agreement.link_errors(findings, ledger, set() if complete else None),
-        *(agreement.open_unit_errors(ledger) if complete else ()),
-    ]
-    budget, spent = stated.get("budget"), stated.get("agents_spent")
-    if type(budget) is int and type(spent) is int and spent > budget:
-        errors.append(f"{METADATA}: {spent} agents were spent from a budget of {budget}")
+    errors = _foreign_errors(folder, stated, findings, ledger, whole=True)
     skipped = ["Receipts, cited lines, verifiers, class names, hashes and reports: vulnhunt did not write this run."]
     if METADATA not in folder.names:
         skipped.append(f"The run's status and spending: there is no {METADATA}.")
@@ -146,7 +137,30 @@ def _check_foreign(folder: Folder, stated: object) -> Outcome:
     )
 
 
-def _check_run(folder: Folder, stated: dict[str, Any], snapshots: Path) -> Outcome:
+def _foreign_errors(
+    folder: Folder, stated: Mapping[str, Any], findings: tuple[Record, ...], ledger: tuple[Unit, ...], *, whole: bool
+) -> Iterator[str]:
+    """`whole` is false if items were left out, so that the others may refer to what is not there."""
+    complete = stated.get("run_status") == "complete"
+    yield from _artifact_errors(folder, _cited_artifacts(ledger))
+    yield from agreement.placeholder_errors(findings)
+    yield from agreement.link_errors(findings, ledger, set() if complete else None) if whole else ()
+    yield from agreement.open_unit_errors(ledger) if complete else ()
+    budget, spent = stated.get("budget"), stated.get("agents_spent")
+    if type(budget) is int and type(spent) is int and spent > budget:
+        yield f"{METADATA}: {spent} agents were spent from a budget of {budget}"
+
+
+def first_error(folder: Folder, run: Run) -> str | None:
+    """What `validate` has against a run as `read_earlier` gave it. Its snapshot is not looked for."""
+    stated = folder.json(METADATA) if METADATA in folder.names else {}
+    if run.metadata.vulnhunt_version:
+        return next(iter(_check_run(folder, stated, None).errors), None)
+    stated = stated if isinstance(stated, dict) else {}
+    return next(_foreign_errors(folder, stated, run.findings, run.ledger, whole=not run.metadata.notices), None)
+
+
+def _check_run(folder: Folder, stated: dict[str, Any], snapshots: Path | None) -> Outcome:
     run = reading.load_run(folder)
     metadata = run.metadata
     if metadata.run_status == "in_progress":
@@ -158,7 +172,7 @@ def _check_run(folder: Folder, stated: dict[str, Any], snapshots: Path) -> Outco
         *_artifact_errors(folder, _cited_artifacts(run.ledger) | dict(metadata.artifacts)),
         *_receipt_errors(folder, run),
     ]
-    if snapshot := _snapshot(run, snapshots):
+    if snapshot := snapshots and _snapshot(run, snapshots):
         errors += excerpt_errors(run, snapshot)
     elif run.findings:
         skipped.append("Whether the excerpts are what the source held: the run's snapshot is not on this machine.")

@@ -12,6 +12,7 @@ from vulnhunt.method.history.recall import History, recall
 from vulnhunt.method.target.fingerprints import named_by
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.reports.access import Folder
+from vulnhunt.reports.checking import first_error
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.reading import convert
 from vulnhunt.source.access import Reader
@@ -36,6 +37,9 @@ def history_of(
     runs = {str(folder): run for folder, run in reversed(list(_latest(repository, notices)))}
     for folder in map(Path, named):
         run = read_earlier(folder, reader)
+        if error := first_error(Folder(folder, reader), run):
+            notices.append(f"The earlier run {folder} was left out, because it does not validate: {error}")
+            continue
         if all(run.metadata.run_id != each.metadata.run_id or not each.files for each in runs.values()):
             runs[str(folder)] = run
         if not run.metadata.vulnhunt_version:

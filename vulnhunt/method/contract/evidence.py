@@ -10,11 +10,12 @@ from vulnhunt.formats.records import LEVELS
 from vulnhunt.formats.terms import is_path, is_prose
 from vulnhunt.method.contract import submissions as said
 from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnits, Reconnoitre, ReviewRecord, Validate
-from vulnhunt.method.target.lines import Lines, Texts, paths_of
-from vulnhunt.method.target.masking import Masker
+from vulnhunt.method.target.lines import Lines, Pieces, Texts, paths_of
+from vulnhunt.method.target.masking import MASK, Masker
 from vulnhunt.method.target.survey import TargetFile
 
 _QUOTE_CHARS_MIN = 4
+_BEFORE_QUOTE_CHARS = 200
 _REPRODUCTION_CHARS_MAX = 200_000
 _MAY_BE_BLANK = frozenset({"symbol", "reproduction", "fixed_code"})
 
@@ -25,7 +26,8 @@ class Witness:
 
     files: Mapping[str, TargetFile]
     served: Lines
-    text: Texts  # of each file that the submission cites and that was served
+    pieces: Pieces
+    text: Texts  # of each file that the submission cites, or of which a piece was shown
     runs: int
     facts: Collection[str]
     masker: Masker
@@ -90,17 +92,27 @@ def _unseen(cite: said.Cite, witness: Witness) -> str | None:
         return f"There is no file {cite.file!r}."
     if cite.line > witness.files[cite.file].lines:
         return f"{cite.file}:{cite.line} does not exist: the file has {witness.files[cite.file].lines} lines."
-    if not witness.served.has(cite.file, cite.line):
+    if witness.served.has(cite.file, cite.line):
+        return None
+    if not (spans := witness.pieces.of(cite.file, cite.line)):
         return f"You were not shown {cite.file}:{cite.line}. Read it first."
-    return None
+    line = witness.text[cite.file][cite.line - 1]
+    if any(_holds_quote(line[start:end], cite.quote, witness.masker) for start, end in spans):
+        return None
+    at = line.find(cite.quote.partition(MASK)[0].strip())
+    where = f" Read it with column={max(1, at - _BEFORE_QUOTE_CHARS)}." if at >= 0 else ""
+    return f"The quote is not in the part of {cite.file}:{cite.line} that you were shown.{where}"
+
+
+def _holds_quote(text: str, quote: str, masker: Masker) -> bool:
+    quote = "".join(quote.split())
+    forms = ("".join(each.split()) for each in (text, masker.text(text)))
+    return any(quote in form and len(quote) >= min(_QUOTE_CHARS_MIN, len(form)) for form in forms)
 
 
 def _misquoted(cite: said.Cite, witness: Witness) -> str | None:
-    line = witness.text[cite.file][cite.line - 1]
-    quote = "".join(cite.quote.split())
-    for form in ("".join(each.split()) for each in (line, witness.masker.text(line))):
-        if quote in form and len(quote) >= min(_QUOTE_CHARS_MIN, len(form)):
-            return None
+    if _holds_quote(witness.text[cite.file][cite.line - 1], cite.quote, witness.masker):
+        return None
     return f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}, or the quote is too short."
 
 
@@ -108,7 +120,7 @@ def _checks(checks: Iterable[said.Checked], witness: Witness) -> Iterator[str]:
     runs: Counter[int] = Counter()
     for check in checks:
         for path in check.paths:
-            if not witness.served.count(path):
+            if not witness.served.count(path) and path not in witness.pieces.paths:
                 yield f"A check names {path!r}, of which you were shown no line."
         if check.run is not None:
             runs[check.run] += 1

@@ -129,6 +129,7 @@ class Settled(Struct, frozen=True, kw_only=True):
     usage: Usage = Usage()
     held_microusd: int = 0  # of a request that never came back, which is charged in full
     served: tuple[Range, ...] = ()
+    served_in_part: tuple[str, ...] = ()  # files of which it was shown a piece of a line
     artifacts: tuple[Artifact, ...] = ()
     transcript: str = ""
     sandbox_fault: str = ""

@@ -172,6 +172,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     usage: run.Usage = run.Usage()
     held_microusd: int = 0
     served: tuple[Range, ...] = ()
+    served_in_part: tuple[str, ...] = ()  # files of which it was shown a piece of a line
     artifacts: tuple[tuple[str, str], ...] = ()  # (path, SHA-256)
     sandbox_fault: str = ""  # why its last command or replay could not be run
     recon: Recon | None = None

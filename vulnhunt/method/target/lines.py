@@ -45,6 +45,30 @@ class Lines:
         return tuple(part for path, mask in sorted(self._masks.items()) for part in _runs(path, mask))
 
 
+class Pieces:
+    """What was shown of lines that are too long to show at once."""
+
+    def __init__(self) -> None:
+        self._spans: dict[tuple[str, int], list[tuple[int, int]]] = {}
+
+    def add(self, path: str, line: int, start: int, end: int) -> None:
+        joined: list[tuple[int, int]] = []
+        for first, last in sorted([*self.of(path, line), (start, end)]):
+            if joined and first <= joined[-1][1]:
+                joined[-1] = joined[-1][0], max(last, joined[-1][1])
+            else:
+                joined.append((first, last))
+        self._spans[path, line] = joined
+
+    def of(self, path: str, line: int) -> Sequence[tuple[int, int]]:
+        """Slices of the line, in order, no two of which touch."""
+        return self._spans.get((path, line), ())
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return distinct(path for path, _ in self._spans)
+
+
 def _runs(path: str, mask: int) -> Iterator[Range]:
     for run in re.finditer("1+", f"{mask:b}"[::-1]):
         yield Range(path, run.start(), run.end() - 1)

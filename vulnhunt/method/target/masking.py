@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeVar, cast
 
 from msgspec import Struct, structs
@@ -20,24 +20,48 @@ _VERBATIM = frozenset(
         *("file", "file_name", "path", "paths", "files", "valuable", "reviewed_paths", "artifact", "replaced"),
         *("symbol", "attack_class", "domain", "unit", "units", "facts", "kind", "status", "agent_id"),
         *("reproduction", "command", "input_sha256", "file_sha256", "snapshot", "toolchain", "ending"),
+        *("score", "overall_severity"),
     }
 )
 _LEAD_IN_CHARS = 6
 _ASSIGNED = re.compile(r"[=:]\s*(\S.*?)[\s,;]*$")
+_WITHIN = re.compile(r"://[^\s:/@]*:([^\s/]+)@|(?:password|pwd)=([^\s;&]+)", re.IGNORECASE)
+
+# Masked at every turn, one of these would spoil the text, and the gaps would give it away.
+_ORDINARY = frozenset(
+    """
+    admin administrator root user username guest test testing demo default pass passwd password secret token login
+    local localhost development production debug postgres mysql mongo redis database server example cancelled masked
+    """.split()  # noqa: SIM905
+)
+_WORD_CHARS_MIN = 4
+_CUE = r"(?:pass(?:word|wd|phrase)?|pwd|secret|credential|(?:log|sign)s?[ -]?in)s?\b"
+_CUE_BEFORE = re.compile(
+    rf"{_CUE}(?:[^.\n]{{0,40}}(?:[\"'`:=/(]|\b(?:is|was|to|of|as|with|value) ))? ?\Z", re.IGNORECASE
+)
+_CUE_AFTER = re.compile(rf"[\"'`]? (?:is|as|for) [^.\n]{{0,30}}{_CUE}", re.IGNORECASE)
 
 
 def _distinctive(value: str) -> bool:
-    """Whether it can be replaced wherever it stands. A password like `admin` is also a word in paths and code."""
+    """Whether it can be replaced even inside other words. Any other value is replaced as a whole word."""
     return len(value) >= 8 and not (value.isalpha() and value.isascii() and len(value) < 14)
 
 
 class Masker:
     """Immutable. Each method that adds secrets returns a new one."""
 
-    def __init__(self, replacements: Mapping[str, str] | None = None) -> None:
-        self._replacements = dict(replacements or {})
-        needles = sorted(self._replacements, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, needles))) if needles else None
+    def __init__(
+        self, replacements: Mapping[str, str] | None = None, words: Iterable[str] = (), ordinary: Set[str] = _ORDINARY
+    ) -> None:
+        self._replacements, self._words, self._ordinary = dict(replacements or {}), frozenset(words), ordinary
+        self._pattern = re.compile(_any_of(self._replacements)) if self._replacements else None
+        whole = rf"(?:(?<!\w)|(?<=\\[nt]))(?:{_any_of(self._words)})(?!\w)"
+        self._word = re.compile(whole, re.IGNORECASE) if self._words else None
+
+    @classmethod
+    def among(cls, paths: Iterable[str]) -> "Masker":
+        """With no secret yet, for a target whose paths hold words that are ordinary there, such as its own name."""
+        return cls(ordinary=_ORDINARY | {word for path in paths for word in re.findall("[a-z]+", path.lower())})
 
     def with_secrets(self, secrets: Iterable[Secret], lines: Texts) -> "Masker":
         """Adds what the survey found. `lines` holds the files that the secrets are in."""
@@ -51,25 +75,46 @@ class Masker:
             spans += [(line, found.start() + 1, found.end() - 1) for found in quoted]
             if not quoted and (assigned := _ASSIGNED.search(line[:2000])):
                 spans.append((line, *assigned.span(1)))
+            inner = (found for each in quoted for found in _WITHIN.finditer(line, each.start() + 1, each.end() - 1))
+            spans += [(line, *found.span(found.lastindex or 0)) for found in inner]
         return self._with(spans) if spans else self
 
     def _with(self, spans: Iterable[tuple[str, int, int]]) -> "Masker":
-        replacements = dict(self._replacements)
+        replacements, words = dict(self._replacements), set(self._words)
         for line, start, end in spans:
             if value := line[start:end]:
                 lead_in = "" if _distinctive(value) else line[max(0, start - _LEAD_IN_CHARS) : start]
                 replacements[lead_in + value] = lead_in + MASK
                 replacements[json.dumps(lead_in + value)[1:-1]] = json.dumps(lead_in)[1:-1] + MASK
-        return Masker(replacements)
+                if not _distinctive(value):
+                    words.add(value)
+        return Masker(replacements, words, self._ordinary)
 
     def text(self, text: str) -> str:
         if self._pattern is None:
             return text
-        return self._pattern.sub(lambda found: self._replacements[found[0]], text)
+        text = self._pattern.sub(lambda found: self._replacements[found[0]], text)
+        return self._word.sub(self._masked_word, text) if self._word else text
+
+    def _masked_word(self, found: re.Match[str]) -> str:
+        """An ordinary word is masked only where the text around it calls it a password."""
+        word, text, (start, end) = found[0], found.string, found.span()
+        if text.startswith(MASK, start - 1):
+            return word
+        if not self._is_ordinary(word):
+            return MASK
+        called = _CUE_BEFORE.search(text, max(0, start - 70), start) or _CUE_AFTER.match(text, end)
+        return MASK if called and word in self._words else word
+
+    def _is_ordinary(self, word: str) -> bool:
+        return len(word) < _WORD_CHARS_MIN or word.lower() in self._ordinary
 
     def holds_distinctive(self, text: str) -> bool:
+        """For code, which cannot be masked and still run. A short secret counts only where it is a whole value."""
         found = self._pattern.findall(text) if self._pattern else ()
-        return any(self._replacements[needle] == MASK for needle in found)
+        rare = [word for word in self._words if len(word) > 5 and not (word.isdigit() or self._is_ordinary(word))]
+        as_value = rare and re.search(rf"""(?m)(?:^|["'=:])(?:{_any_of(rare)})(?:["'&@\\\s]|$)""", text)
+        return bool(as_value) or any(self._replacements[needle] == MASK for needle in found)
 
     def struct(self, value: T) -> T:
         """A copy with every piece of prose in it masked."""
@@ -86,6 +131,10 @@ class Masker:
             prose = (name for name in value.__struct_fields__ if name not in _VERBATIM)
             return structs.replace(value, **{name: self._walk(getattr(value, name)) for name in prose})
         return value
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=lambda each: (-len(each), each))))
 
 
 def _is_key(line: str, end: int) -> bool:
