@@ -21,11 +21,14 @@ Chain = tuple[str, ...]  # `a.b.c`; its first name is empty if it follows someth
 
 _MASKED = {"python": ("comment", "string_content", "block"), "script": ("comment", "string_fragment")}
 _CHAIN = re.compile(r"((?<!\.)\.\s*)?(?<![\w$])((?!\d)[\w$]+(?:[?!]?\.(?!\d)[\w$]+){0,8})")
+_DOT = re.compile(r"[?!]?\.")
 _LOADED = re.compile(r"""\b(?:require|import)\(\s*['"`]([^'"`\s]{1,300})['"`]\s*\)""")
 _ROUTE_VERBS = "get|post|put|patch|delete|del|head|options|all|route|api_route|websocket"
 _ROUTE_DECORATOR = re.compile(rf"\s*@[\w.]+\.({_ROUTE_VERBS})\(")
 # A call of any other method at the top of a file may change its object, as `app.use(check)` and `HOSTS.add("*")` do.
 _LEAVES_ALONE = re.compile(rf"{_ROUTE_VERBS}|add_(url_rule|resource|\w*route)|run|listen|log|debug|info|warn\w*|error")
+_ELSE = re.compile("else|elif")
+_PROPERTY = re.compile(r"\s*@[\w.]*property\b")
 _HOOK = re.compile(r"\s*@(\w+)\.(?:before_|middleware|register|url_value_)")
 
 
@@ -37,6 +40,7 @@ class Part(Struct, kw_only=True):
     shape: str = ""  # a hash of its own text, less layout, comments and `imported`
     imported: list[Chain] = []  # each mention of what the file imports, in order
     parent: int | None = None
+    is_property: bool = False
     uses: dict[Chain, list[int]] = {}  # with the lines that name each
     loads: list[str] = []  # modules that it imports in the midst of an expression
     alters: list[Chain] = []
@@ -105,7 +109,7 @@ def _is_statement(node: SgNode | None) -> bool:
 
 def _branches(parsed: Parsed) -> Iterator[Branch]:
     """Less any line that a branch shares with a condition."""
-    for node in parsed.syntax.find_all(kind="if_statement", has={"kind": "else_clause"}):
+    for node in parsed.syntax.find_all(kind="if_statement") if _ELSE.search(parsed.text) else ():
         clauses, bodies = [node, *node.field_children("alternative")], []
         for clause in clauses:
             first, last = lines_of(clause.field("consequence") or clause)
@@ -113,7 +117,9 @@ def _branches(parsed: Parsed) -> Iterator[Branch]:
             bodies.append(
                 (max(first, lines_of(clause.field("condition") or node.child(0) or node)[1] + 1), last - is_braced)
             )
-        yield from (Branch(first, last, bodies[0][0], bodies[-1][1]) for first, last in bodies if first <= last)
+        yield from (
+            Branch(first, last, bodies[0][0], bodies[-1][1]) for first, last in bodies if first <= last and bodies[1:]
+        )
 
 
 def _chain(node: tree.Node) -> Alias | None:
@@ -153,6 +159,7 @@ class _Cutter:
         self._parsed, self._found, self._parts = parsed, found, found.parts
         self._lines, self._written = _masked(parsed, _MASKED[found.front_end]), parsed.text.split("\n")
         self._starts: list[int] = []
+        self._imported: set[str] = set()
 
     def cut(self) -> None:
         only_imports = set()
@@ -186,6 +193,8 @@ class _Cutter:
     def _note(self, name: str, binder: int | Alias) -> None:
         if binder not in (known := self._found.names.setdefault(name, []))[-1:]:
             known.append(binder)
+        if isinstance(binder, Alias):
+            self._imported.add(name)
 
     def _bind(self) -> None:
         lowered = self._parsed.lowered
@@ -225,7 +234,7 @@ class _Cutter:
             outer, (owner, _, name) = self._parts[index], symbol.name.rpartition(".")
             if symbol.name == outer.name.removeprefix("exports.") and outer.kind == "value":
                 outer.kind = symbol.kind
-                if hook := _HOOK.match(self._lines[first - 1]):
+                if symbol.kind == "function" and (hook := _HOOK.match(self._lines[first - 1])):
                     outer.alters.append((hook[1],))
                     self._note(hook[1], index)
             elif symbol.kind == "function" and first > done:
@@ -235,21 +244,25 @@ class _Cutter:
                     done = last
                 elif outer.kind == "class" and owner == outer.name.removeprefix("exports."):
                     self._parts.append(Part(kind="method", name=name, first=first, last=last, parent=index))
+                    self._parts[-1].is_property = bool(_PROPERTY.match(self._lines[first - 1]))
                     done = last
 
     def _read(self, part: Part, numbers: Sequence[int]) -> None:
         def noted(found: re.Match[str]) -> str:
-            chain = ("",) * bool(found[1]) + tuple(re.findall(r"[\w$]+", found[2]))
+            written = found[0]
+            if "." not in written and written not in names and not has_stars:
+                return written
+            chain = ("",) * bool(found[1]) + tuple(_DOT.split(found[2]))
             lines = part.uses.setdefault(chain, [])
             lines += [number] if number not in lines[-1:] else []
-            if not any(isinstance(each, Alias) for each in self._found.names.get(chain[0], ())):
-                return found[0]
+            if chain[0] not in self._imported:
+                return written
             part.imported.append(chain)
             return "<imported>"
 
-        text = []
+        names, has_stars, text = self._found.names, bool(self._found.stars), []
         for number in numbers:
             text += _CHAIN.sub(noted, self._lines[number - 1]).split()
-            if self._found.front_end == "script":
+            if "import(" in self._lines[number - 1] or "require(" in self._lines[number - 1]:
                 part.loads += _LOADED.findall(self._written[number - 1])
         part.shape = digest(re.sub(r',(?=[)\]}])|;|"{6}', "", "".join(text).replace("'", '"')))

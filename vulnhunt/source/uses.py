@@ -136,7 +136,8 @@ class _Graph:
         for index, (path, part) in enumerate(zip(self.paths, self.parts, strict=True)):
             if (parent := self.parent(index)) is not None:
                 self.meanings[index]["", "(around)"] = [parent]
-                if part.kind == "method" and (part.name in CONSTRUCTORS or part.name not in called):
+                is_hook = part.name in CONSTRUCTORS or not (part.name in called or part.is_property)
+                if part.kind == "method" and is_hook:
                     self.meanings[parent].setdefault(("", "(hooks)"), []).append(index)
             for chain in part.alters:
                 for each in self._named(path, chain):
