@@ -10,7 +10,7 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow.leads import follow
-from vulnhunt.analyst.interface import Analysis, Lead, Place
+from vulnhunt.analyst.interface import Analysis, Doubt, Lead, Place
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
 from vulnhunt.method.target.weaknesses import family_of
 from vulnhunt.source.cache import Cache
@@ -50,7 +50,7 @@ async def _compute(source: Source) -> Analysis:
     skipped = {path: why for path, why in source.survey.failed if path in files}
     skipped |= {path: f"{_EXAMINING} {why}" for path, why in results.failed.items()}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
-    leads = await _flows(source, examined, entries, skipped)
+    leads, doubts = await _flows(source, examined, entries, skipped)
     leads += [lead for each in examined.values() for lead in each.leads]
     jobs = [(files[path], own) for path, own in entries.items() if path in examined]
     answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
@@ -61,7 +61,8 @@ async def _compute(source: Source) -> Analysis:
             leads += answer
     serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
     found = await _uncontrolled(leads, files, source.root, serves)
-    return await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
+    analysis = await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
+    return replace(analysis, doubts=tuple(dict.fromkeys(doubts)))
 
 
 async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], root: Path, serves: bool) -> list[Lead]:
@@ -82,26 +83,27 @@ async def _flows(
     examined: Mapping[str, Examined],
     entries: Mapping[str, Sequence[EntryPoint]],
     skipped: dict[str, str],
-) -> list[Lead]:
+) -> tuple[list[Lead], list[Doubt]]:
     """One worker follows each language, so that summaries are shared. If it fails, halving finds the file to blame."""
     outputs = [output for each in examined.values() for output in each.outputs]
-    location, leads = Location(source.root, source.manifest.folder), []
+    location, leads, doubts = Location(source.root, source.manifest.folder), [], []
     for name in rulebook.FAMILIES:
         lowered = {
             path: each.lowered for path, each in examined.items() if each.lowered and each.lowered.family == name
         }
-        pending = [[path for path, each in lowered.items() if each.reads_input or path in entries]]
+        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in entries]]
         while pending and (starts := pending.pop()):
             timeout_s = FILE_TIMEOUT_S + sum(source.files[path].lines for path in starts) / FLOW_LINES_PER_S_MIN
             [answer] = await map_isolated(follow, [starts], lowered, entries, outputs, location, timeout_s=timeout_s)
             if not isinstance(answer, WorkerFailed):
-                leads += answer[0]
-                skipped.update(answer[1])
+                leads += answer.leads
+                doubts += answer.doubts
+                skipped.update(answer.partial)
             elif len(starts) == 1:
                 skipped[starts[0]] = f"{_FOLLOWING} {answer}"
             else:
                 pending += starts[len(starts) // 2 :], starts[: len(starts) // 2]
-    return leads
+    return leads, doubts
 
 
 def _assembled(

@@ -1,5 +1,6 @@
 """The work on one file, which runs in a worker: its checks, and its tree as the flow engine takes it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,16 +12,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook, templates
-from vulnhunt.analyst.flow.leads import Lowered
-from vulnhunt.analyst.flow.program import Module
+from vulnhunt.analyst.flow.program import Lowered, Module
 from vulnhunt.analyst.interface import Lead, Place
 from vulnhunt.analyst.rulebook import CheckRule, RouteRule, pattern
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
+from vulnhunt.source.lowering import tree
 from vulnhunt.source.parsing import Parsed
 from vulnhunt.source.text import read_lines, read_text
 
 PURPOSES = ("code", "template", "config")
 _GUARDED_SHARE_MIN = 0.6
+_STORING = re.compile(r"_?(?:regist|add|set|append|push|update|assign|on|connect|subscribe|define|handle)")
 
 
 class Examined(Struct, frozen=True, kw_only=True):
@@ -62,9 +64,36 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     family, lowered = rulebook.family(name), parsed.lowered
     reading = frozenset(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.input_words))
     serves = bool(pattern(family.serves).search(parsed.text))
-    module = Module(parsed.file.path, name, tuple(lowered.definitions), tuple(lowered.stars), serves, reading)
-    methods = tuple((each.name, index) for index, each in enumerate(module.definitions) if each.receiver and each.name)
-    return Lowered(name, msgspec.msgpack.encode(module), methods, serves or bool(reading), serves)
+    definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
+    module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on)
+    return Lowered(
+        name,
+        msgspec.msgpack.encode(module),
+        tuple(
+            (each.name, index, bool(each.receiver) or definitions[each.parent].bases is not None)
+            for index, each in enumerate(definitions)
+            if each.name and each.bases is None
+        ),
+        tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
+        bool(handed_on) or any(each.decorators and each.parent == 0 for each in definitions),
+        serves or bool(reading),
+        serves,
+    )
+
+
+def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> Iterator[tree.Node]:
+    """What `register("name", function)` and `table["name"] = function` store, wherever they stand."""
+    stored = [
+        node.value
+        for node in tree.statements(top.body)
+        if isinstance(node, tree.Assign) and isinstance(node.target, tree.Index)
+    ]
+    for index, call in calls:
+        if _STORING.match(tree.last_name(call.callee)) and (index == 0 or "regist" in tree.last_name(call.callee)):
+            stored += [*call.arguments, *(value for _, value in call.keywords)]
+    for node in stored:
+        held = [value for _, value in node.items] if isinstance(node, tree.Collection) else [node]
+        yield from (each for each in held if isinstance(each, tree.Name | tree.Member | tree.Define))
 
 
 def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Lead]:

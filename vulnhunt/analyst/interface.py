@@ -65,6 +65,14 @@ class Lead(Described, frozen=True, kw_only=True):
     also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
 
 
+class Doubt(Struct, frozen=True, kw_only=True):
+    """Why code that holds no lead is still not known to be sound."""
+
+    text: str  # it starts with a code of `formats.doubts`
+    attack_class: str
+    trace: tuple[Place, ...]  # the lines that it concerns
+
+
 class Coverage(Struct, frozen=True, kw_only=True):
     attack_class: str
     language: str  # as in `TargetFile.language`; "*" for any text file
@@ -76,6 +84,7 @@ class Analysis(Struct, frozen=True, kw_only=True):
     skipped: tuple[tuple[str, str], ...] = ()  # (path, why it was not analysed, or only in part)
     failed: tuple[str, ...] = ()  # those of them on which a worker crashed or ran out of time
     coverage: tuple[Coverage, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
 
     def rules_for(self, attack_class: str, language: str) -> tuple[str, ...]:
         """The rules that looked for this class in a file of this language. With none, nothing may be claimed."""

@@ -16,6 +16,7 @@ from vulnhunt.method.target import classes
 Meaning = TypeVar("Meaning")
 FAMILIES = ("python", "javascript", "templates")
 TRACE_STEPS_MAX = 20
+GRAVEST = frozenset({"sql", "command", "code", "template", "deserialisation"})  # their sinks are the dangerous calls
 SECRETS_RULE = "secret-in-source"
 
 
@@ -90,6 +91,7 @@ class RouteRule(Rule, frozen=True, kw_only=True):
 class Family(_Closed, frozen=True, kw_only=True):
     languages: tuple[str, ...]
     input_words: tuple[str, ...] = ()
+    danger_words: tuple[str, ...] = ()
     serves: str = ""
     handlers: str = ""
     html_frameworks: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ A target does not say how it is run, so its search path is inferred from its lay
 manifest has them. Inside, they start with the folders above the target, since an import may name those too.
 """
 
+import json
 import posixpath
 import re
 import sys
@@ -26,6 +27,9 @@ _PYTHON_LIBRARIES = sys.stdlib_module_names | {
     *("tornado", "yaml"),
 }
 _SCRIPT_ENDINGS = (".js", ".ts", ".mjs", ".cjs", ".tsx", ".jsx", ".mts", ".cts")
+_EXTENDS_MAX = 5
+_STRING = r'("(?:\\.|[^"\\])*")'
+_COMMENT, _LAST_COMMA = re.compile(rf"{_STRING}|//.*|/\*(?s:.*?)\*/"), re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
 
 
 class Location(Struct, frozen=True):
@@ -76,6 +80,10 @@ class Imports(ABC):
             self._found[name, importer] = self._find(name, _joined(self.location.folder, importer))
         return self._found[name, importer]
 
+    def is_own(self, name: str) -> bool:
+        """Whether an import can only mean a module of the target, found or not."""
+        return name.startswith((".", "@/", "~/"))
+
     def submodule(self, package: Package, name: str) -> Package | None:
         """The module that `package.name` is, in a language where a module is a member of its package."""
         return None
@@ -108,6 +116,11 @@ class Imports(ABC):
 
 class PythonImports(Imports):
     separator = "."
+
+    def is_own(self, name: str) -> bool:
+        top, dot, _ = name.partition(".")
+        is_inside = dot and top not in _PYTHON_LIBRARIES and self._is_package(_joined(self.location.folder, top))
+        return not top or bool(is_inside)
 
     def submodule(self, package: Package, name: str) -> Package | None:
         found = self._first([_joined(folder, name) for folder in package.folders])
@@ -161,6 +174,16 @@ class PythonImports(Imports):
         return sorted(folders, key=lambda folder: -len(posixpath.commonpath([folder, importer])))
 
 
+def _pairs(table: object, folder: str) -> list[tuple[str, str]]:
+    """Each pattern of a table of aliases, with each path that it gives."""
+    return [
+        (pattern, _joined(folder, target))
+        for pattern, targets in (table.items() if isinstance(table, dict) else ())
+        for target in (targets if isinstance(targets, list) else [targets])
+        if isinstance(target, str)
+    ]
+
+
 class ScriptImports(Imports):
     """JavaScript's and TypeScript's, in either module system."""
 
@@ -173,6 +196,8 @@ class ScriptImports(Imports):
 
     def _find(self, name: str, importer: str) -> Package | None:
         if name.partition("/")[0] not in (".", ".."):
+            if found := self._first(self._configured(name, importer)):
+                return found
             found = self._first(self._aliased(name, importer))
             return found if name.startswith(("@/", "~/")) else _unsure(found, name)
         stem = posixpath.normpath(f"/{posixpath.dirname(importer)}/{name}").lstrip("/")
@@ -180,6 +205,59 @@ class ScriptImports(Imports):
             index = self._first([_joined(stem, "index")])
             return Package(index.files if index else (), (stem,)) if stem in self._inside else None
         return self._first([stem])
+
+    def _configured(self, name: str, importer: str) -> list[str]:
+        """Where the `paths` and `imports` of the folders above send a name, or a package of the workspace."""
+        tables = [self._aliases_in(folder) for folder in self._own_folders_above(importer)]
+        stems = []
+        for pattern, target in (each for table in (*tables, self._workspace) for each in table):
+            start, star, end = pattern.partition("*")
+            if name == pattern or (star and name.startswith(start) and name.endswith(end)):
+                stems.append(target.replace("*", name[len(start) : len(name) - len(end)]))
+        return [posixpath.normpath(f"/{stem}").lstrip("/") for stem in stems]
+
+    def _aliases_in(self, folder: str) -> list[tuple[str, str]]:
+        if folder not in self._aliases:
+            found = _pairs(self._settings(_joined(folder, "package.json")).get("imports"), folder)
+            for name in ("tsconfig.json", "jsconfig.json"):
+                path = _joined(folder, name)
+                for _ in range(_EXTENDS_MAX):
+                    settings, home = self._settings(path), posixpath.dirname(path)
+                    if isinstance(options := settings.get("compilerOptions"), dict):
+                        base = _joined(home, str(options.get("baseUrl", "")))
+                        found += _pairs(options.get("paths"), base)
+                        found += [("*", _joined(base, "*"))] * ("baseUrl" in options)
+                    if not isinstance(extended := settings.get("extends"), str):
+                        break
+                    path = posixpath.normpath(_joined(home, extended.removesuffix(".json") + ".json"))
+            self._aliases[folder] = found
+        return self._aliases[folder]
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[tuple[str, str]]]:
+        return {}
+
+    @cached_property
+    def _workspace(self) -> list[tuple[str, str]]:
+        found = []
+        for folder in sorted(folder for folder in self._inside if len(folder) > len(self.location.folder)):
+            settings = self._settings(_joined(folder, "package.json"))
+            if isinstance(name := settings.get("name"), str):
+                found += _pairs(
+                    {name: [settings.get("main"), "src/index", "index"], f"{name}/*": ["*", "src/*"]}, folder
+                )
+        return found
+
+    def _settings(self, path: str) -> dict[str, object]:
+        """A JSON file of the target that may have comments. One that cannot be read sets nothing."""
+        inside = path[len(self.location.folder) :].lstrip("/")
+        if not path.startswith(self.location.folder) or ".." in inside.split("/"):
+            return {}
+        try:
+            found = json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", read_text(self.location.root / inside))))
+        except (OSError, ValueError, RecursionError):
+            return {}
+        return found if isinstance(found, dict) else {}
 
     def _aliased(self, name: str, importer: str) -> list[str]:
         """Where a name that is not relative may lead, by the usual aliases for a project's own root."""

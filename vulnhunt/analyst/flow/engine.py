@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.calls import Calls
+from vulnhunt.analyst.flow.candidates import Candidates
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
-from vulnhunt.analyst.flow.program import Module, Program, Scope
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value
+from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, join_all
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.lowering import tree
 
 STEPS_MAX = 100_000  # from one handler
-NAMESAKES_MAX = 2
-_COMMON_METHODS = frozenset(
-    {name for kind in (str, dict, list, set) for name in dir(kind)}
-    | {"read", "write", "open", "close", "send", "run", "save", "load", "parse", "render", "execute", "query", "set"}
-    | {"push", "delete", "filter", "map", "create", "post", "put", "match", "search", "call", "apply", "emit", "log"}
-)
 _TYPED_ROUTE = r"<(?:int|float|uuid|slug|any)\b[^:>]*:NAME>|[<{]NAME:(?:int|float|uuid|\\d)|<NAME>(?:\\d|\[[-\w\\]+\])"
 _SEGMENT = r"(?<!\?P)<(?:str(?:ing)?:)?NAME>|\{NAME\}"
 
@@ -34,9 +29,11 @@ class TooLong(Exception):
 
 
 class Engine:
-    def __init__(self, program: Program, methods: Mapping[str, list[tuple[str, int]]]) -> None:
-        self.program, self._methods = program, methods
-        self.members, self.calls = Members(self), Calls(self)
+    def __init__(
+        self, program: Program, lowered: Mapping[str, Lowered], entry_points: Mapping[str, Sequence[EntryPoint]]
+    ) -> None:
+        self.program = program
+        self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
         self._steps = 0
 
     def spend(self, steps: int = 1) -> None:
@@ -52,13 +49,6 @@ class Engine:
                 scope.variables[name] = frame.library.named(meaning, frame.site(scope.definition.first))
         return frame
 
-    def methods_named(self, name: str) -> list[Defined]:
-        """What a method of an object of unknown class may be, if few in the target have its name."""
-        found = self._methods.get(name, [])
-        if name in _COMMON_METHODS or len(found) > NAMESAKES_MAX:
-            return []
-        return [self._defined(path, index) for path, index in found]
-
     def receiver_of(self, frame: Frame, method: Defined) -> Value:
         """An instance of a method's class, made with unknown arguments."""
         home = method.scope
@@ -73,7 +63,8 @@ class Engine:
         """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
         self._steps = 0
         module = self.program.scope(path).module
-        defined = self._defined(path, index) if index else None
+        self.calls.on_server = bool(entry) or module.serves or module.family == "python"
+        defined = self.defined(path, index) if index else None
         scope = Scope(module, index, defined.scope if defined else self.program.scope(path))
         frame = Frame(self, scope, effects)
         if defined and (receiver := definition_of(defined).receiver):
@@ -82,19 +73,47 @@ class Engine:
             value = scope.variables[parameter.name.lstrip("*")] = _argument(frame, parameter, position, entry)
             effects.inputs.update(taint.input for taint in value.taints if taint.input.name)
         frame, scope.running = self.frame(scope, effects), True
+        given = {each.name: scope.variables[each.name.lstrip("*")] for each in scope.definition.parameters}
         try:
             frame.run(scope.definition.body)
         finally:
             scope.running = False
+        if defined and entry:
+            self._steps = 0
+            self._through_wrappers(defined, entry, given, effects)
         return frame
 
-    def _defined(self, path: str, index: int) -> Defined:
+    def _through_wrappers(self, handler: Defined, entry: EntryPoint, given: dict[str, Value], effects: Effects) -> None:
+        """Calls what the framework calls in the handler's place, which may add to the handler's arguments."""
+        frame = Frame(self, Scope(handler.scope.module, handler.scope.index, handler.scope), effects)
+        site, definition = frame.site(definition_of(handler).first), definition_of(handler)
+        if entry.framework == "nextjs":
+            top = self.program.scope(site.path)
+            wrappers = join_all(
+                self.members.own(top, f"exports.{each}") or UNKNOWN for each in entry.methods or ["default"]
+            )
+            arguments = Arguments(tuple(frame.library.named(each, site) for each in _positions(entry)))
+        else:
+            wrappers = self.calls.decorated(frame, handler)
+            requests = [value for value in given.values() if "request" in value.referents]
+            keywords = tuple((name, value) for name, value in given.items() if value.tainted)
+            arguments = Arguments((*[UNKNOWN] * bool(definition.receiver), *requests), keywords)
+        for wrapper in wrappers.referents:
+            if isinstance(wrapper, Defined) and definition_of(wrapper) is not definition:
+                self.calls.invoke(frame, wrapper, arguments, site)
+
+    def defined(self, path: str, index: int) -> Defined:
         return Defined(self.program.scope(path, self.program.scope(path).module.definitions[index].parent), index)
 
 
 def is_handler(definition: tree.Definition, module: Module) -> bool:
     """Whether a framework calls it because of its name."""
     return bool(rulebook.pattern(rulebook.family(module.family).handlers).fullmatch(definition.name))
+
+
+def _positions(entry: EntryPoint) -> tuple[str, ...]:
+    """What Next.js passes to a page, to a route's method, or to a handler under pages/api."""
+    return ("context",) if entry.framework == "nextjs-page" else ("request", "context" if entry.methods else "response")
 
 
 def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: EntryPoint | None) -> Value:
@@ -107,6 +126,10 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     )
     if not (entry or by_name) or declared == "trusted":
         return UNKNOWN
+    if entry and entry.framework == "nextjs-action":
+        return tainted("form", "", Place(site.path, site.line, f"Outside input arrives in the parameter {name}."))
+    if entry and entry.framework.startswith("nextjs") and position < len(_positions(entry)):
+        return frame.library.named(_positions(entry)[position], site)
     if declared.startswith(("request", "response")) or (name in family.parameters and not declared):
         return frame.library.named(declared or family.parameters[name], site)
     if frame.module.family == "javascript" and not declared:
@@ -114,7 +137,9 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
             return frame.library.named(("request", "response")[position], site)
         if not (entry and position == 0):
             return UNKNOWN
-    channel, safe = _channel(name, declared, parameter, entry)
+    routed = [replace(entry, route=route) for route, _ in entry.other_routes] if entry else []
+    ways = [_channel(name, declared, parameter, each) for each in (entry, *routed)]
+    channel, safe = min(ways, key=lambda way: (not way[0], ANY in way[1], len(way[1])))  # the most open one
     if not channel or (by_name and not entry and name in ("root", "parent", "info", "cls", "_")):
         return UNKNOWN
     place = Place(site.path, site.line, f"Outside input arrives in the parameter {name}.")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from msgspec import Struct
+
+from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.library import Library
 from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
-from vulnhunt.analyst.flow.values import ANY, HOLE, Value
+from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, Value
 from vulnhunt.source.lowering import tree
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
@@ -16,10 +19,17 @@ Facts: TypeAlias = dict[object, frozenset[str]]
 # For a variable that holds the outcome of a check: what follows if it is false, and if it is true.
 Remembered: TypeAlias = dict[str, tuple[Facts, Facts]]
 
+
+class Proved(Struct, frozen=True):
+    """What a function of the target has checked: when it returns a false value, a true one, or at all."""
+
+    facts: tuple[Facts, Facts, Facts]
+    consults: bool  # as `Effects.consults`
+
+
 _ALL = frozenset({ANY})
 _DESTINATIONS = frozenset({"ssrf", "redirect"})
 _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
-_RESOLVED = re.compile(r"realpath|abspath|normpath|resolve|normalize")
 _FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
 _ANYTHING = re.compile(r"(?<!\\)\.[*+]")
 _ANCHORED = re.compile(r"\$|\\Z")
@@ -37,9 +47,17 @@ def either(one: Facts, other: Facts) -> Facts:
     return {key: common(listed, other[key]) for key, listed in one.items() if key in other}
 
 
+def trusted(promised: Iterable[str], consults: bool) -> frozenset[str]:
+    """How far the name of a target's own function counts. If all that it does was seen, not against the gravest."""
+    listed = frozenset(promised)
+    return listed if consults else (frozenset(rulebook.weaknesses()) if ANY in listed else listed) - rulebook.GRAVEST
+
+
 class Guards:
-    def __init__(self, library: Library, value_of: Callable[[tree.Node], Value], remembered: Remembered) -> None:
-        self._library, self._value_of, self._remembered = library, value_of, remembered
+    def __init__(
+        self, library: Library, value_of: Callable[[tree.Node], Value], remembered: Remembered, calls: dict[int, Proved]
+    ) -> None:
+        self._library, self._value_of, self._remembered, self._calls = library, value_of, remembered, calls
 
     def facts(self, test: tree.Node, holds: bool, *, alternative: bool = False) -> Facts:
         """As one `alternative` to a check, an empty value counts as harmless: `if name and not valid(name)`."""
@@ -77,20 +95,27 @@ class Guards:
         return self._of_call(call, ";")
 
     def _of_call(self, call: tree.Call, mark: str) -> Facts:
-        """By the name of what is called: `x.isdigit()`, `is_safe_url(x)`, or `!isNaN(x)`."""
-        callee = call.callee
+        """By what a function of the target checks, and by name: `x.isdigit()`, `is_safe_url(x)`, or `!isNaN(x)`."""
+        callee, own = call.callee, self._calls.get(id(call))
         name = tree.last_name(callee)
+        if name in ("bool", "Boolean") and call.arguments and mark != ";":
+            return self.facts(call.arguments[0], not mark)
         listed = frozenset(self._library.guards(mark + name))
-        if listed and isinstance(callee, tree.Member) and call.arguments:
+        if own:
+            listed = trusted(listed, own.consults)
+        elif listed and isinstance(callee, tree.Member) and call.arguments:
             listed = _as_strong_as(name, mark, listed, self._value_of(callee.owner), self._value_of(call.arguments[0]))
-        if not listed:
-            return {}
         subjects = [*call.arguments, *(value for _, value in call.keywords)]
         if isinstance(callee, tree.Member):
             subjects.append(callee.owner)
-        return {key: listed for subject in subjects for key in self._about_input(subject, listed)}
+        by_name = {
+            key: listed for subject in (subjects if listed else ()) for key in self._about_input(subject, listed)
+        }
+        return both(by_name, own.facts[("!", "", ";").index(mark)]) if own else by_name
 
     def _contains(self, container: tree.Node, part: tree.Node, holds: bool) -> Facts:
+        if holds and tree.last_name(container) == "parents" and _is_resolved(self._value_of(container)):
+            return self._about_input(container, frozenset({"path"}))
         if holds:
             return self._one_of(part, container)
         if isinstance(part, tree.Literal) and part.value in WITHOUT:
@@ -115,7 +140,7 @@ class Guards:
         if isinstance(subject, tree.Name):
             return {name: _ALL}
         if isinstance(subject, tree.Call) and "commonp" in tree.last_name(subject.callee):
-            return self._about_input(subject, frozenset({"path"}))
+            return self._about_input(subject, frozenset({"path"})) if _is_resolved(self._value_of(subject)) else {}
         # `query.kind` or `args["kind"]` is the input itself; `kind.split()[0]` is only a part of it.
         key = subject.key if isinstance(subject, tree.Index) else None
         if isinstance(subject, tree.Call) and subject.arguments:
@@ -127,11 +152,16 @@ class Guards:
         return {taint.identity: listed for taint in self._value_of(subject).all_taints()}
 
 
+def _is_resolved(path: Value) -> bool:
+    return all(DOTS in taint.cleared for taint in path.all_taints())
+
+
 def _as_strong_as(name: str, mark: str, listed: frozenset[str], receiver: Value, first: Value) -> frozenset[str]:
     """A check against a prefix or a pattern that is written out proves only as much as that text allows."""
     if name.lower() == "startswith" and HOLE not in first.text:
-        resolved = any(isinstance(each, str) and _RESOLVED.search(each) for each in receiver.referents)
-        return safe_after(first.text) | ({"path"} if resolved else set())
+        return safe_after(first.text) | ({"path"} if _is_resolved(receiver) else set())
+    if name.lower() in ("startswith", "is_relative_to", "relative_to") and not _is_resolved(receiver):
+        return listed - {"path"}
     if name in ("match", "fullmatch", "test", "search"):
         written = (receiver.made_with if first.tainted else first.made_with or first.text).strip(HOLE)
         if mark == "!":

@@ -1,7 +1,8 @@
-"""Runs the tree on values that are only partly known: both sides of a branch, and a loop's body once."""
+"""Runs the tree on values that are only partly known: both sides of a branch, and a loop's body once or twice."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,9 @@ class Frame:
         self.library = library(scope.module.family)
         self.returns: list[tuple[Value, int]] = []
         self.outer_writes: set[str] = set()
+        self.changed: set[str] = set()  # the variables whose object it changed in place
+        self.proved_by: dict[int, guards.Proved] = {}  # for each call of a function of the target, by its node's id
+        self._outcomes: tuple[list[Facts], list[Facts]] = [], []  # what holds at each false return, and each true one
         self._facts: Facts = {}
         self._remembered: guards.Remembered = {}
         self._alive = True
@@ -43,7 +47,21 @@ class Frame:
     def run(self, body: tree.Node) -> None:
         """Leaves in the scope the variables as they are at any exit."""
         self.evaluate(body)
+        if self._alive:
+            self._outcomes[False].append(self._facts)
         self._resume([*self._exits, self._state()])
+
+    def proved(self, given: dict[str, Value]) -> guards.Proved:
+        """Once it has run: what it checked of the input in its parameters, which were `given`."""
+
+        def common(ways: list[Facts]) -> Facts:
+            facts = functools.reduce(guards.either, ways) if ways else {}
+            named = [(given[key], listed) for key, listed in facts.items() if isinstance(key, str) and key in given]
+            direct = {each.taints[0].identity: listed for each, listed in named if len(each.taints) == 1}
+            return guards.both({key: listed for key, listed in facts.items() if not isinstance(key, str)}, direct)
+
+        false, true = self._outcomes
+        return guards.Proved((common(false), common(true), common(false + true)), self.effects.consults)
 
     def evaluate(self, node: tree.Node) -> Value:
         self.engine.spend()
@@ -85,6 +103,7 @@ class Frame:
         """Puts back an object that was changed in place."""
         match target:
             case tree.Name():
+                self.changed.add(target.name)
                 self.assign(target, value, 0)
             case tree.Member() | tree.Index() if tree.root_name(target):
                 key = target.name if isinstance(target, tree.Member) else self._key(target)
@@ -134,7 +153,7 @@ class Frame:
         self._seen = seen
         value = self.evaluate(test)
         self._seen = outer
-        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN), self._remembered)
+        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN), self._remembered, self.proved_by)
 
     def _literal(self, node: tree.Literal) -> Value:
         return literal(node.value)
@@ -148,7 +167,16 @@ class Frame:
 
     def _index(self, node: tree.Index) -> Value:
         owner, key = self.evaluate(node.owner), self._key(node)
-        return self.library.keyed(owner, key, self.site(node.line)) or item(owner, key, self.effects)
+        site, members = self.site(node.line), self.engine.members
+        found = self.library.keyed(owner, key, site) or item(owner, key, self.effects)
+        if owner.shape and not (owner.fields or owner.taints):  # it may be a table that other code fills
+            return Value(referents=("?[]",))
+        if node.key is None or all(isinstance(each, str) for each in owner.referents) or not isinstance(key, str):
+            return found
+        # A module or an object of the target, by one of its members' names.
+        if key == ANY:
+            return join(found, members.reflected(self, owner, self.evaluate(node.key).text, site))
+        return join(found, members.member(self, owner, key, site, "?", called=True))
 
     def _call(self, node: tree.Call) -> Value:
         return self.engine.calls.call(self, node)
@@ -183,7 +211,7 @@ class Frame:
         return Value(shape="mapping" if node.mapping else "list").holding(fields.items())
 
     def _define(self, node: tree.Define) -> Value:
-        return Value(referents=(Defined(self.scope, node.index),))
+        return self.engine.calls.decorated(self, Defined(self.scope, node.index))
 
     def _import(self, node: tree.Import) -> Value:
         return self.engine.program.imported(node.module, self.module.path)
@@ -196,6 +224,8 @@ class Frame:
             if any(outcomes):
                 self._remembered[node.target.name] = outcomes
         self.assign(node.target, value, node.line, declares=node.declares)
+        if isinstance(node.value, tree.Call) and (own := self.proved_by.get(id(node.value))):
+            self._learn(own.facts[2])
         return value
 
     def _block(self, node: tree.Block) -> Value:
@@ -228,6 +258,10 @@ class Frame:
         outer, self._breaks, before = self._breaks, [], self._state()
         value = self.evaluate(node.body)
         self._resume([before, self._state(), *self._breaks])
+        now = self.scope.variables
+        if before and any(now[name].taints and not old.tainted for name, old in before.variables.items()):
+            value = self.evaluate(node.body)  # one round left input for the next
+            self._resume([before, self._state(), *self._breaks])
         self._breaks = outer
         return value
 
@@ -247,8 +281,10 @@ class Frame:
         return UNKNOWN
 
     def _return(self, node: tree.Return) -> Value:
-        value = self.evaluate(node.value)
+        value, proved = self._condition(node.value)
         if state := self._state():
+            for holds in (False, True) if value.constant is ... else (bool(value.constant),):
+                self._outcomes[holds].append(guards.both(self._facts, proved.facts(node.value, holds)))
             self.returns.append((Value(shape="list").storing(ANY, value) if node.yields else value, node.line))
             if not node.yields:
                 self._exits.append(state)

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import cast, get_args
 
 from msgspec import Struct
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow import doubts
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import RENDERED, Effects, Hit, Library, library
-from vulnhunt.analyst.flow.program import Module, Program
+from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
+from vulnhunt.analyst.flow.program import Lowered, Module, Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
-from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
+from vulnhunt.analyst.interface import Doubt, Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.imports import Location
@@ -23,12 +25,10 @@ _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3
 
 
-class Lowered(Struct, frozen=True):
-    family: str  # its rule file, which is named after one of the languages that it serves
-    module: bytes
-    methods: tuple[tuple[str, int], ...]  # (name, index) of each method
-    reads_input: bool
-    serves: bool
+class Followed(Struct):
+    leads: list[Lead] = []
+    doubts: list[Doubt] = []
+    partial: dict[str, str] = {}  # the files that were followed only in part, and why
 
 
 def follow(
@@ -37,34 +37,47 @@ def follow(
     entry_points: Mapping[str, Sequence[EntryPoint]],
     outputs: Sequence[Output],
     location: Location,
-) -> tuple[list[Lead], list[tuple[str, str]]]:
-    """The leads from the handlers in `starts`, and the files followed only in part. All are of one family."""
-    methods: dict[str, list[tuple[str, int]]] = {}
-    for path, each in lowered.items():
-        for name, index in each.methods:
-            methods.setdefault(name, []).append((path, index))
+) -> Followed:
+    """What comes of the handlers and the dangerous calls in `starts`. All are of one family."""
     imports = LANGUAGES[lowered[starts[0]].family].front_end.imports(lowered, location)
-    engine = Engine(Program({path: each.module for path, each in lowered.items()}, imports), methods)
-    templates = Outputs(outputs)
-    leads: list[Lead] = []
-    partial: dict[str, str] = {}
+    engine = Engine(Program({path: each.module for path, each in lowered.items()}, imports), lowered, entry_points)
+    templates, found = Outputs(outputs), Followed()
+    with_input: set[int] = set()
     for path in starts:
         module, overruns = engine.program.scope(path).module, 0
+        rules = library(module.family)
         for index, entry, direct in _handlers(module, entry_points.get(path, ())):
-            effects = Effects()
+            effects, definition, engine.calls.ran = Effects(), module.definitions[index], set()
             try:
                 _returned(engine.start(path, index, entry if direct else None, effects), entry if direct else None)
             except (TooLong, RecursionError):
-                line = module.definitions[index].first
-                why = f"the flows from line {line} are too deep, or take over {STEPS_MAX:,} steps to follow"
+                why = f"the flows from line {definition.first} are too deep, or take over {STEPS_MAX:,} steps to follow"
                 overruns += 1
-                partial.setdefault(path, why)
-            for hit in effects.hits.values():
-                leads += _leads(hit, library(module.family), entry, module.definitions[index], effects, templates)
+                found.partial.setdefault(path, why)
+                if engine.calls.on_server:
+                    found.doubts.append(doubts.cut_short(Place(path, definition.first, why)))
+            if entry or effects.hits or effects.inputs:
+                with_input |= {id(definition), *engine.calls.ran}
+            for hit in (hit for hit in effects.hits.values() if hit.taint.input not in effects.narrowed):
+                handled = Place(path, definition.first, "The request is handled here.")
+                if hit.sink == UNFOLLOWED:
+                    found.doubts += doubts.unfollowed(hit, handled)
+                elif hit.taint.guessed:
+                    leads = _leads(hit, rules, entry, definition, effects, templates)
+                    found.doubts += doubts.guessed(hit.taint.guessed, leads, handled)
+                else:
+                    found.leads += _leads(hit, rules, entry, definition, effects, templates)
             if overruns == _OVERRUNS_MAX:
-                partial[path] += f"; after {overruns} such handlers, the rest of the file was left"
+                found.partial[path] += f"; after {overruns} such handlers, the rest of the file was left"
                 break
-    return leads, list(partial.items())
+    for path in starts:
+        for index in lowered[path].dangerous:
+            if id(engine.program.scope(path).module.definitions[index]) not in with_input:
+                effects = Effects()
+                with suppress(TooLong, RecursionError):
+                    engine.start(path, index, None, effects)
+                found.doubts += doubts.without_input(effects)
+    return found
 
 
 def _handlers(module: Module, entries: Sequence[EntryPoint]) -> Iterator[tuple[int, EntryPoint | None, bool]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import cast
 
 from msgspec import Struct
@@ -15,6 +16,12 @@ from vulnhunt.analyst.interface import Channel, Input, Place
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
+_CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
+_OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
+_GIVES_NO_TEXT = re.compile(
+    r"(?i)uuid|date|time|moment|dayjs|hash|hmac|crypt|math|number|decimal|ipaddr|objectid|random|log|sql|orm\b|\.db\.|prisma"
+    r"|response|error|exception|\.(?:get|find|filter|create|fetch|exists|is)\w*$"
+)
 
 
 class Site(Struct, frozen=True):
@@ -26,14 +33,14 @@ class Site(Struct, frozen=True):
 class Hit(Struct, frozen=True):
     """Input at a sink. Whether it may do harm is judged at the end, when a summary's placeholders are filled in."""
 
-    sink: int  # into Library.sinks; or RENDERED
+    sink: int  # into Library.sinks; or RENDERED, or UNFOLLOWED
     site: Site
     call: str
     taint: Taint
-    detail: tuple[str, ...] = ()  # for RENDERED: the template, and the variable
+    detail: tuple[str, ...] = ()  # for RENDERED: the template, and the variable; for UNFOLLOWED: why
 
 
-RENDERED = -1
+RENDERED, UNFOLLOWED = -1, -2
 
 
 class Effects:
@@ -42,6 +49,9 @@ class Effects:
     def __init__(self) -> None:
         self.hits: dict[object, Hit] = {}
         self.inputs: set[Input] = set()
+        self.narrowed: set[Input] = set()  # what a schema has held to a number, a choice or a pattern
+        self.consults = False  # it gave input to a library function of which the rules say nothing
+        self.dangers: dict[Site, tuple[str, str]] = {}  # its own dangerous calls on unknown text: (call, weakness)
 
     def add(self, hit: Hit) -> None:
         self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail), hit)
@@ -117,7 +127,8 @@ class Library:
         if found.taints or not owner.taints:
             return found
         roles = self.roles(f"{start}.{name}")
-        taints = owner.taints if called or "part" in roles else selected(owner, name, effects)
+        is_part = "part" in roles or ("address" in roles and any(each.input.channel == "url" for each in owner.taints))
+        taints = owner.taints if called or is_part else selected(owner, name, effects)
         result = replace(found, taints=taints)
         if called:
             return result
@@ -126,12 +137,16 @@ class Library:
     def reach(self, name: str, arguments: Arguments, site: Site, effects: Effects) -> None:
         """Records the input that a call, or an assignment named `owner.member=`, gives to sinks."""
         for index in self._sinks(name):
-            sink = self.sinks[index][1]
+            rule, sink = self.sinks[index]
             values = [arguments.pick(which) for which in sink.arguments]
             if sink.part is not None:
                 values = [value.field(sink.part) or UNKNOWN for value in values]
-            taints = merged(*(value.all_taints() for value in values if not (sink.text and value.shape)))
-            if taints and all(_shows(arguments, sink.when)) and not any(_shows(arguments, sink.unless)):
+            values = [value for value in values if not (sink.text and value.shape)]
+            taints = merged(*(value.all_taints() for value in values))
+            dangerous = rule.weakness in rulebook.GRAVEST and any(_is_unknown_text(each, rule) for each in values)
+            if (taints or dangerous) and all(_shows(arguments, sink.when)) and not any(_shows(arguments, sink.unless)):
+                if dangerous:
+                    effects.dangers[site] = name, rule.weakness
                 for taint in taints:
                     effects.add(Hit(index, site, name, taint))
         if "renderer" in self.roles(name):
@@ -152,21 +167,31 @@ class Library:
             value = join(found, arguments.pick(1).flat()).loose()
         elif "format" in roles:
             value = strings.formatted(receiver, arguments, site.path, site.line)
-        elif "join" in roles:
+        elif "join" in roles and not (receiver.shape == "list" and name.endswith("concat")):
             listed = [each for given in arguments.positional for each in _elements(given)]
             separator = receiver if receiver.text != HOLE or receiver.tainted else literal("/")
             pieces = [piece for each in (*listed,) for piece in (separator, each)][1:]
+            if receiver.shape == "list":  # as JavaScript has it: the list first, then the separator or more items
+                pieces = [piece for each in _elements(receiver) for piece in (each, *arguments.positional)]
             value = strings.concatenate(pieces, site.path, site.line).loose()
+        elif "join" in roles:
+            value = receiver.storing(ANY, join_all(each for given in arguments.given for each in _elements(given)))
+        elif "continuation" in roles:
+            value = receiver
         elif "identity" in roles:
             value = join_all(arguments.positional or (receiver,)).loose()
             value = value.holding((dict(value.fields) | dict(arguments.keywords)).items())
             value = replace(value, shape=value.shape or ("list" if "container" in roles else ""))
         else:
             carried = [each for each in arguments.given if each.tainted] if "carrier" in roles else []
+            if first.taints and not (carried or roles or self.guards(name.rpartition(".")[2])) and self._converts(name):
+                carried = [first.flat().clearing(rulebook.weaknesses().keys() - _CARRIED_BY_ANY)]
             own = receiver.all_taints() if receiver.shape else receiver.taints
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
             value = Value(taints, text=text, made_with=f"{_described(arguments)} {receiver.made_with}".strip()[:300])
+        if not roles and any(each.tainted for each in arguments.given):
+            effects.consults = True
         if "decoder" in roles:  # it brings back whatever an earlier check or encoding kept out
             value = value.changing(lambda taint: replace(taint, cleared=frozenset()))
         if "remover" in roles and not first.tainted:
@@ -176,6 +201,16 @@ class Library:
         outside = self.named(f"{name}()", site)
         value = replace(value, referents=(*value.referents[:20], *outside.referents))
         return value.clearing(self.sanitises(name))
+
+    def _converts(self, name: str) -> bool:
+        """Whether it is a library's own function, which may give back its first argument in another form."""
+        return bool(_OF_A_MODULE.fullmatch(name)) and not _GIVES_NO_TEXT.search(name) and not self._sinks(name)
+
+
+def _is_unknown_text(value: Value, rule: FlowRule) -> bool:
+    """A statement that is wholly unknown is most often an object that a query builder made."""
+    is_given = value is not UNKNOWN and not value.shape and HOLE in value.text
+    return is_given and (rule.weakness != "sql" or bool(value.text.strip(HOLE)))
 
 
 def _as_query(value: Value) -> Value:

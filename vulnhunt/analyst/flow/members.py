@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import Effects, Site
+from vulnhunt.analyst.flow.library import Effects, Site, selected
 from vulnhunt.analyst.flow.program import Scope, fits, value_of
-from vulnhunt.analyst.flow.values import ANY, Arguments, Defined, Instance, Referent, Value, join_all
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Referent, Value, join_all
 from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering import tree
 
@@ -99,11 +100,13 @@ class Members:
         if (held := owner.field(name)) and not (called and owner.shape and frame.module.family == "python"):
             return held.loose()
         found = [value for each in owner.referents if (value := self._defined(frame, owner, each, name, site, called))]
+        if not found and not called and any(isinstance(each, Package) for each in owner.referents):
+            spelt = "?<module>"
         if not found or owner.taints or any(map(_may_be_standard, owner.referents)):
             for start in self.outside_names(owner, spelt):
                 found.append(frame.library.member(owner, start, name, site, frame.effects, called=called))
         if not called and (anything := owner.field(ANY)) and name != "length":
-            found.append(anything.flat())
+            found.append(replace(anything, taints=selected(anything.flat(), name, frame.effects)).holding(()))
         return join_all(found)
 
     def _defined(self, frame: Frame, owner: Value, of: Referent, name: str, site: Site, called: bool) -> Value | None:
@@ -154,16 +157,31 @@ class Members:
 
     def reflected(self, frame: Frame, owner: Value, text: str, site: Site) -> Value:
         """`getattr(owner, text)` when the text is partly known: every function or class that it may name."""
-        names: set[str] = set()
+        names = {str(key) for key, _ in owner.fields}
         for each in owner.referents:
             if isinstance(each, Package) and (top := self._program.top_level(each)):
-                names |= {definition.name for definition in top.module.definitions if definition.parent == 0}
-            elif isinstance(each, Instance) and text.strip("\0"):
-                for base in (base for base in self.lineage(each.of) if isinstance(base, Defined)):
-                    names |= {one.name for one in base.scope.module.definitions if one.parent == base.index}
+                exports = self._program.imports.exports
+                names |= {name.removeprefix(exports) for name in (*top.pending, *top.variables)}
+                names |= {str(key) for key, _ in (self._default_export(each) or UNKNOWN).fields}
+            elif isinstance(each, Instance | Defined):
+                lineage = self.lineage(each.of if isinstance(each, Instance) else each)
+                for base in (base for base in lineage if isinstance(base, Defined)):
+                    scope = self._class_scope(base)
+                    names |= {*scope.pending, *scope.variables}
         found = [self.member(frame, owner, name, site, "?", called=True) for name in sorted(names) if fits(name, text)]
-        referents = [each for value in found for each in value.referents if isinstance(each, Defined)]
+        referents: list[Referent] = [each for value in found for each in value.referents if isinstance(each, Defined)]
+        if all(isinstance(each, str) for each in owner.referents):
+            referents += [f"{start}.{text}" for start in self.outside_names(owner, "?")]
         return replace(owner.flat(), referents=tuple(referents))
+
+    def narrow_fields(self, frame: Frame, of: Defined) -> Iterator[str]:
+        """The fields of a form or serialiser that can hold only a number, a choice or a pattern."""
+        for base in (base for base in self.lineage(of) if isinstance(base, Defined)):
+            scope = self._class_scope(base)
+            for name in sorted({*scope.pending, *scope.variables}):
+                referents = (self.inherited(of, name) or UNKNOWN).referents
+                if any(isinstance(each, str) and "narrowing" in frame.library.roles(each[:-2]) for each in referents):
+                    yield name
 
     def _class_scope(self, of: Defined) -> Scope:
         if of not in self._class_scopes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -19,7 +20,23 @@ class Module(Struct, frozen=True, array_like=True):
     stars: tuple[str, ...]  # modules whose every name it imports
     serves: bool  # it shows signs of a web framework, so its `request` comes from outside
     reading_input: frozenset[int]  # the definitions whose text names something that outside input arrives in
+    handed_on: tuple[tree.Node, ...]  # what its top level passes to a call, or stores under a key
 
+
+class Lowered(Struct, frozen=True):
+    """A module that is decoded only if it is needed, and what tells whether it is."""
+
+    family: str  # its rule file, which is named after one of the languages that it serves
+    module: bytes
+    functions: tuple[tuple[str, int, bool], ...]  # the name and index of each, and whether an object may hold it
+    dangerous: tuple[int, ...]  # the definitions whose text names a call that runs a command, code or a statement
+    registers: bool  # it may put a function in a table
+    reads_input: bool
+    serves: bool
+
+
+MISSING = "<missing>"  # starts the name of a module of the target's own that is not among those analysed
+_NOT_WRITTEN_BY_HAND = re.compile(r"generated|_pb2?\b|\.(?:json|s?css|svg|png|ya?ml|html|txt|md)$")
 
 _DECODER = msgspec.msgpack.Decoder(Module)
 
@@ -64,9 +81,12 @@ class Program:
             start, _, last = name.rpartition(self.imports.separator)
             package = self.imports.find(start, importer) if start and HOLE not in start else None
             inside = self.imports.modules_in(package) if package else {}
-            return Value(referents=tuple(dict.fromkeys(module for each, module in inside.items() if fits(each, last))))
+            found = tuple(dict.fromkeys(module for each, module in inside.items() if fits(each, last)))
+            return Value(referents=found or ("?<module>",))
         if package := self.imports.find(name, importer):
             return value_of(package)
+        if self.imports.is_own(name) and not _NOT_WRITTEN_BY_HAND.search(name):
+            return Value(referents=(MISSING,))
         return Value(referents=() if name.startswith(".") else (_dotted(name),))
 
 

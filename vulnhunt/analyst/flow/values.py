@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 HOLE = "\0"  # in a value's text, a part that is not known
 ANY = "*"  # as a field's key, one that is not known; as a weakness, all of them
+DOTS = "dots"  # among the weaknesses that are ruled out: as a path, it has been resolved, and holds no ".."
 TEXT_CHARS_MAX = 240
 TAINTS_MAX = 24
 REFERENTS_MAX = 200
@@ -35,6 +36,7 @@ class Taint(Struct, frozen=True):
     assembled: Place | None = None  # where it first joined literal words
     markup: Place | None = None  # where it first joined literal HTML
     source: str = ""  # the dotted name that it was read from
+    guessed: Place | None = None  # the first call on its way whose callee is only one of several that it may be
 
     @property
     def identity(self) -> object:
@@ -42,7 +44,7 @@ class Taint(Struct, frozen=True):
 
     @property
     def key(self) -> object:
-        return self.identity, self.cleared, self.assembled, self.markup
+        return self.identity, self.cleared, self.assembled, self.markup, self.guessed
 
     def through(self, step: Place) -> Taint:
         return replace(self, steps=(*self.steps, step))
@@ -161,7 +163,7 @@ def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
         for taint in group:
             kept.setdefault(taint.key, taint)
     # If some must go, they are those that can do least.
-    return tuple(sorted(kept.values(), key=lambda taint: len(taint.cleared))[:TAINTS_MAX])
+    return tuple(sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))[:TAINTS_MAX])
 
 
 def join(one: Value, other: Value) -> Value:

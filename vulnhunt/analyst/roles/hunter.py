@@ -15,6 +15,8 @@ from vulnhunt.source.interface import Source
 
 _CANDIDATES_MAX = 500
 _PATHS_MAX = 1000
+_UNRESOLVED_MAX = 20
+_DOUBTS_MAX = 10
 _LIMITS = "Defects that no rule describes were not looked for. Rules that follow input follow it from the network only."
 
 
@@ -68,6 +70,7 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
         if unquoted:
             gaps.append(f"A rule matched at {_places(unquoted)}, but its trace has a line that cannot be quoted.")
         gaps += _unanalysed(paths, leads)
+        gaps[:0] = map(cut, leads.doubts_of(tools.source, unit)[: min(_DOUBTS_MAX, _UNRESOLVED_MAX - len(gaps))])
         answers.append(
             Answer(
                 units=(unit.handle,),

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from vulnhunt.agents.interface import Tools
-from vulnhunt.analyst.interface import Analysis, Lead, Place
+from vulnhunt.analyst.interface import Analysis, Doubt, Lead, Place
 from vulnhunt.analyst.proof.wording import LINE_MAX, cut
+from vulnhunt.formats.doubts import INPUT_NOT_FOLLOWED
 from vulnhunt.method.contract.assignments import UnitBrief
 from vulnhunt.method.contract.submissions import Cite, Claim
 from vulnhunt.method.planning.planner import AUDITED
@@ -26,6 +27,22 @@ class Leads:
             for place in (lead.root_cause, *lead.trace, *lead.also_from):
                 places[place.file].add((place.line, index))
         self._places = {path: sorted(found) for path, found in places.items()}
+        self._doubts: dict[str, list[Doubt]] = defaultdict(list)
+        for doubt in analysis.doubts:
+            for path in {place.file for place in doubt.trace}:
+                self._doubts[path].append(doubt)
+
+    def doubts_of(self, source: Source, unit: UnitBrief) -> list[str]:
+        """Those of the unit's class that pass through its lines, with input that was not followed first."""
+        found = {
+            doubt.text
+            for lines in unit.ranges
+            for doubt in self._doubts.get(lines.path, ())
+            if doubt.attack_class == unit.attack_class
+            and any(lines.holds(place.file, place.line) for place in doubt.trace)
+            and any(_is_changed(source, place) for place in doubt.trace)
+        }
+        return sorted(found, key=lambda text: (not text.startswith(INPUT_NOT_FOLLOWED), text))
 
     def through(self, ranges: Iterable[Range]) -> list[Lead]:
         """The leads with a root cause, a step or another way in within these lines."""
@@ -45,6 +62,19 @@ class Leads:
             return ()
         rules = [self.analysis.rules_for(unit.attack_class, language) for language in languages(source, unit)]
         return tuple(dict.fromkeys(rule for rule in rules[0] if all(rule in each for each in rules))) if rules else ()
+
+
+def _is_changed(source: Source, place: Place) -> bool:
+    """Whether a diff touches the function around a place, or its file's top level, which binds the names in it."""
+    if source.manifest.diff is None:
+        return True
+    functions = [each.range for each in source.symbols(place.file) if each.kind == "function"]
+    return any(
+        not (around := [each for each in functions if each.first <= change.first and change.last <= each.last])
+        or any(each.holds(place.file, place.line) for each in around)
+        for change in source.manifest.diff.changed
+        if change.path == place.file
+    )
 
 
 def is_analysed(source: Source, unit: UnitBrief) -> bool:

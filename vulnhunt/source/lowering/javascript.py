@@ -9,6 +9,7 @@ from vulnhunt.source.lowering.common import Lowering, decorators_of, line, numbe
 from vulnhunt.source.lowering.tree import NOTHING, Node
 
 DEFAULT_EXPORT = "exports.default"
+_JOINING_TAGS = ("raw", "dedent", "outdent", "stripIndent", "stripIndents", "oneLine")
 _HOISTED = ("function_declaration", "generator_function_declaration")
 
 
@@ -29,6 +30,9 @@ class JavaScript(Lowering):
 
     def on_super(self, node: SgNode) -> Node:
         return self.call(node, tree.Name("super"), ())
+
+    def on_import(self, node: SgNode) -> Node:
+        return tree.Name("require")
 
     def on_number(self, node: SgNode) -> Node:
         return number(node.text())
@@ -72,7 +76,8 @@ class JavaScript(Lowering):
         new, given = node.kind() == "new_expression", node.field("arguments")
         callee = self.field(node, "constructor" if new else "function")
         if given and given.kind() == "template_string":  # a tag gets the values apart from the text
-            return tree.Block((self.lower(given), NOTHING))
+            text = self.lower(given)
+            return text if tree.last_name(callee) in _JOINING_TAGS else tree.Block((text, NOTHING))
         if isinstance(callee, tree.Call) and isinstance(callee.callee, tree.Name) and callee.callee.name == "super":
             callee = tree.Member(callee, "constructor", line(node))
         match call := self.call(node, callee, parts(given), new=new):
@@ -176,7 +181,9 @@ class JavaScript(Lowering):
         clause = next((each for each in parts(node) if each.kind() == "export_clause"), None)
         for name, alias in _specifiers(clause):
             exported.append((alias, tree.Member(self.imported(source), name, at) if source else tree.Name(name)))
-        if source and not clause:
+        if whole := next((each for each in parts(node) if each.kind() == "namespace_export"), None):
+            exported.append((whole.text().split()[-1], self.imported(source)))
+        elif source and not clause:
             self.stars.append(self.imported(source).module)
         return tree.Block((declared, *(tree.Assign(tree.Name(f"exports.{n}"), value, at) for n, value in exported)))
 

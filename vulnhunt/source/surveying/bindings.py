@@ -205,6 +205,14 @@ class ScriptBindings(Bindings):
         "setGlobalPrefix",
     }
 
+    def __init__(self, path: str, text: str, lowered: Lowering, outline: Outline) -> None:
+        super().__init__(path, text, lowered, outline)
+        self.module.reads_address = bool(re.search("[pP]arams|ServerSideProps", text)) and "use client" not in text
+        for index, each in enumerate(lowered.definitions if "use server" in text else ()):
+            if tree.Literal("use server") in tree.flattened(each.body):
+                exports = [terms[0] for name, terms in self.module.values.items() if name.startswith("exports.")]
+                self.module.on_server = [*self.module.on_server, *([self._defined[index]] if index else exports)]
+
     def registers(self, call: tree.Call, verb: str) -> bool:
         given = [each.name for each in call.arguments[:1] if isinstance(each, tree.Name)]
         is_handed_router = any(re.search(r"(?i)app|router|server|api|fastify", name) for name in given)

@@ -8,6 +8,7 @@ from vulnhunt.source.surveying.routes import HTTP_METHODS, Entries, join
 from vulnhunt.source.surveying.terms import Module, Term
 
 _NEXT = re.compile(r"(?:^|/)(?:pages(?P<page>/api/.*?)(?:/index)?|app(?P<folder>/.*)?/route)\.[cm]?[jt]sx?$")
+_NEXT_PAGE = re.compile(r"(?:^|/)(?:app(?P<folder>/.*)?/(?:page|layout)|pages(?P<page>/.*?)(?:/index)?)\.[jt]sx?$")
 _SOCKET_EVENTS = ("connection", "connect", "disconnect", "close", "error", "end", "open", "timeout", "drain")
 
 
@@ -20,6 +21,7 @@ def find_in_scripts(project: Project, entries: Entries) -> None:
     for module in modules:
         _nest(project, entries, module, prefix)
         _next(routers, module)
+        _next_pages(routers, module)
         for call in module.calls:
             if not call.parts[1:] or (handler := project.resolve(call.parts[-1])).kind != "function":
                 continue
@@ -61,6 +63,21 @@ def _next(routers: ChainedRouters, module: Module) -> None:
             handler = routers.unwrap(value)[0] or routers.project.resolve(value)
             if handler.kind in ("function", "call"):
                 routers.entries.add(handler, "nextjs", route, [name] * (name != "default"))
+
+
+def _next_pages(routers: ChainedRouters, module: Module) -> None:
+    """Server actions, and the functions that are given a page's address."""
+    for value in module.on_server:
+        handler = routers.unwrap(value)[0] or routers.project.resolve(value)
+        if handler.kind == "function":
+            routers.entries.add(handler, "nextjs-action", methods=["POST"])
+    if match := _NEXT_PAGE.search(module.path):
+        route = re.sub(r"/\([^/]*\)", "", match["page"] or match["folder"] or "") or "/"
+        for name in ("getServerSideProps",) if match["page"] else ("default", "generateMetadata"):
+            for value in module.values.get(f"exports.{name}", ()):
+                handler = routers.unwrap(value)[0] or routers.project.resolve(value)
+                if handler.kind == "function" and module.reads_address:
+                    routers.entries.add(handler, "nextjs-page", route, ["GET"])
 
 
 def find_in_go(project: Project, entries: Entries) -> None:

@@ -1,0 +1,105 @@
+"""How the arguments of a call come to its parameters."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import Effects, item
+from vulnhunt.analyst.flow.members import definition_of
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    UNKNOWN,
+    Arguments,
+    Defined,
+    Instance,
+    Value,
+    join_all,
+    literal,
+)
+from vulnhunt.source.imports import Package
+from vulnhunt.source.lowering import tree
+
+if TYPE_CHECKING:
+    pass
+
+BOUND = "<bound>"  # the field in which a function holds the arguments that were given to it beforehand
+
+
+def spread(positional: list[Value], keywords: list[tuple[str, Value]], at: int, receiver: Value) -> Arguments:
+    """With the items of a list that is spread in their places, if they are all known."""
+    starred = [value for name, value in keywords if name == "*"]
+    if len(starred) == 1 and starred[0].shape == "list" and not (starred[0].taints or starred[0].field(ANY)):
+        positional[at:at] = [value for _, value in starred[0].fields]
+        keywords = [each for each in keywords if each[0] != "*"]
+    return Arguments(tuple(positional), tuple(keywords), receiver)
+
+
+def passed_on(frame: Frame, method: str, arguments: Arguments) -> Arguments | None:
+    """What a function is given by a method of its own that calls it: `f.call(this, x)`, `task.delay(x)`."""
+    functions = [each for each in arguments.receiver.referents if isinstance(each, Defined)]
+    if frame.module.family == "javascript" and method in ("call", "apply") and not arguments.receiver.fields:
+        if any(isinstance(each, Instance | Package) for each in arguments.receiver.referents):
+            return None
+        rest = arguments.positional[1:]
+        return Arguments(rest) if method == "call" else spread([], [("*", arguments.pick(1))], 0, UNKNOWN)
+    if (
+        functions
+        and definition_of(functions[0]).bases is None
+        and method in ("delay", "apply_async", "enqueue", "send")
+    ):
+        return relayed(arguments, -1) if method != "apply_async" else relayed(_as_args(arguments), -1)
+    return None
+
+
+def _as_args(arguments: Arguments) -> Arguments:
+    return Arguments((), (*arguments.keywords, *(("args", each) for each in arguments.positional[:1])))
+
+
+def relayed(arguments: Arguments, position: int) -> Arguments:
+    """What follows a function among the arguments of a call that runs it."""
+    listed = tuple(value for _, value in arguments.pick("args").fields)
+    named = tuple((str(key), value) for key, value in arguments.pick("kwargs").fields)
+    return Arguments(listed or arguments.positional[position + 1 :], arguments.keywords + named)
+
+
+def accepts(definition: tree.Definition, arguments: Arguments) -> bool:
+    """Whether a function has a parameter for any of the input in a call."""
+    names = [each.name for each in definition.parameters]
+    if definition.bases is not None or arguments.receiver.tainted or any(name.startswith("*") for name in names):
+        return True
+    keywords = [each for each in arguments.keywords if each[0] in names or each[0].startswith("*")]
+    return carries_input(Arguments(arguments.positional[: len(names)], tuple(keywords)))
+
+
+def carries_input(arguments: Arguments) -> bool:
+    return any(each.tainted or "request" in each.referents for each in (*arguments.given, arguments.receiver))
+
+
+def widened(value: Value) -> Value:
+    if value.tainted or value.referents:
+        return value.loose().holding((key, each) for key, each in value.fields if each.tainted or each.referents)
+    return value if isinstance(value.constant, bool) else UNKNOWN
+
+
+def bound(definition: tree.Definition, arguments: Arguments) -> dict[str, Value]:
+    variables = {definition.receiver: arguments.receiver} if definition.receiver else {}
+    positional, keywords = list(arguments.positional), dict(arguments.keywords)
+    starred = [keywords.pop(name) for name in ("*", "**") if name in keywords]
+    for parameter in definition.parameters:
+        name = parameter.name
+        if name.startswith("**"):
+            rest = [*keywords.items(), *(field for each in starred for field in each.fields)]
+            value = Value(join_all(starred).taints, shape="mapping").holding(rest)
+        elif name.startswith("*"):
+            value, positional = Value(join_all(starred).taints, shape="list").holding(enumerate(positional)), []
+        elif positional:
+            value = positional.pop(0)
+        elif name in keywords:
+            value = keywords.pop(name)
+        elif starred:
+            value = join_all(item(each, name, Effects()) for each in starred).loose()
+        else:
+            value = literal(parameter.default.value) if isinstance(parameter.default, tree.Literal) else UNKNOWN
+        variables[name.lstrip("*")] = value
+    return variables

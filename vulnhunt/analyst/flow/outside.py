@@ -1,0 +1,176 @@
+"""Calls of what is not known to be a function of the target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from vulnhunt.analyst.flow import schemas
+from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, relayed, widened
+from vulnhunt.analyst.flow.candidates import BUILT_IN
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, tainted
+from vulnhunt.analyst.flow.members import definition_of
+from vulnhunt.analyst.flow.program import MISSING, Scope
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    HOLE,
+    UNKNOWN,
+    Arguments,
+    Defined,
+    Instance,
+    Value,
+    join_all,
+)
+from vulnhunt.analyst.interface import Place
+from vulnhunt.source.imports import Package
+from vulnhunt.source.lowering import tree
+
+if TYPE_CHECKING:
+    from vulnhunt.analyst.flow.engine import Engine
+
+
+class Outside:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def call(self, frame: Frame, name: str, callee: Value, arguments: Arguments, site: Site) -> tuple[Value, Value]:
+        roles, receiver, first = frame.library.roles(name), arguments.receiver, arguments.pick(0)
+        frame.library.reach(name, arguments, site, frame.effects)
+        if name == "super":
+            return self._super(frame), receiver
+        if "reflection" in roles:
+            members, wanted = self._engine.members, arguments.pick(1).text
+            if HOLE in wanted:
+                return members.reflected(frame, first, wanted, site), receiver
+            return members.member(frame, first, wanted, site, "?"), receiver
+        if "import" in roles:
+            return self._engine.program.imported(first.text, frame.module.path), receiver
+        if "globals" in roles:
+            return Value(referents=(Package((frame.module.path,)),)), receiver
+        if "getter" in roles and any(isinstance(each, Package) for each in receiver.referents):
+            return self._engine.members.reflected(frame, receiver, first.text, site), receiver
+        if "binder" in roles and (arguments.positional or receiver.referents):
+            function, rest = receiver if name.endswith(".bind") else first, enumerate(arguments.positional[1:])
+            return function.storing(BOUND, UNKNOWN.holding([*rest, *arguments.keywords])), receiver
+        if "validator" in roles:
+            schemas.validate(first, schemas.narrow_keys(receiver), frame.effects)
+            data = first.flat() if not schemas.is_narrow(receiver) else UNKNOWN
+            return data.holding([("data", data)]) if "safe" in name.rpartition(".")[2] else data, receiver
+        if "schema" in roles and not receiver.tainted:
+            narrows = "narrowing" in roles or ("refiner" in roles and self._admits_little(frame, first, site))
+            return schemas.built(arguments, narrows=narrows, widens="widening" in roles), receiver
+        if "factory" in roles and (classes := [each for each in receiver.referents if isinstance(each, Defined)]):
+            return self._engine.calls.construct(frame, classes[0], Arguments((first,)), site), receiver
+        if "exit" in roles:
+            frame.stop()
+        result = frame.library.result(name, callee, arguments, site, frame.effects)
+        if called_back := self._call_back(frame, roles, callee, arguments, site):
+            result = join_all(called_back) if "mapper" in roles else join_all([result, *called_back])
+        if not (receiver.tainted or receiver.shape or "mapper" in roles):  # it may return a wrapper of its function
+            wrapped = [
+                each for each in first.referents if isinstance(each, Defined) and definition_of(each).bases is None
+            ]
+            result = replace(result, referents=(*result.referents, *wrapped)) if wrapped else result
+        if "appender" in roles and arguments.positional:
+            for each in arguments.given:
+                exact = receiver.shape == "list" and not receiver.field(ANY)
+                receiver = replace(receiver.storing(len(receiver.fields) if exact else ANY, each), shape="list")
+        elif "mutator" in roles and arguments.given and receiver.shape:
+            receiver = receiver.storing(ANY, item(arguments.given[-1], ANY, frame.effects))
+        elif "configurer" in roles:
+            receiver = replace(receiver, made_with=f"{arguments.pick('all').shown()} {receiver.made_with}"[:300])
+        elif "taker" in roles and receiver.shape == "list" and not receiver.field(ANY):
+            kept = [value for key, value in receiver.fields if key != first.constant]
+            receiver = receiver.holding(enumerate(kept))
+        elif "setter" in roles and arguments.positional and receiver.shape:
+            receiver = receiver.storing(first.key, arguments.positional[-1])
+        return result, receiver
+
+    def _admits_little(self, frame: Frame, predicate: Value, site: Site) -> bool:
+        """Whether text for which a function returns true can do none of the gravest harm."""
+        probe = tainted("argument", "", Place(site.path, site.line, ""))
+        inner = Frame(self._engine, frame.scope, Effects())
+        for target in (each for each in predicate.referents[:1] if isinstance(each, Defined)):
+            self._engine.calls.invoke(inner, target, Arguments((probe,)), site)
+        proved = inner.proved_by.get(id(None))
+        return bool(proved and proved.facts[True].get(probe.taints[0].identity, frozenset()) & {ANY, "sql"})
+
+    def _call_back(
+        self, frame: Frame, roles: tuple[str, ...], callee: Value, arguments: Arguments, site: Site
+    ) -> list[Value]:
+        """Outside code is taken to call the functions that it is given: with what follows them, or its own content."""
+        results = []
+        for position, given in enumerate(arguments.given):
+            for target in given.referents[:4]:
+                if isinstance(target, str) and "relay" in roles and not given.tainted:
+                    frame.library.reach(target, relayed(arguments, position), site, frame.effects)
+                if not isinstance(target, Defined) or definition_of(target).bases is not None:
+                    continue
+                if "relay" in roles:
+                    passed = relayed(arguments, position)
+                elif "continuation" in roles:
+                    passed = Arguments((arguments.receiver,))
+                else:
+                    holders = (arguments.receiver, callee, *(arguments.given if "iterator" in roles else ()))
+                    content = item(next((each for each in holders if each.tainted), callee), ANY, frame.effects)
+                    start = (arguments.pick(1),) if "reducer" in roles else ()
+                    passed = Arguments((*start, replace(content, referents=())))
+                if target.scope.running or carries_input(passed):
+                    result = self._engine.calls.invoke(frame, target, passed, site)[0]
+                    results.append(result if "continuation" in roles or "reducer" in roles else result.flat())
+        return results
+
+    def _super(self, frame: Frame) -> Value:
+        scope: Scope | None = frame.scope
+        while scope and scope.definition.bases is None:
+            scope = scope.parent
+        while scope and scope.parent and scope.parent.index == scope.index:
+            scope = scope.parent
+        if not scope or not scope.parent:
+            return UNKNOWN
+        bases = self._engine.members.lineage(Defined(scope.parent, scope.index))[1:]
+        referents = tuple(Instance(each) if isinstance(each, Defined) else f"{each}()" for each in bases[:1])
+        return replace(frame.scope.variables.get(frame.scope.definition.receiver, UNKNOWN), referents=referents)
+
+    def guess(
+        self, frame: Frame, node: tree.Call, names: list[str], arguments: Arguments, site: Site
+    ) -> tuple[list[Defined], list[Value]]:
+        """For a call that names nothing of the target: the functions that it is taken to run, and what others return.
+
+        Those others are run with their input marked as guessed, so that a sink which it reaches gives only a doubt.
+        """
+        if not self._engine.calls.on_server:  # in a browser, input can do nothing grave enough for a doubt
+            candidates, sure = self._engine.candidates.of(names[0]) if names[0][0] == "?" else ([], False)
+            return candidates if sure and not arguments.receiver.taints else [], []
+        last = names[0].rpartition(".")[2]
+        if names[0].startswith(MISSING) and "()" not in names[0] and last not in BUILT_IN:
+            unfollowed(frame, arguments, site, "a function of a module that is missing, or was not analysed")
+        candidates, sure = self._engine.candidates.of(names[0])
+        if sure or not candidates:
+            return candidates, []
+        place = Place(site.path, site.line, "The input is passed to a function that is chosen as the program runs.")
+        marked = arguments.changing(
+            lambda value: widened(value).changing(lambda taint: replace(taint, guessed=taint.guessed or place))
+        )
+        effects, results = Effects(), []
+        inner = Frame(self._engine, Scope(frame.module, frame.scope.index, frame.scope), effects)
+        for target in candidates:
+            if accepts(definition_of(target), arguments):
+                results.append(
+                    self._engine.calls.call_defined(inner, replace(node, arguments=()), target, UNKNOWN, marked, site)[
+                        0
+                    ]
+                )
+        for hit in effects.hits.values():
+            frame.effects.add(replace(hit, taint=replace(hit.taint, guessed=hit.taint.guessed or place)))
+        return [], [each.flat().changing(lambda taint: taint if taint.guessed else None) for each in results]
+
+
+def unfollowed(frame: Frame, arguments: Arguments, site: Site, what: str) -> None:
+    taints = arguments.pick("all").all_taints() + arguments.receiver.all_taints()
+    if not taints and carries_input(arguments):
+        taints = tainted("argument", "", Place(site.path, site.line, "The request is passed on.")).taints
+    for taint in taints:
+        frame.effects.add(Hit(UNFOLLOWED, site, "", taint, (what,)))
