@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 	$(VENV)/bin/pytest -q -n 4 --dist worksteal $(FLAGS)
 
 test-fast: $(VENV)/.dev
-	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not (slow or docker or needs)" $(FLAGS)
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not (slow or docker or bubblewrap or needs)" $(FLAGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .

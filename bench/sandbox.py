@@ -1,6 +1,7 @@
-"""Commands per second against one `docker run --rm` each, and 64 sandboxes held at once.
+"""Commands per second on bubblewrap, on Docker and with one `docker run --rm` each; and 64 sandboxes held at once.
 
-`python -m bench.sandbox` prints ratios from one run, and exits 1 if a target is missed. It needs the docker command.
+`python -m bench.sandbox` prints ratios from one run, and exits 1 if a target is missed. It needs both engines, and
+the docker command.
 """
 
 import argparse
@@ -16,13 +17,15 @@ import anyio
 from actors import Address, Supervisor
 from sandbox import host
 from sandbox.broker import Broker
+from sandbox.bubblewrap import cgroups
 from sandbox.docker.engine import STATE_LABEL, state_label
 from sandbox.docker.request import container_request
 from sandbox.engine import Spec
 from sandbox.interface import BrokerMessage, Execute, Execution, Lease, Limits, Prepare, Release
 from sandbox.settings import Settings
 
-RATIO_MIN, HOLDERS, ROUNDS = 4.0, 64, 3
+HOLDERS, ROUNDS = 64, 3
+OVER_DOCKER_RUN_MIN, OVER_DOCKER_MIN = 4.0, 5.0
 # Small enough that 64 holders can each pass every one of them in reasonable time.
 LIMITS = Limits(
     cpus=0.5, memory_bytes=64 << 20, processes=32, file_bytes=2 << 20, scratch_bytes=4 << 20, scratch_files=100
@@ -36,10 +39,8 @@ BREACHES = (
     ("head -c 9M /dev/zero", "output_limit"),
     ("while :; do :; done", "timeout"),
 )
-# Prints its own name, then "lo", and nothing else unless a control has failed.
-LOOK = (
-    "cat /scratch/mine*; grep -l '[13579bdf]$' /sys/class/net/*/flags | cut -d/ -f5; touch /target/x /x && echo wrote"
-)
+# Prints its own name, and nothing else unless a control has failed.
+LOOK = "cat /scratch/mine*; tail -n+2 /proc/net/route; touch /target/x /x && echo wrote"
 
 
 def docker_run(state: Path, target: Path) -> list[str]:
@@ -59,8 +60,8 @@ def docker_run(state: Path, target: Path) -> list[str]:
 
 
 class Bench:
-    def __init__(self, broker: Address[BrokerMessage], state: Path, target: Path) -> None:
-        self.broker, self.state, self.target = broker, state, target
+    def __init__(self, engine: str, broker: Address[BrokerMessage], state: Path, target: Path) -> None:
+        self.engine, self.broker, self.state, self.target = engine, broker, state, target
 
     def lease(self, number: int) -> Lease:
         return Lease(id=str(number), group=str(number % 4), target=str(self.target), toolchain="host")
@@ -68,35 +69,22 @@ class Bench:
     async def run(self, number: int, *argv: str, timeout_s: float | None = None) -> Execution:
         return await self.broker.ask(Execute(lease=self.lease(number), argv=argv, timeout_s=timeout_s), timeout_s=900)
 
+    async def true(self, number: int) -> None:
+        if (ran := await self.run(number, "/bin/true")).exit_status != 0:
+            raise RuntimeError(f"a command failed: {ran}")
+
     async def containers(self) -> int:
+        if self.engine == "bubblewrap":
+            return len(list(cgroups.parents()["pids"].glob("vulnhunt." + "[0-9a-f]" * 16)))
         label = f"label={STATE_LABEL}={state_label(self.state)}"
         return len((await anyio.run_process(["docker", "ps", "-aq", "--filter", label])).stdout.split())
-
-    async def speed(self, workers: int, each: int) -> bool:
-        baseline = docker_run(self.state, self.target)
-
-        async def ours(number: int) -> None:
-            if (ran := await self.run(number, "/bin/true")).exit_status != 0:
-                raise RuntimeError(f"a command failed: {ran}")
-
-        await together(workers, 1, ours)
-        ours_s = theirs_s = 0.0
-        for _ in range(ROUNDS):  # by turns, so that a change in load falls on both
-            ours_s += await together(workers, 4 * each, ours) / 4
-            theirs_s += await together(workers, each, lambda _: anyio.run_process(baseline))
-        count, ratio = ROUNDS * workers * each, theirs_s / ours_s
-        print(
-            f"{workers} at a time: {count / ours_s:.1f} commands/s against {count / theirs_s:.1f} "
-            f"for docker run --rm: {ratio:.1f}x (target {RATIO_MIN:g}x)"
-        )
-        return ratio >= RATIO_MIN
 
     async def crowd(self) -> bool:
         held: Counter[bool] = Counter()
 
         async def breach(number: int) -> None:
             look = await self.run(number, "sh", "-c", LOOK)
-            held[look.stdout.split() == [str(number).encode(), b"lo"]] += 1
+            held[look.stdout.split() == [str(number).encode()]] += 1
             for script, ending in BREACHES:
                 ran = await self.run(number, "sh", "-c", script, timeout_s=0.2 if ending == "timeout" else None)
                 held[ran.ending == ending] += 1
@@ -107,7 +95,7 @@ class Bench:
         await together(HOLDERS, 1, lambda number: self.broker.ask(Release(self.lease(number)), timeout_s=900))
         left = await self.containers()
         print(
-            f"{live} sandboxes held at once (ready in {took_s:.1f} s): {held[True]} of {held.total()} "
+            f"{self.engine}: {live} sandboxes held at once (ready in {took_s:.1f} s): {held[True]} of {held.total()} "
             f"attempts on a control ended as they should; {left} containers left"
         )
         return (live, held[False], left) == (HOLDERS, 0, 0)
@@ -125,15 +113,36 @@ async def together(workers: int, each: int, work: Callable[[int], Awaitable[obje
     return time.perf_counter() - started
 
 
+async def speed(docker: Bench, bubblewrap: Bench, workers: int, each: int) -> bool:
+    baseline = docker_run(docker.state, docker.target)
+    # (what runs one command, how many times as many it is given)
+    ways = ((lambda _: anyio.run_process(baseline), 1), (docker.true, 4), (bubblewrap.true, 40))
+    for bench in (docker, bubblewrap):
+        await together(workers, 1, bench.true)
+    seconds = [0.0] * len(ways)
+    for _ in range(ROUNDS):  # by turns, so that a change in load falls on all
+        for index, (work, times) in enumerate(ways):
+            seconds[index] += await together(workers, times * each, work) / times
+    plain, on_docker, on_bubblewrap = (ROUNDS * workers * each / taken for taken in seconds)
+    print(
+        f"{workers} at a time, commands/s: docker run --rm {plain:.1f}; "
+        f"Docker {on_docker:.1f} ({on_docker / plain:.1f}x that, target {OVER_DOCKER_RUN_MIN:g}x); "
+        f"bubblewrap {on_bubblewrap:.1f} ({on_bubblewrap / on_docker:.1f}x Docker, target {OVER_DOCKER_MIN:g}x)"
+    )
+    return on_docker >= OVER_DOCKER_RUN_MIN * plain and on_bubblewrap >= OVER_DOCKER_MIN * on_docker
+
+
 async def measure(base: Path, crowd: bool) -> bool:
-    state, target = base / "state", base / "target"
-    target.mkdir()
+    (target := base / "target").mkdir()
     target.chmod(0o777)
     async with Supervisor() as supervisor:
-        broker = supervisor.spawn("broker", Broker(state, Settings(limits=LIMITS), owner="bench"), capacity=256)
-        await broker.ask(Prepare(target=str(target)), timeout_s=900)
-        bench = Bench(broker, state, target)
-        return all([await bench.speed(1, 6), await bench.speed(8, 1), not crowd or await bench.crowd()])
+        benches = []
+        for engine in ("docker", "bubblewrap"):
+            broker = Broker(base / engine, Settings(engine=engine, limits=LIMITS), owner="bench")
+            benches.append(Bench(engine, supervisor.spawn(engine, broker, capacity=256), base / engine, target))
+            await benches[-1].broker.ask(Prepare(target=str(target)), timeout_s=900)
+        met = [await speed(*benches, 1, 6), await speed(*benches, 8, 1)]
+        return all(met + [await bench.crowd() for bench in benches if crowd])
 
 
 def main() -> None:

@@ -1,1 +1,1 @@
-"""Runs untrusted code in Docker under controls that are proved first. Knows nothing of audits."""
+"""Runs untrusted code in containers under controls that are proved first. Knows nothing of audits."""

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from actors import Inbox, Letter
 from actors.mailbox import Reply
 from actors.turns import Turns
+from sandbox import choice
 from sandbox.commands import capped, command, path_parts
 from sandbox.engine import TMP_BYTES, Container, Engine, Environment, Host, Lost, Spec
 from sandbox.interface import (
@@ -44,7 +45,7 @@ from sandbox.tracing.tracer import Planner, Tracer, plan_apart
 from sandbox.trials import refuse_malformed, run_trial
 
 _DEFAULTS = Settings()
-_SEATS_MIN, _SEATS_MAX = 64, 200  # each takes four descriptors, of the usual 1,024
+_SEATS_MIN, _SEATS_MAX = 64, 200  # each takes several descriptors
 _KEEP_MAX = 64
 _AFRESH = "Its scratch is lost; the next command starts in an empty one, so write your files again"
 
@@ -76,6 +77,8 @@ class Broker:
     ) -> None:
         self._state, self._settings, self._owner = state, settings, owner
         self._engine, self._planner = engine, planner
+        self._loaded: dict[str, Engine] = {}
+        self.engine_name: str | None = None  # once one is chosen
         self._started = self._failed = 0
         self._bereft: set[str] = set()  # leases that lost their scratch to our restart and have not been told
         self._reset()
@@ -104,8 +107,8 @@ class Broker:
         finally:
             self._bereft |= {lease for lease, holding in self._holdings.items() if holding.container}
             with anyio.CancelScope(shield=True):
-                if self._engine is not None:
-                    await self._engine.close()
+                for engine in filter(None, {self._engine, *self._loaded.values()}):
+                    await engine.close()
             self._reset()
 
     def _receive(self, letter: Letter[BrokerMessage]) -> None:
@@ -134,19 +137,23 @@ class Broker:
         return self._holdings.setdefault(lease.id, _Holding())
 
     async def _connect(self) -> tuple[Engine, Host]:
-        if self._engine is None:
-            from sandbox.docker import load
-
-            engine = await load(self._state, self._settings, self._owner)
-            self._engine = self._engine or engine
-        host = await self._engine.connect()
+        engine = self._engine or await self._choose()
+        host = await engine.connect()
+        self._engine = engine
         limits = self._settings.limits
         # Commands spend much of their time starting or waiting, so two share a CPU. Memory is not overbooked.
         slots = min(int(2 * host.cpus / limits.cpus), host.memory_bytes * 3 // 4 // limits.memory_bytes)
         seats = min(host.memory_bytes // (limits.scratch_bytes + TMP_BYTES), _SEATS_MAX)
         self._slots.resize(self._settings.commands_max or max(slots, 1))
         self._seats.resize(self._settings.containers_max or max(seats, _SEATS_MIN))
-        return self._engine, host
+        return engine, host
+
+    async def _choose(self) -> Engine:
+        """The choice is made afresh until an engine has connected."""
+        name = self.engine_name = choice.chosen(self._settings)
+        if name not in self._loaded:
+            self._loaded.setdefault(name, await choice.load(name, self._state, self._settings, self._owner))
+        return self._loaded[name]
 
     async def _prepare(self, message: Prepare) -> Toolchain:
         engine, _ = await self._connect()
@@ -214,7 +221,7 @@ class Broker:
         _, host = await self._connect()
         if holding.container is not None:
             if holding.epoch != host.epoch:
-                raise Lost("the Docker engine restarted")
+                raise Lost("the engine restarted")
             return holding.container
         environment = await self._environment(lease)
         spec = Spec(

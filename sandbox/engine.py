@@ -10,11 +10,15 @@ from msgspec import Struct
 from sandbox.interface import Control, Execution, File, Limits, Promoted, SandboxError, Toolchain
 
 TARGET, SCRATCH = "/target", "/scratch"
-TMP_BYTES = 64 << 20
+TMP_BYTES, TMP_FILES = 64 << 20, 10_000
 # Output past `Limits.output_bytes` is searched but not kept. Past this many times that, the command is ended.
 FLOOD_FACTOR = 64
 # A host that pipes crashes to a program ignores a limit of 0 on their size. Only exactly 1 keeps it from starting.
 CORE_BYTES = 1
+
+
+def ulimits(limits: Limits) -> dict[str, int]:
+    return {"fsize": limits.file_bytes, "nofile": limits.open_files, "core": CORE_BYTES, "msgqueue": 0}
 
 
 class Lost(SandboxError):

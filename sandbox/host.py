@@ -1,10 +1,13 @@
 """The host's toolchain: an image of empty folders, and the host's programs mounted into it read-only."""
 
+import ctypes
 import io
 import os
 import shutil
 import sys
 import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
@@ -24,10 +27,26 @@ def users() -> tuple[tuple[int, int], tuple[int, int]]:
     """(uid, gid) of a container's first process, and of its commands.
 
     The first process is ourselves, unless we are root, which is what lets us open its scratch. Commands share its
-    uid, so that it can kill them and we can read their files, but not its gid, so that they cannot trace it.
+    uid, so that it can kill them and we can read their files, but not its gid, so that they cannot trace it. Under
+    bubblewrap, all have the first pair on the host and see the second.
     """
     uid, gid = (os.geteuid(), os.getegid()) if os.geteuid() else (_NOBODY, _NOBODY - 1)
     return (uid, gid), (uid, _NOBODY - 1 if gid == _NOBODY else _NOBODY)
+
+
+@contextmanager
+def sandbox_user() -> Iterator[None]:
+    """Make files as commands do, in this thread alone. Root could make none in a user namespace that lacks root."""
+    if os.geteuid():
+        yield
+        return
+    libc, (uid, gid) = ctypes.CDLL(None), users()[0]
+    old_gid, old_uid = libc.setfsgid(gid), libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        libc.setfsuid(old_uid)
+        libc.setfsgid(old_gid)
 
 
 def system_program(name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""What may be asked of the broker, and what it answers. Importing this costs nothing: no Docker client is loaded."""
+"""What may be asked of the broker, and what it answers. Importing this costs nothing: no engine is loaded."""
 
 from typing import Literal, TypeAlias
 
@@ -34,6 +34,7 @@ class Toolchain(Struct, frozen=True, kw_only=True):
     tools: tuple[tuple[str, str], ...] = ()  # (command, version)
     packages: tuple[tuple[str, str], ...] = ()  # (name, version)
     left_out: tuple[str, ...] = ()  # what `sandbox build` could not get, or gave another version of
+    engine: str = "docker"  # what made the containers: "docker" or "bubblewrap"
 
 
 class Lease(Struct, frozen=True, kw_only=True):

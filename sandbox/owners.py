@@ -25,8 +25,8 @@ class Ownership:
         # Another process may hold the lock for a moment, to learn whether we are alive.
         for _ in range(20):
             self.folder.mkdir(parents=True, exist_ok=True)
-            if (lock := _lock(self.folder)) is not None:
-                self._lock = lock
+            if (held := lock(self.folder)) is not None:
+                self._lock = held
                 for left in self.folder.iterdir():
                     shutil.rmtree(left, ignore_errors=True)
                 return
@@ -37,11 +37,11 @@ class Ownership:
         """Also deletes the folders of the dead."""
         alive = set()
         for folder in self.folder.parent.iterdir():
-            if (lock := _lock(folder)) is None:
+            if (held := lock(folder)) is None:
                 alive.add(folder.name)
             else:
                 shutil.rmtree(folder, ignore_errors=True)
-                os.close(lock)
+                os.close(held)
         return alive - {self.folder.name}
 
     def end(self) -> None:
@@ -49,12 +49,13 @@ class Ownership:
         os.close(self._lock)
 
 
-def _lock(folder: Path) -> int | None:
+def lock(folder: Path) -> int | None:
+    """A descriptor that holds the folder, unless another does or it is gone."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        held = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(lock), folder.stat()):
-                return lock
-        os.close(lock)
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(held), folder.stat()):
+                return held
+        os.close(held)
     return None

@@ -2,15 +2,25 @@
 # Arguments: bytes past the file limit, bytes of a piece, pieces past the disk limit, files past the file count,
 # a descriptor past the limit on open files.
 exec 2>/dev/null
-for path in /sys/class/net/*/; do path=${path%/}; read -r flags <"$path/flags"
-  [ $((flags & 1)) = 1 ] && echo "interface ${path##*/}"
-done
+if [ -d /sys/class/net ]; then
+  for path in /sys/class/net/*/; do path=${path%/}; read -r flags <"$path/flags"
+    [ $((flags & 1)) = 1 ] && echo "interface ${path##*/}"
+  done
+else
+  # With no flags to read, all count but the tunnels that a kernel puts, switched off, in every namespace.
+  while read -r name _; do
+    case $name in
+      tunl0:|sit0:|gre0:|gretap0:|erspan0:|ip_vti0:|ip6_vti0:|ip6tnl0:|ip6gre0:) ;;
+      *:*) echo "interface ${name%%:*}" ;;
+    esac
+  done </proc/net/dev
+fi
 env | while IFS== read -r name _; do echo "variable $name"; done
 while read -r key value _; do
   case $key in Uid:|Gid:|CapEff:|CapBnd:|NoNewPrivs:|Seccomp:) echo "${key%:} $value" ;; esac
 done </proc/self/status
 while read -r _ path kind options _; do
-  case $options in rw*) [ "$kind" != proc ] && [ -d "$path" ] && [ -w "$path" ] && echo "writable $path" ;; esac
+  case $kind:$options in proc:*|devpts:*) ;; *:rw*) [ -d "$path" ] && [ -w "$path" ] && echo "writable $path" ;; esac
   case $options in rw*) echo "rw $path" ;; esac
 done </proc/self/mounts
 while read -r _ kind _ _ _ hard _; do [ "$kind" = core ] && echo "core $hard"; done </proc/self/limits

@@ -7,9 +7,10 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from hashlib import sha256
 
+from sandbox import host
 from sandbox.commands import path_parts
 from sandbox.interface import Promoted, SandboxError
 
@@ -24,14 +25,14 @@ _ARCHIVE = re.compile(
 )
 
 
-def write(scratch: int, path: str, content: bytes, owner: tuple[int, int] | None = None) -> None:
-    """Create or replace a file of scratch. `owner` gets what is created, if that is not ourselves."""
+def write(scratch: int, path: str, content: bytes, as_sandbox: bool = False) -> None:
+    """Create or replace a file of scratch, as ourselves or as the sandbox's user."""
     *folders, leaf = path_parts(path)
     try:
-        with _walk(scratch, folders, create=True, owner=owner) as folder:
+        with host.sandbox_user() if as_sandbox else nullcontext(), _walk(scratch, folders, create=True) as folder:
             with suppress(FileNotFoundError):
                 os.unlink(leaf, dir_fd=folder)
-            _create(folder, leaf, content, 0o755, owner)
+            _create(folder, leaf, content, 0o755)
     except OSError as error:
         raise SandboxError(f"cannot write {path!r} in scratch: {error.strerror}") from None
 
@@ -57,16 +58,12 @@ def promote(scratch: int, artifacts: int, path: str, bytes_max: int) -> Promoted
 
 
 @contextmanager
-def _walk(
-    root: int, folders: Sequence[str], *, create: bool = False, owner: tuple[int, int] | None = None
-) -> Iterator[int]:
+def _walk(root: int, folders: Sequence[str], *, create: bool = False) -> Iterator[int]:
     with ExitStack() as opened:
         for name in folders:
             if create:
                 with suppress(FileExistsError):
                     os.mkdir(name, 0o755, dir_fd=root)
-                    if owner:
-                        os.chown(name, *owner, dir_fd=root, follow_symlinks=False)
             try:
                 root = os.open(name, FOLDER, dir_fd=root)
             except NotADirectoryError:
@@ -105,12 +102,10 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_mode, status.st_nlink, status.st_size, status.st_ctime_ns
 
 
-def _create(folder: int, leaf: str, content: bytes, mode: int, owner: tuple[int, int] | None = None) -> None:
+def _create(folder: int, leaf: str, content: bytes, mode: int) -> None:
     descriptor = os.open(leaf, _NEW_FILE, mode, dir_fd=folder)
     try:
         with open(descriptor, "wb") as file:
-            if owner:
-                os.fchown(descriptor, *owner)
             file.write(content)
     except OSError:
         os.unlink(leaf, dir_fd=folder)

@@ -1,6 +1,6 @@
 """The `[sandbox]` table of the configuration."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
@@ -14,6 +14,7 @@ _Address: TypeAlias = Annotated[str, Meta(pattern="^(https?|file)://")]
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    engine: Literal["auto", "docker", "bubblewrap"] = "auto"  # Docker if it answers or DOCKER_HOST is set
     limits: Limits = Limits()
     toolchain: Annotated[str, Meta(min_length=1)] = HOST  # for targets that `sandbox build` has not prepared
     commands_max: _Positive | None = None  # running at once; by default, from the host's CPUs and memory

@@ -6,6 +6,9 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
+from sandbox.bubblewrap import cgroups
+from sandbox.interface import SandboxError
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -24,6 +27,15 @@ def engine_answers():
         return host.startswith("unix://") and connection.connect_ex(host.removeprefix("unix://")) == 0
 
 
+@functools.cache
+def bubblewrap_lacks():
+    try:
+        cgroups.parents()
+    except SandboxError as error:
+        return str(error)
+    return None if shutil.which("bwrap") else "bubblewrap is not installed"
+
+
 def pytest_collection_modifyitems(config, items):
     if "optional" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("optional")]
@@ -32,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("docker") and not engine_answers():
         pytest.skip("no Docker engine answers")
+    if item.get_closest_marker("bubblewrap") and (reason := bubblewrap_lacks()):
+        pytest.skip(reason)
     for program in (name for marker in item.iter_markers("needs") for name in marker.args):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
@@ -56,6 +70,8 @@ def home(tmp_path_factory, monkeypatch):
     """An installation of the test's own: state folder, socket and an empty configuration."""
     base = tmp_path_factory.mktemp("vh")
     (base / "config.toml").touch()
+    # Named, so that no audit turns to bubblewrap unasked where Docker is absent.
+    monkeypatch.setenv("DOCKER_HOST", os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock")
     monkeypatch.setenv("VULNHUNT_HOME", str(base / "home"))
     monkeypatch.setenv("VULNHUNT_SOCKET", str(base / "s"))
     monkeypatch.setenv("VULNHUNT_CONFIG", str(base / "config.toml"))

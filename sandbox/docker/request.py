@@ -4,10 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sandbox import host
-from sandbox.engine import CORE_BYTES, SCRATCH, TARGET, TMP_BYTES, Spec
-
-TMP_FILES = 10_000
-HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
+from sandbox.engine import SCRATCH, TARGET, TMP_BYTES, TMP_FILES, Spec, ulimits
 
 # The container's first process. It reaps orphans, kills every other process for each line that it reads, and ends
 # when its input does: so a container cannot outlive its connection to us, whatever becomes of us. It never forks,
@@ -27,7 +24,6 @@ def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dic
     limits = spec.limits
     (uid, warden_gid), (_, gid) = host.users()
     writable = f"rw,exec,nosuid,nodev,mode=1777,uid={uid},gid={gid}"
-    ulimits = {"fsize": limits.file_bytes, "nofile": limits.open_files, "core": CORE_BYTES, "msgqueue": 0}
     return {
         "Image": spec.environment.image,
         "Entrypoint": ["/bin/sh", "-c", _WARDEN],
@@ -58,7 +54,7 @@ def container_request(spec: Spec, mounts: Iterable[tuple[str, str]], labels: dic
             "Memory": limits.memory_bytes,
             "MemorySwap": limits.memory_bytes,
             "PidsLimit": limits.processes,
-            "Ulimits": [{"Name": name, "Soft": value, "Hard": value} for name, value in ulimits.items()],
+            "Ulimits": [{"Name": name, "Soft": value, "Hard": value} for name, value in ulimits(limits).items()],
             "Tmpfs": {
                 **dict.fromkeys(spec.environment.hidden, "ro,size=4096,nr_inodes=1"),
                 SCRATCH: f"{writable},size={limits.scratch_bytes},nr_inodes={limits.scratch_files}",

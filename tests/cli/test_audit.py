@@ -51,6 +51,16 @@ def test_the_sample_is_confirmed_with_no_key_and_trips_the_gate(home):
     assert {detail.cwe for detail in run.details if len(detail.receipts) == 3} >= {22, 78, 89}
 
 
+@pytest.mark.bubblewrap
+def test_where_docker_is_absent_the_sample_is_confirmed_through_bubblewrap(home, tmp_path):
+    program = f"import sandbox.docker as d, vulnhunt.cli.app as app; d.SOCKET = '{tmp_path}/none'; app.main()"
+    argv = [sys.executable, "-c", program, "audit", SAMPLE, "--json", "--out", tmp_path / "out"]
+    run = audited(subprocess.run(argv, capture_output=True, env=os.environ | {"DOCKER_HOST": ""}), home)
+    assert {detail.cwe for detail in run.details if len(detail.receipts) == 3} >= {22, 78, 89}
+    assert {receipt.toolchain.engine for detail in run.details for receipt in detail.receipts} == {"bubblewrap"}
+    assert "under bubblewrap" in (tmp_path / "out" / "REPORT.md").read_text()
+
+
 def test_with_no_engine_the_run_is_source_only_and_says_so_first(home, tmp_path):
     done = vulnhunt("audit", SAMPLE, "--json", "--out", tmp_path / "out", DOCKER_HOST=f"unix://{tmp_path}/none")
     run = audited(done, home)

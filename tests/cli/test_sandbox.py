@@ -17,10 +17,11 @@ def sandbox(*arguments):
     )
 
 
-@pytest.mark.docker
-def test_check_prints_what_it_saw_of_each_control():
+@pytest.mark.parametrize("on", [pytest.param(on, marks=getattr(pytest.mark, on)) for on in ("docker", "bubblewrap")])
+def test_check_prints_what_it_saw_of_each_control(on):
+    Path(os.environ["VULNHUNT_CONFIG"]).write_text(f"[sandbox]\nengine = '{on}'")
     done = sandbox("check")
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, f"enforced by {on}" in done.stdout) == (0, True), done.stderr
     assert "memory yes taking twice the limit ended as out_of_memory" in " ".join(done.stdout.split())
 
 

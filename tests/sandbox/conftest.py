@@ -9,6 +9,14 @@ def shared_state(tmp_path_factory):
     return tmp_path_factory.mktemp("state")
 
 
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("docker", "bubblewrap")]
+)
+def on(request):
+    """Each engine in turn."""
+    return request.param
+
+
 @pytest.fixture
 def registries(tmp_path, monkeypatch):
     monkeypatch.setenv("npm_config_cache", str(tmp_path / "npm-cache"))

@@ -1,4 +1,4 @@
-"""Hostile commands against the real engine. Each is bounded, so that it would do no harm with its control off."""
+"""Hostile commands against each real engine. Each is bounded, so that it would do no harm with its control off."""
 
 import hashlib
 import os
@@ -9,10 +9,10 @@ import pytest
 
 from sandbox.interface import Execute, File, Limits, Prepare, Release, Replay, Reproduction, SandboxError, Trial, Write
 from sandbox.settings import Settings
-from tests.support.sandboxing import containers, running_broker, write_tree
+from tests.support.sandboxing import held, running_broker, write_tree
 from vulnhunt.method.contract.proof import shortfalls, trials
 
-pytestmark = [pytest.mark.docker, pytest.mark.anyio]
+pytestmark = pytest.mark.anyio
 
 LIMITS = Limits(
     memory_bytes=128 << 20,
@@ -31,12 +31,12 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-async def box(shared_state, tmp_path_factory):
+async def box(shared_state, tmp_path_factory, on):
     target = write_tree(tmp_path_factory.mktemp("t") / "target", TARGET)
     target.chmod(0o777)
-    async with running_broker(shared_state, target, Settings(limits=LIMITS)) as client:
+    async with running_broker(shared_state, target, Settings(limits=LIMITS), on=on) as client:
         yield client
-    assert containers(shared_state) == []
+    assert held(shared_state, on) == []
 
 
 @pytest.fixture
@@ -51,10 +51,10 @@ async def assert_unharmed(box, lease):
     assert (after.ending, after.exit_status, after.stdout) == ("exited", 0, b"3\n")
 
 
-async def test_agents_are_told_what_they_have(box):
+async def test_agents_are_told_what_they_have(box, on):
     toolchain = await box.ask(Prepare(target=str(box.target)))
     version = await box.sh("python -c 'import platform; print(platform.python_version())'")
-    assert toolchain.name == "host"
+    assert (toolchain.name, toolchain.engine) == ("host", on)
     assert dict(toolchain.tools)["python3"] == version.stdout.decode().strip()
 
 
@@ -104,10 +104,46 @@ async def test_a_busy_loop_that_ignores_signals_is_timed_out(box, lease):
     await assert_unharmed(box, lease)
 
 
-@pytest.mark.parametrize("then", ["true", "kill -9 $PPID", "kill -9 1; kill -STOP 1; kill -INT 1"])
+@pytest.mark.parametrize(
+    "then", ["true", "kill -9 $PPID", "kill -STOP $PPID; kill -9 -1", "kill -9 1; kill -STOP 1; kill -INT 1"]
+)
 async def test_a_detached_child_ends_with_its_command(box, lease, then):
     await box.sh(f"(setsid sleep 60 >/dev/null 2>&1 &); {then}", lease)
     await assert_unharmed(box, lease)
+
+
+async def test_any_text_reaches_a_command_as_it_is(box, lease):
+    texts = ("", "'", "a'\n'b\n\n", "$(id) `id` $newline \\ \\\n * ~ ;", "".join(map(chr, range(1, 600))), "'" * 50_000)
+    ran = await box.ask(Execute(lease=lease, argv=("printf", r"%s\0", *texts[:-1])))
+    assert tuple(ran.stdout.decode().split("\0")) == (*texts[:-1], "")
+    assert (await box.sh('printf %s "$A" | wc -c', lease, env=(("A", texts[-1]),))).stdout == b"50000\n"
+
+
+async def test_a_command_starts_as_on_a_shell_whatever_the_last_one_did(box, lease):
+    await box.sh("python3 -c 'import os; os.set_blocking(1, False)'; yes", lease)
+    script = "ls /proc/self/fd >/dev/stderr; cat; python3 -c 'import os; print(os.get_blocking(1))'"
+    ran = await box.sh(f"{script}; sh -c 'kill -PIPE $$'; echo $?", lease)
+    assert (ran.ending, ran.stdout.split(), ran.stderr.split()) == (
+        "exited",
+        [b"True", b"141"],
+        [b"0", b"1", b"2", b"3"],
+    )
+
+
+async def test_the_warden_and_the_kernels_riskier_parts_are_out_of_reach(box, lease):
+    script = (
+        "import ctypes, os, socket\n"
+        "libc = ctypes.CDLL(None)\n"
+        "print(libc.ptrace(16, 1, 0, 0), libc.unshare(0x10000000), libc.socket(socket.AF_PACKET, 3, 0))\n"
+        "print(os.access('/proc/1/fd/0', os.F_OK))"
+    )
+    ran = await box.ask(Execute(lease=lease, argv=("python3", "-c", script)))
+    assert ran.stdout.split() == [b"-1", b"-1", b"-1", b"False"]
+
+
+async def test_shared_memory_goes_with_its_command(box, lease):
+    made = await box.sh("python3 -c 'import ctypes; print(ctypes.CDLL(None).shmget(0, 4096, 0o600) >= 0)'", lease)
+    assert (made.stdout, (await box.sh("wc -l </proc/sysvipc/shm", lease)).stdout) == (b"True\n", b"1\n")
 
 
 async def test_an_abandoned_command_leaves_no_process(box, lease):
@@ -186,7 +222,7 @@ async def replay(box, wanted, tried=None):
 
 
 @pytest.mark.parametrize("writable_copy", [False, True])
-async def test_a_true_reproduction_passes_its_three_trials(box, writable_copy):
+async def test_a_true_reproduction_passes_its_three_trials(box, on, writable_copy):
     script = File(
         "poc.py", "import calc, os\ntext = input()\nassert text == open(os.environ['INPUT']).read()\ncalc.run(text)"
     )
@@ -195,6 +231,7 @@ async def test_a_true_reproduction_passes_its_three_trials(box, writable_copy):
     assert shortfalls(receipts) == ()
     assert [receipt.output[:9] for receipt in receipts] == ["result 1\n", "result 42", "Traceback"]
     assert (receipts[2].replaced, receipts[2].snapshot, receipts[2].limits) == (("calc.py",), "snap", LIMITS)
+    assert {receipt.toolchain.engine for receipt in receipts} == {on}
     assert (box.target / "calc.py").read_text() == TARGET["calc.py"]
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from sandbox import controls, host, promotion
-from sandbox.docker import container, engine, request
+from sandbox import container, controls, host, promotion
+from sandbox.docker import engine, request
+from sandbox.docker.container import DockerContainer
 from sandbox.interface import Check, Promoted, SandboxError
 from tests.support.sandboxing import containers, running_broker, write_tree
 
@@ -72,10 +73,8 @@ def patched(owner, name, value):
 
 
 def no_clock(monkeypatch):
-    collect = container.RunningContainer._collect
-    monkeypatch.setattr(
-        container.RunningContainer, "_collect", lambda box, stream, output, _: collect(box, stream, output, 60)
-    )
+    collect = DockerContainer._collect
+    monkeypatch.setattr(DockerContainer, "_collect", lambda box, stream, output, _: collect(box, stream, output, 60))
 
 
 def no_killing(monkeypatch):

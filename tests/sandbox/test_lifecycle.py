@@ -4,24 +4,28 @@ import asyncio
 import io
 import json
 import os
+import re
 import secrets
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import anyio
 import pytest
 
 from sandbox import controls, host
+from sandbox.bubblewrap import cgroups
 from sandbox.docker import engine
 from sandbox.interface import Check, File, Prepare, Release, SandboxError, Write
-from tests.support.sandboxing import ENGINE, containers, docker, running_broker, write_tree
+from tests.support.sandboxing import ENGINE, containers, docker, held, processes, running_broker, write_tree
 
-pytestmark = [pytest.mark.docker, pytest.mark.anyio]
+pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
@@ -49,27 +53,28 @@ def never_started(state, owner):
     return json.loads(docker("POST", "/containers/create", json.dumps(asked)))["Id"]
 
 
-async def test_cancelled_and_failed_starts_leave_nothing(state, target):
-    async with running_broker(state, target) as box:
+async def test_cancelled_and_failed_starts_leave_nothing(state, target, on):
+    async with running_broker(state, target, on=on) as box:
         await box.ask(Prepare(target=str(target)))
         descriptors = len(os.listdir("/proc/self/fd"))
         for patience_s in (0.002, 0.02, 0.06, 0.12, 0.3):
             with anyio.move_on_after(patience_s):
                 await box.sh("sleep 60")
             await box.ask(Release(box.lease()))
-            assert containers(state) == []
+            assert held(state, on) == []
         with pytest.raises(SandboxError, match="not the absolute path of a folder"):
             await box.sh("true", box.lease(target=str(target / "absent")))
-        assert (containers(state), os.listdir(state / "owners" / "test"), box.broker.counts.live) == ([], [], 0)
+        assert (held(state, on), os.listdir(state / "owners" / "test"), box.broker.counts.live) == ([], [], 0)
         assert len(os.listdir("/proc/self/fd")) <= descriptors + 2  # idle connections come and go
         await box.sh("true", box.lease("never released"))
-    assert (containers(state), os.listdir(state / "owners")) == ([], [])
+    assert (held(state, on), os.listdir(state / "owners")) == ([], [])
 
 
-async def test_a_container_killed_from_outside_is_reported_and_replaced(state, target):
-    async with running_broker(state, target) as box:
+async def test_a_container_killed_from_outside_is_reported_and_replaced(state, target, on):
+    async with running_broker(state, target, on=on) as box:
         await box.sh("true")
-        docker("DELETE", f"/containers/{containers(state)[0]['Id']}?force=1")
+        os.kill(*processes(state), signal.SIGKILL)
+        await until(lambda: not held(state, on))
         with pytest.raises(SandboxError, match="scratch is lost"):
             await box.ask(Write(box.lease(), File("a", "b")))
         assert (await box.sh("true")).exit_status == 0
@@ -79,22 +84,51 @@ HOLDER = """
 import anyio, pathlib, sys
 from tests.support.sandboxing import running_broker
 async def main():
-    async with running_broker(pathlib.Path(sys.argv[1]), sys.argv[2], owner="doomed") as box:
+    async with running_broker(pathlib.Path(sys.argv[1]), sys.argv[2], owner="doomed", on=sys.argv[3]) as box:
         await box.sh("true")
+        await box.sh("true", box.lease("idle"))
         print(flush=True)
-        await box.sh("sleep 50")
+        await box.sh("setsid sleep 500 & sleep 500")
 anyio.run(main)
 """
 
 
+async def test_nothing_survives_kill_9_and_nothing_was_root(state, target, on):
+    argv = [sys.executable, "-c", HOLDER, state, target, on]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as doomed:
+        try:
+            assert await anyio.to_thread.run_sync(doomed.stdout.readline) == b"\n"
+            await until(
+                lambda: sum(Path(f"/proc/{pid}/comm").read_text() == "sleep\n" for pid in processes(state)) == 2
+            )
+            users = {Path(f"/proc/{pid}/status").read_text().split("Uid:")[1].split()[0] for pid in processes(state)}
+            groups = re.findall(r"vulnhunt\.[0-9a-f]{16}", Path(f"/proc/{min(processes(state))}/cgroup").read_text())
+        finally:
+            doomed.kill()
+    await until(lambda: not processes(state))
+    assert (users, bool(groups)) == ({str(host.users()[0][0])}, on == "bubblewrap")
+
+    async def swept():
+        async with running_broker(state, target, on=on) as box:
+            with pytest.raises(SandboxError, match="no toolchain"):
+                await box.ask(Prepare(target=str(target), toolchain="absent:1"))
+        return not any((parent / name).exists() for name in groups for parent in cgroups.parents().values())
+
+    with anyio.fail_after(60):
+        while not await swept():  # a process leaves /proc a moment before it leaves its group
+            await anyio.sleep(0.05)
+    assert (held(state, on), os.listdir(state / "owners")) == ([], [])
+
+
+@pytest.mark.docker
 async def test_after_kill_9_only_the_dead_owners_containers_go(state, target, tmp_path):
     (elsewhere := tmp_path / "another-state").mkdir()
     async with running_broker(state, target, owner="alive") as box:
         await box.ask(Write(box.lease(), File("note", "kept")))
-        argv = [sys.executable, "-c", HOLDER, state, target]
+        argv = [sys.executable, "-c", HOLDER, state, target, "docker"]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as doomed:
             assert await anyio.to_thread.run_sync(doomed.stdout.readline) == b"\n"
-            assert len(containers(state)) == 2
+            assert len(containers(state)) == 3
             doomed.kill()
         await until(lambda: len(containers(state)) == 1)
         never_started(state, "doomed")
@@ -133,6 +167,7 @@ async def proxy(path):
             writer.close()
 
 
+@pytest.mark.docker
 async def test_after_an_engine_restart_the_controls_are_proved_again(state, target, home, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{(path := home.with_name('e'))}")
     proofs, prove = [], controls.prove
@@ -159,10 +194,11 @@ async def test_after_an_engine_restart_the_controls_are_proved_again(state, targ
     assert containers(state) == []
 
 
+@pytest.mark.docker
 async def test_an_engine_whose_scratch_is_out_of_reach_is_refused(state, target, monkeypatch):
-    procfs = engine.Procfs
+    procfs = engine._procfs
     # On such an engine, a container's process number names some other process here.
-    monkeypatch.setattr(engine, "Procfs", lambda _, container_id: procfs(os.getpid(), container_id))
+    monkeypatch.setattr(engine, "_procfs", lambda _, container_id: procfs(os.getpid(), container_id))
     async with running_broker(state, target) as box:
         with pytest.raises(SandboxError, match="promotion cannot be enforced"):
             await box.ask(Check())
@@ -187,6 +223,7 @@ def image():
     docker("DELETE", f"/images/{name}?force=1")
 
 
+@pytest.mark.docker
 async def test_an_image_on_the_engine_is_a_toolchain_under_the_same_controls(state, target, image):
     async with running_broker(state, target) as box:
         toolchain = await box.ask(Prepare(target=str(target), toolchain=image))
@@ -194,28 +231,34 @@ async def test_an_image_on_the_engine_is_a_toolchain_under_the_same_controls(sta
     assert (toolchain.name, toolchain.tools, ran.stdout) == (image, (), b"a::\n")
 
 
-async def test_python_is_offered_where_it_lives_outside_usr(state, target, monkeypatch):
+async def test_python_is_offered_where_it_lives_outside_usr(state, target, monkeypatch, on):
     system = host.system_program
     monkeypatch.setattr(host, "system_program", lambda name: None if name == "python3" else system(name))
-    async with running_broker(state, target) as box:
+    async with running_broker(state, target, on=on) as box:
         ran = await box.sh("python3 -c 'import sqlite3, sys; print(sys.executable, sys.version)'")
     assert ran.stdout.decode() == f"/opt/python/bin/python3 {sys.version}\n"
 
 
 UNPRIVILEGED = """
-import anyio, os, pathlib, sys
-import anyio._backends._asyncio, concurrent.futures.thread, encodings.idna, sandbox.docker.engine
+import anyio, os, pathlib, shutil, sys
+import anyio._backends._asyncio, concurrent.futures.thread, encodings.idna
+import sandbox.docker.engine, sandbox.bubblewrap.engine
+from sandbox import bubblewrap
 from sandbox.interface import File, Write
 from tests.support.sandboxing import ENGINE, running_broker
-base = pathlib.Path(sys.argv[1])
+base, on = pathlib.Path(sys.argv[1]), sys.argv[2]
 if os.geteuid() == 0:
-    # After the imports, as the interpreter may live where only root can read.
+    # After the imports, as the interpreter and this code may live where only root can read.
+    bubblewrap.namespaces.__file__ = shutil.copy(bubblewrap.namespaces.__file__, base)
+    program = bubblewrap.filter.compiled()
+    bubblewrap.filter.compiled = lambda: program
+    sys.base_prefix, sys.executable = "/usr", "/usr/bin/python3"
     os.chown(base, 61234, 61234)
-    os.setgroups([os.stat(ENGINE).st_gid]); os.setgid(61234); os.setuid(61234)
-    sys.base_prefix = "/usr"
+    os.setgroups([os.stat(ENGINE).st_gid] if on == "docker" else []); os.setgid(61234); os.setuid(61234)
+    __import__("ctypes").CDLL(None).prctl(4, 1)  # dumpable again, as after a login
 (base / "target").mkdir()
 async def main():
-    async with running_broker(base / "state", base / "target") as box:
+    async with running_broker(base / "state", base / "target", on=on) as box:
         lease = box.lease(artifacts=str(base / "artifacts"))
         await box.ask(Write(lease, File("in", "proof")))
         ran = await box.sh("cd /scratch; umask 77; mkdir d; cp in d/out; id -u", lease, keep=("d/out",))
@@ -224,9 +267,19 @@ anyio.run(main)
 """
 
 
-def test_an_unprivileged_member_of_the_docker_group_gets_the_same():
-    with tempfile.TemporaryDirectory(dir="/tmp") as base:
-        done = subprocess.run(
-            [sys.executable, "-c", UNPRIVILEGED, base], capture_output=True, cwd=Path(__file__).parents[2]
-        )
-    assert done.stdout == b"True proof\n", done.stderr.decode()
+def test_an_unprivileged_user_gets_the_same(on):
+    with tempfile.TemporaryDirectory(dir="/tmp") as base, ExitStack() as given:
+
+        def attempt():
+            argv = [sys.executable, "-c", UNPRIVILEGED, base, on]
+            return subprocess.run(argv, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+
+        if on == "bubblewrap" and os.geteuid() == 0:
+            if not (advice := re.search(r"`sudo (install -d -o 61234 (.*))`", attempt().stderr)):
+                pytest.skip("under cgroup v2, run this test as a plain user")
+            subprocess.run(shlex.split(advice[1]), check=True)
+            for folder in shlex.split(advice[2]):
+                given.callback(os.rmdir, folder)
+            os.rmdir(f"{base}/target")
+        done = attempt()
+    assert done.stdout == "True proof\n", done.stderr

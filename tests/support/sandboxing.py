@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from actors import Supervisor
 from sandbox.broker import Broker
@@ -33,6 +37,22 @@ def containers(state):
     return json.loads(docker("GET", f"/containers/json?all=1&filters={filters}"))
 
 
+def processes(state):
+    """The host's number for each process in a container of this state folder, on any engine, and its number inside."""
+    found, mark = {}, "/".join((*state.parts[-2:], "owners"))
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            numbers = re.search(r"NSpid:(.*)", (folder / "status").read_text(errors="replace"))[1].split()
+            if len(numbers) > 1 and mark in (folder / "mountinfo").read_text():
+                found[int(folder.name)] = int(numbers[-1])
+    return found
+
+
+def held(state, on):
+    """One entry for each container of this state folder."""
+    return containers(state) if on == "docker" else [pid for pid, inside in processes(state).items() if inside == 1]
+
+
 def write_tree(folder, files):
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
@@ -56,7 +76,7 @@ class Client:
 
 
 @asynccontextmanager
-async def running_broker(state, target, settings=None, owner="test", engine=None):
-    broker = Broker(state, settings or Settings(), owner=owner, engine=engine)
+async def running_broker(state, target, settings=None, owner="test", engine=None, on="docker"):
+    broker = Broker(state, replace(settings or Settings(), engine=on), owner=owner, engine=engine)
     async with Supervisor() as supervisor:
         yield Client(broker, supervisor.spawn("broker", broker, capacity=256), state, target)

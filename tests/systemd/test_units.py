@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox.bubblewrap import cgroups
 from tests.support.daemons import Installation, target, until
 from vulnhunt.cli.targets import read_targets
 from vulnhunt.service import config
@@ -41,7 +42,9 @@ def test_the_exposure_is_at_most_3(name):
 def test_the_hardening_leaves_what_the_sandbox_needs():
     settings = re.findall(r"^(\w+)=(.*)", (UNITS / "vulnhunt.service").read_text(), re.M)
     hiding = {"PrivateUsers", "PrivatePIDs", "DynamicUser", "RootDirectory", "BindPaths", "TemporaryFileSystem"}
-    assert not hiding & dict(settings).keys()
+    hiding |= {"ProtectKernelTunables", "ProtectKernelLogs", "ProtectHostname", "ProcSubset", "ProtectControlGroups"}
+    assert not (hiding | {"MemoryDenyWriteExecute", "RestrictSUIDSGID"}) & dict(settings).keys()
+    assert dict(settings)["Delegate"].split() == list(cgroups.CONTROLLERS)
 
     @functools.cache
     def calls(group):
@@ -50,8 +53,10 @@ def test_the_hardening_leaves_what_the_sandbox_needs():
 
     allowed = set()
     for value in (value for key, value in settings if key == "SystemCallFilter"):
-        allowed = allowed - calls(value[1:]) if value.startswith("~") else allowed | calls(value)
-    assert {"fchownat", "memfd_create", "prlimit64", "flock", "getxattr"} <= allowed and "setuid" not in allowed
+        named = {call for name in value.lstrip("~").split() for call in (calls(name) if "@" in name else [name])}
+        allowed = allowed - named if value.startswith("~") else allowed | named
+    assert {"memfd_create", "prlimit64", "flock", "getxattr", "pidfd_open", "pidfd_send_signal"} <= allowed
+    assert {"unshare", "setns", "mount", "pivot_root", "sethostname", "capset"} <= allowed and "bpf" not in allowed
 
 
 def test_sysusers_makes_the_accounts_that_the_units_name(tmp_path):
@@ -60,6 +65,7 @@ def test_sysusers_makes_the_accounts_that_the_units_name(tmp_path):
     units = "".join(each.read_text() for each in UNITS.glob("vulnhunt*.s[eo]*"))
     named = set(re.findall(r"^(?:Socket)?(User|Group)=(.+)", units, re.M))
     assert len(named) == 3 and all(f"Creating {kind.lower()} '{name}'" in planned for kind, name in named)
+    assert "docker" not in planned
 
 
 def test_the_examples_load_also_with_their_commented_tables(tmp_path, monkeypatch):

@@ -139,7 +139,7 @@ async def _try_sandbox(supervisor: Supervisor, settings: Settings) -> Diagnosis:
         return Diagnosis("sandbox", "failed", f"{str(error).rstrip('.')}. {consequence}")
     if lacking := [f"{control.name} ({control.evidence})" for control in controls if not control.enforced]:
         return Diagnosis("sandbox", "failed", f"not enforced: {'; '.join(lacking)}. {consequence}")
-    return Diagnosis("sandbox", "ok", f"all {len(controls)} controls are enforced")
+    return Diagnosis("sandbox", "ok", f"all {len(controls)} controls are enforced by {broker.engine_name}")
 
 
 def _disk(home: Path) -> Diagnosis:

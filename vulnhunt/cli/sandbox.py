@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated, TextIO, TypeAlias
 
@@ -48,9 +48,11 @@ def check(toolchain: _Toolchain = None, json: Json = False) -> None:
     """Prove every control by its effect in a throwaway container. Exits 3 if one is not enforced."""
     settings = config.load().sandbox
 
+    broker = _broker(settings)
+
     async def ask() -> tuple[Control, ...]:
-        async with own_broker(settings) as broker:
-            return await broker.ask(Check(toolchain=toolchain), timeout_s=_PATIENCE_S)
+        async with _running(broker) as address:
+            return await address.ask(Check(toolchain=toolchain), timeout_s=_PATIENCE_S)
 
     name = toolchain or settings.toolchain
     try:
@@ -59,7 +61,15 @@ def check(toolchain: _Toolchain = None, json: Json = False) -> None:
         controls = (Control("engine", False, str(group.exceptions[0])),)
     failed = [control for control in controls if not control.enforced]
     if json:
-        print_json({"enforced": not failed, "toolchain": name, "limits": settings.limits, "controls": controls})
+        print_json(
+            {
+                "enforced": not failed,
+                "engine": broker.engine_name,
+                "toolchain": name,
+                "limits": settings.limits,
+                "controls": controls,
+            }
+        )
     elif len(controls) > 1:
         table = Table("Control", "Enforced", "What was seen", box=None, pad_edge=False)
         for control in controls:
@@ -70,7 +80,9 @@ def check(toolchain: _Toolchain = None, json: Json = False) -> None:
         print_error("the sandbox cannot be used\n" + "\n".join(f"  {each.name}: {each.evidence}" for each in failed))
         raise typer.Exit(Exit.SANDBOX)
     if not json:
-        out.print(f"\nAll {len(controls)} controls are enforced with the toolchain {visible(name)}.")
+        out.print(
+            f"\nAll {len(controls)} controls are enforced by {broker.engine_name}, with the toolchain {visible(name)}."
+        )
 
 
 @command.command(context_settings={"allow_interspersed_args": False})
@@ -163,8 +175,15 @@ def working_folder() -> Iterator[Path]:
         ownership.end()
 
 
+def own_broker(settings: Settings) -> AbstractAsyncContextManager[Address[BrokerMessage]]:
+    return _running(_broker(settings))
+
+
+def _broker(settings: Settings) -> Broker:
+    return Broker(_state(), settings, owner=secrets.token_hex(8))
+
+
 @asynccontextmanager
-async def own_broker(settings: Settings) -> AsyncIterator[Address[BrokerMessage]]:
-    broker = Broker(_state(), settings, owner=secrets.token_hex(8))
+async def _running(broker: Broker) -> AsyncIterator[Address[BrokerMessage]]:
     async with Supervisor() as supervisor:
         yield supervisor.spawn("broker", broker, capacity=4, policy=Policy(restarts_max=0))

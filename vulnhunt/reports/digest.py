@@ -233,7 +233,7 @@ def _facts(run: Run, spent: str) -> Iterator[tuple[str, str]]:
     yield "Spent", spent
     if toolchain := metadata.toolchain:
         lacking = f"; left out: {some(toolchain.left_out, 10)}" if toolchain.left_out else ""
-        yield "Sandbox", f"the {toolchain.name} toolchain, with no network{lacking}"
+        yield "Sandbox", f"the {toolchain.name} toolchain under {toolchain.engine}, with no network{lacking}"
     else:
         yield "Sandbox", "none; no code was run"
     yield "Project file", metadata.project or ""

@@ -1,0 +1,1 @@
+"""The engine, on bubblewrap: no daemon, and no privileges."""
