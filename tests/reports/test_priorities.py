@@ -9,7 +9,7 @@ from typer import Typer
 from typer.testing import CliRunner
 
 from tests.support.folders import write_run
-from tests.support.repositories import vulnhunt
+from tests.support.repositories import APP, STORE, Repository, vulnhunt
 from tests.support.runs import make_run
 from vulnhunt.cli import compare
 from vulnhunt.cli.summary import leads_of, print_summary
@@ -64,3 +64,17 @@ def test_a_real_lead_has_its_route_and_guard_in_the_json(tmp_path):
     (lead,) = (each for each in run["leads_by_priority"] if each["cwe"] == 78)
     wanted = {"priority": "P1", "route": "POST /size", "guards": ["login_required"], "traced": True, "tried": False}
     assert wanted.items() <= lead.items()
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(
+    ("first_step", "tried"),
+    [
+        ("words = words.translate({39: None})", True),  # drops each quote
+        ("words = words.translate({32: None, 45: None})", False),  # the input breaks the statement, to no effect
+    ],
+)
+def test_a_lead_is_tried_only_if_hostile_input_arrived_and_did_nothing(tmp_path, first_step, tried):
+    store = STORE.replace("def search(words):\n", f"def search(words):\n    {first_step}\n")
+    run = Repository(tmp_path, APP | {"store.py": store}).audit("--fail-on", "high", sandbox=True)
+    assert (run.detail.urgency.traced, run.detail.urgency.tried, run.code) == (True, tried, 0 if tried else 4)

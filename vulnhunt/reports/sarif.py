@@ -18,7 +18,7 @@ from vulnhunt.formats.records import Confirmed, Evidence, Level, NeedsValidation
 from vulnhunt.formats.run import Alert, Metadata, Run, Urgency
 from vulnhunt.formats.terms import one_line
 from vulnhunt.method.priority import UNKNOWN, lead_rank
-from vulnhunt.method.target.weaknesses import UNKNOWN_CWE, family_of
+from vulnhunt.method.target.weaknesses import UNKNOWN_CWE
 from vulnhunt.reports.alerts import is_unjudged
 from vulnhunt.reports.entries import entries_of
 from vulnhunt.reports.wording import cut, way_in
@@ -204,7 +204,7 @@ def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
 def _rule_id(each: _Open) -> str:
     # GitHub takes an alert's title and severity from its rule, and a new id makes a new alert. With a rule of its
     # own, a lead stays the same alert when it is confirmed or rated anew, and never shows another result's severity.
-    return f"{family_of(each.cwe)}/{each.fingerprint}"[:255]
+    return each.fingerprint[:255]
 
 
 def _rule(each: _Open) -> _Json:
