@@ -76,10 +76,23 @@ def carries_input(arguments: Arguments) -> bool:
     return any(each.tainted or "request" in each.referents for each in (*arguments.given, arguments.receiver))
 
 
+def gives_closure(arguments: Arguments) -> bool:
+    """Whether it holds a function that sees the variables of one that is running, and thus perhaps input."""
+    values = (each for given in arguments.given for each in (given, *(value for _, value in given.fields)))
+    return any(isinstance(each, Defined) and each.scope.running for value in values for each in value.referents)
+
+
 def widened(value: Value) -> Value:
-    if value.tainted or value.referents:
-        return value.loose().holding((key, each) for key, each in value.fields if each.tainted or each.referents)
+    """Without its constants, so that more calls share one summary."""
+    if _matters(value):
+        return value.loose().holding(
+            (key, each) for key, each in value.fields if _matters(each) or value.shape == "list"
+        )
     return value if isinstance(value.constant, bool) else UNKNOWN
+
+
+def _matters(value: Value) -> bool:
+    return value.tainted or bool(value.referents) or any(_matters(each) for _, each in value.fields)
 
 
 def bound(definition: tree.Definition, arguments: Arguments) -> dict[str, Value]:

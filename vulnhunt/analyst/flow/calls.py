@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import schemas
-from vulnhunt.analyst.flow.arguments import BOUND, bound, carries_input, passed_on, spread, widened
+from vulnhunt.analyst.flow.arguments import BOUND, bound, carries_input, gives_closure, passed_on, spread, widened
 from vulnhunt.analyst.flow.guards import Proved, trusted
 from vulnhunt.analyst.flow.interpreter import Frame, written
 from vulnhunt.analyst.flow.library import Effects, Site
@@ -196,10 +196,11 @@ class Calls:
         """The result of a call, and its receiver afterwards. What it changes of `node`'s arguments is put back."""
         definition = definition_of(target)
         self.ran.add(id(definition))
-        idle = not (target.scope.running or carries_input(arguments))
+        relays = self.on_server and gives_closure(arguments)
+        idle = not (target.scope.running or relays or carries_input(arguments))
         depth_max = DEPTH_MAX if self.on_server else BROWSER_DEPTH_MAX
         too_deep = self._depth >= depth_max or (idle and self._idle_depth >= IDLE_DEPTH_MAX)
-        if too_deep or id(definition) in self._active:
+        if too_deep or self._active.count(id(definition)) > relays:
             self._cuts += too_deep
             if self._depth >= DEPTH_MAX:
                 unfollowed(frame, arguments, site, f"a call that is more than {DEPTH_MAX} calls deep")
