@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -15,10 +16,17 @@ _NAMED = {
     *("package.json", "package-lock.json", "npm-shrinkwrap.json", "yarn.lock"),
 }
 _REQUIREMENTS = re.compile(r"(^|/)([^/]*requirements?[^/]*|requirements/[^/]+)\.(txt|in|pip)$", re.IGNORECASE)
+# Files that say which runtimes and services the target needs.
+_SET_UP = re.compile(
+    r"\.(python-version|node-version|nvmrc|tool-versions)|runtime\.txt|\.?mise\.toml|environment\.ya?ml"
+    r"|(?i:(.*\.)?(docker|container)file([.-].*)?)|(docker-)?compose.*\.ya?ml|\.?env(\..*)?|.*\.env"
+    r"|(.*_)?(settings|config)\.py"
+)
 _INCLUDE = re.compile(r"^[ \t]*(-r|-c|--requirement|--constraint)[ \t=]*[\"']?([^\s\"'#]+)", re.MULTILINE)
 _INSTALLED = {"node_modules", "site-packages", "bower_components", "__pycache__"}
 _BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 DEPTH_MAX, FILES_MAX, FILE_BYTES_MAX = 5, 500, 32 << 20
+_SET_UP_BYTES_MAX = 256 << 10
 
 
 class Manifests(Struct, frozen=True):
@@ -26,6 +34,7 @@ class Manifests(Struct, frozen=True):
     constraints: frozenset[str]  # requirement files that only limit versions
     skipped: tuple[str, ...]  # why some could not be read
     digest: str
+    set_up: dict[str, str]  # by path too; they are no part of the digest
 
 
 def read(target: Path) -> Manifests:
@@ -53,7 +62,15 @@ def read(target: Path) -> Manifests:
                     constraints.add(included)
     # Targets with no manifest must not all share one toolchain, so theirs goes by the names of their source files.
     keyed = sorted(texts.items()) or [(path, "") for path in paths if path.endswith((".py", ".js", ".ts"))]
-    return Manifests(texts, frozenset(constraints), tuple(skipped), sha256(ascii(keyed).encode()).hexdigest()[:16])
+    digest = sha256(ascii(keyed).encode()).hexdigest()[:16]
+    return Manifests(texts, frozenset(constraints), tuple(skipped), digest, dict(_set_up(target, paths)))
+
+
+def _set_up(target: Path, paths: list[str]) -> Iterator[tuple[str, str]]:
+    for path in [path for path in paths if _SET_UP.fullmatch(posixpath.basename(path))][:FILES_MAX]:
+        with suppress(OSError):
+            if (target / path).stat().st_size <= _SET_UP_BYTES_MAX:
+                yield path, _text(target, path)
 
 
 def _walk(target: Path) -> Iterator[str]:

@@ -23,6 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     artifacts_total_bytes: _Positive = 16 << 20  # all that one container promotes
     package_index: _Address | None = None  # by default, the one that the operator's pip uses
     npm_registry: _Address | None = None  # by default, the one that the operator's npm uses
+    conda_channel: _Address | None = None  # a mirror of conda-forge; by default, as the operator's conda has it
 
     def __post_init__(self) -> None:
         for name, value in asdict(self.limits).items():

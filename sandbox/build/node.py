@@ -161,7 +161,10 @@ class _Npm:
 
     def __init__(self, folder: Path, registry: str | None) -> None:
         self._folder = folder
-        self._flags = (*_FLAGS, f"--prefix={folder}", *([f"--registry={registry}"] if registry else []))
+        # With --prefix, npm would look for its global settings under that folder.
+        asked = subprocess.run(["npm", "config", "get", "globalconfig"], cwd="/", input=b"", capture_output=True)
+        optional = {"registry": registry, "globalconfig": asked.stdout.decode(errors="replace").strip()}
+        self._flags = (*_FLAGS, f"--prefix={folder}", *(f"--{key}={value}" for key, value in optional.items() if value))
 
     def run(self, *arguments: str) -> str | None:
         argv = ["npm", *arguments, *self._flags]

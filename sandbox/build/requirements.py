@@ -19,6 +19,7 @@ from sandbox.manifests import Manifests
 _ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2")
 # A manifest is whatever its author typed: any shape may come where a table or a string should.
 MALFORMED = (ValueError, TypeError, AttributeError, KeyError, SyntaxError, RecursionError, configparser.Error)
+OURS, WEAKEST = "vulnhunt", 1000  # the origin and usual rank of what we add ourselves
 
 
 class Want(Struct, frozen=True):
@@ -124,9 +125,13 @@ def _table_entry(name: str, wanted: Any) -> Iterator[str]:
         yield f"{name} @ elsewhere"
         return
     extras = f"[{','.join(table['extras'])}]" if table.get("extras") else ""
-    clauses = re.findall(r"([<>=!~^]*)\s*(\d[^\s,]*)", table.get("version", "").split("|")[-1])
     marker = f"; {table['markers']}" if table.get("markers") else ""
-    yield f"{name}{extras}{','.join(_clause(*clause) for clause in clauses)}{marker}"
+    yield f"{name}{extras}{poetry_range(table.get('version', ''))}{marker}"
+
+
+def poetry_range(text: str) -> str:
+    """In the standard's form. Of alternatives, the last is taken."""
+    return ",".join(_clause(*clause) for clause in re.findall(r"([<>=!~^]*)\s*(\d[^\s,]*)", text.split("|")[-1]))
 
 
 def _clause(operator: str, version: str) -> str:

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from sandbox import host, toolchains
+from sandbox.build.confined import Confined
 from sandbox.build.toolchain import BadRequest, build
 from sandbox.interface import SandboxError
 from sandbox.settings import Settings
@@ -14,10 +15,21 @@ from tests.support.sandboxing import write_tree
 
 
 @pytest.fixture
-def built(tmp_path, registries):
+def built(tmp_path, registries, request, monkeypatch):
+    """Only a test that is marked `docker` has a sandbox."""
+
+    def refuse(*_, **__):
+        raise SandboxError("there is no sandbox")
+
+    if not request.node.get_closest_marker("docker"):
+        monkeypatch.setattr(Confined, "run", refuse)
+
     def make(files, *extra, **options):
-        settings = Settings(package_index=registries.index, npm_registry=registries.npm)
-        toolchain = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra, **options)
+        settings = Settings(
+            package_index=registries.index, npm_registry=registries.npm, conda_channel=registries.channel
+        )
+        make.last = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra, **options)
+        toolchain = make.last.toolchain
         assert toolchains.name_for(tmp_path / "state", str(tmp_path / "target")) == toolchain.name
         return dict(toolchain.packages), {note.partition(":")[0]: note for note in toolchain.left_out}
 
@@ -43,11 +55,18 @@ def test_an_old_project_gets_what_can_be_had_and_is_told_the_rest(built, registr
     registries.wheel("escaping", "1.0", files={"first.py": "", "../../../../../../escaped.py": ""})
     wanted = "web[x]==1.0 native==5.1 source-only psycopg2==2.9 tampered escaping absent".replace(" ", "\n")
     packages, notes = built({"requirements.txt": f"--index-url {registries.url}/theirs\n{wanted}"})
-    assert packages == {"web": "1.0", "markup": "1.0", "opt": "1.0", "native": "6.0", "psycopg2-binary": "2.9"}
-    assert notes.keys() == {"native", "source-only", "psycopg2", "tampered", "escaping", "absent"}
+    assert packages == {
+        "web": "1.0",
+        "markup": "1.0",
+        "opt": "1.0",
+        "native": "6.0",
+        "psycopg2-binary": "2.9",
+        "escaping": "1.0",
+    }
+    assert notes.keys() == {"native", "source-only", "psycopg2", "tampered", "absent", "postgresql"}
     assert "gave 6.0, not ==5.1 as requirements.txt asks" in notes["native"]
-    assert not [path for path in tmp_path.rglob("*") if path.name in ("ran", "escaped.py", "first.py")]
-    assert not [path for path in registries.requested if "theirs" in path or path.endswith(".tar.gz")]
+    assert not [path for path in tmp_path.rglob("*") if path.name in ("ran", "escaped.py")]
+    assert not [path for path in registries.requested if "theirs" in path]
 
 
 def test_on_request_a_pure_source_archive_is_unpacked_and_not_run(built, registries, tmp_path):
@@ -83,13 +102,16 @@ def test_wishes_that_disagree_are_settled_by_rank(built, registries):
     assert notes.keys() == {"base", "forced"}
 
 
-def test_what_an_old_wheel_needs_is_never_dropped_in_silence(built, registries):
-    registries.wheel("old", "1.0", ["starred (>=7.*)", "odd (>dev)", "linked @ https://x.invalid/linked.whl"])
+def test_what_an_old_wheel_needs_is_never_dropped_in_silence(built, registries, tmp_path):
+    write_tree(tmp_path / "local", {"setup.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
+    addresses = [f"linked @ {registries.url}/theirs/linked-1.0.tar.gz", f"local @ {(tmp_path / 'local').as_uri()}"]
+    registries.wheel("old", "1.0", ["starred (>=7.*)", *addresses])
     registries.wheel("starred", "7.1")
-    registries.wheel("odd", "1.0")
-    packages, notes = built({"requirements.txt": "old"})
-    assert packages.keys() == {"old", "starred", "odd"}
-    assert "linked" in notes["old"]
+    registries.wheel("vague", "1.0", ["odd (>dev)"])
+    packages, notes = built({"requirements.txt": "old\nvague"})
+    assert (packages.keys(), notes.keys()) == ({"old", "starred", "vague"}, {"linked", "local", "odd"})
+    assert not (tmp_path / "ran").exists()
+    assert not [path for path in registries.requested if "theirs" in path]
 
 
 def test_wheels_are_chosen_for_the_sandboxs_interpreter(built, registries):
@@ -109,16 +131,12 @@ def test_a_registry_in_trouble_is_an_error_and_not_an_empty_toolchain(built, reg
 
 
 @pytest.mark.needs("npm")
-def test_one_language_is_built_when_the_others_source_is_down(tmp_path, registries):
+def test_one_language_is_built_when_the_others_source_is_down(built, registries):
     registries.wheel("a", "1.0")
     with serving() as down:
-        down.status = 401
-        settings = Settings(package_index=registries.index, npm_registry=down.npm)
-        toolchain = build(tmp_path / "state", settings, tmp_path, extra=("a", "npm:b"))
-    assert toolchain.packages == (("a", "1.0"),)
-    assert [note.partition(" (")[0] for note in toolchain.left_out] == [
-        "all node packages: left out, as npm cannot work"
-    ]
+        down.status, registries.npm = 401, down.npm
+        packages, notes = built({}, "a", "npm:b")
+    assert (packages, notes.keys()) == ({"a": "1.0"}, {"all node packages"})
 
 
 @pytest.mark.parametrize("extra", [(), ("https://x.invalid/a.whl",), ("npm:user/repo",), ("--pre",)])

@@ -1,4 +1,4 @@
-"""A Python package index and an npm registry on loopback, holding packages that the test makes up."""
+"""A Python package index, an npm registry and a conda channel on loopback, holding packages that the test makes up."""
 
 import base64
 import hashlib
@@ -19,6 +19,9 @@ class Registries:
     def __init__(self, url):
         self.url, self.index, self.npm = url, f"{url}/simple", f"{url}/npm/"
         self.pages, self.requested, self.status = {}, [], 200
+        self.channel = f"{url}/conda-forge"
+        for platform in ("noarch", "linux-64", "linux-aarch64"):
+            self.pages[f"/conda-forge/{platform}/repodata.json"] = {"info": {"subdir": platform}, "packages": {}}
 
     def wheel(self, name, version, requires=(), files=None, tag="py3-none-any", uploaded="2020-01-01", sha256=None):
         stem = f"{name.replace('-', '_')}-{version}"
@@ -45,7 +48,9 @@ class Registries:
 
     def _release(self, name, filename, content, uploaded, sha256=None):
         self.pages[f"/files/{filename}"] = content
-        page = self.pages.setdefault(f"/simple/{canonicalize_name(name)}/", {"files": []})
+        page = self.pages.setdefault(
+            f"/simple/{canonicalize_name(name)}/", {"meta": {"api-version": "1.1"}, "name": name, "files": []}
+        )
         hashes = {"sha256": sha256 or hashlib.sha256(content).hexdigest()}
         page["files"].append(
             {
@@ -69,18 +74,28 @@ class Registries:
         page["versions"][version] = manifest | {"dist": dist}
         page["dist-tags"] = {"latest": version}
 
+    def runtime(self, name, version, programs, build="0_cpython"):
+        """A conda package. `programs` holds the body of a shell script for each name."""
+        files = {f"bin/{program}": f"#!/bin/sh\n{body}\n" for program, body in programs.items()}
+        index = {"name": name, "version": version, "build": build, "build_number": 0, "subdir": "noarch", "depends": []}
+        paths = {"paths_version": 1, "paths": [{"_path": path, "path_type": "hardlink"} for path in files]}
+        content = _tar(files | {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths)}, "bz2")
+        self.pages[f"/conda-forge/noarch/{(filename := f'{name}-{version}-{build}.tar.bz2')}"] = content
+        listed = index | {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content)}
+        self.pages["/conda-forge/noarch/repodata.json"]["packages"][filename] = listed
 
-def _tar(files):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
+
+def _tar(files, compression="gz"):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=f"w:{compression}") as tar:
         for path, text in files.items():
             entry = tarfile.TarInfo(path)
-            entry.size = len(text.encode())
+            entry.size, entry.mode = len(text.encode()), 0o755
             tar.addfile(entry, io.BytesIO(text.encode()))
     return buffer.getvalue()
 
 
 @contextmanager
-def serving():
+def serving(tls=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             registries.requested.append(self.path)
@@ -90,13 +105,17 @@ def serving():
             self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        registries = Registries(f"http://127.0.0.1:{server.server_port}")
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        registries = Registries(f"http{'s' * bool(tls)}://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield registries
