@@ -123,6 +123,10 @@ def story(run_id, kinds, views=1, **spec):
     return Story(run_id, spec, MemorySource(texts, run_id), planted=bool({*kinds} - {"false"}))
 
 
+def analysts_story(run_id, kind, profile="quick"):
+    return Story(run_id, Spec(target=run_id, repo=run_id, profile=profile), None, kind, planted=kind != "harmless")
+
+
 def random_story(run_id, dice):
     each = story(
         run_id,
@@ -134,9 +138,8 @@ def random_story(run_id, dice):
         waves_max=dice.choice([1, 2, 5]),
     )
     if dice.random() < 0.2:
-        kind = dice.choice(list(workers.TARGETS))
-        spec = Spec(target=run_id, repo=run_id, profile=dice.choice(["quick", "standard"]))
-        each = Story(run_id, spec, None, on_disk=kind, planted=kind != "harmless")
+        each = analysts_story(run_id, dice.choice(list(workers.TARGETS)), dice.choice(["quick", "standard"]))
+        each.damaged = dice.random() < 0.2  # from the start
     each.unwritable = dice.choice(["rows", "files"]) if dice.random() < 0.08 else ""
     each.submit_at = dice.uniform(0, 10)
     each.cancel_at = each.submit_at + dice.uniform(0, 30) if dice.random() < 0.12 else None
@@ -229,6 +232,8 @@ class Simulation:
                 for each in self.stories:
                     if each.on_disk:
                         workers.copy_snapshot(each.on_disk, Path(self._snapshots, each.run_id))
+                    if each.damaged:
+                        workers.damage(Path(self._snapshots, each.run_id), self._dice)
                 trio.run(self._lives, clock=trio.testing.MockClock(autojump_threshold=0))
             for each in self.stories:
                 (status,) = self._store.find(Selection(run_id=each.run_id))

@@ -2,10 +2,11 @@ from unittest import mock
 
 import pytest
 
-from tests.simulation.fleet import Simulation
-from vulnhunt.method import settlement
+from tests.simulation.fleet import Simulation, analysts_story, story
+from vulnhunt.method import gate, settlement
 from vulnhunt.method.contract import proof
-from vulnhunt.method.state import budget
+from vulnhunt.method.state import budget, endings
+from vulnhunt.source import reader, readings, worker
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +65,32 @@ def test_a_planted_bug_is_caught_and_its_seed_named(plant):
     with plant(), pytest.raises(AssertionError, match=r"seed \d+ failed: python -m tests.simulation.fleet \d+"):
         for seed in range(SEEDS):
             Simulation(seed).run()
+
+
+def test_with_no_fault_a_harmless_target_passes_the_gate():
+    runs = Simulation(0, [analysts_story("rules", "harmless"), story("model", ["false"])], calm=True).run()
+    assert [gate.judge(run, "high").outcome for run in runs] == ["passed", "passed"]
+
+
+async def without_failures(function, items, root, readers, timeout_s):
+    answers = await worker.map_isolated(function, items, root, readers, timeout_s=timeout_s)
+    return [[None] * len(readers) if isinstance(each, worker.WorkerFailed) else each for each in answers]
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "bug"),
+    [
+        ("in a handler", reader, "check_snapshot", lambda folder, manifest: None),
+        ("in a handler", readings, "map_isolated", without_failures),
+        ("across files", gate, "might_reach", lambda result, level: False),
+        ("with no rules", endings, "unexamined", lambda *_: ()),
+    ],
+    ids=["damage is not seen", "a killed worker found nothing", "leads pass", "unexamined code passes"],
+)
+def test_a_planted_bug_that_opens_the_gate_is_caught(kind, owner, name, bug):
+    with mock.patch.object(owner, name, bug), pytest.raises(AssertionError) as caught:
+        for seed in range(SEEDS):
+            each = analysts_story("run", kind)
+            each.damaged = owner is reader
+            Simulation(seed, [each], calm=each.damaged).run()
+    assert "a planted defect passed" in str(caught.value.__cause__)

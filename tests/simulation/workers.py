@@ -62,7 +62,8 @@ def copy_snapshot(kind, folder):
 
 def damage(folder, dice):
     """One file of a snapshot or of what is cached beside it, as a power cut or a bad disk leaves it."""
-    path = dice.choice(sorted(each for each in folder.rglob("*") if each.is_file()))
+    paths = sorted(each for each in folder.rglob("*") if each.is_file())
+    (path,) = dice.choices(paths, [3 if each.name in ("views.py", "store.py") else 1 for each in paths])
     content = path.read_bytes()
     at = dice.randrange(len(content) or 1)
     flipped = content[:at] + bytes(byte ^ 1 for byte in content[at : at + 1]) + content[at + 1 :]
@@ -86,16 +87,16 @@ class Workers:
             await anyio.lowlevel.checkpoint()
             return function(*args)
 
-        with mock.patch.object(worker, "_run", self._run), mock.patch.object(anyio.to_thread, "run_sync", here):
+        with mock.patch.object(worker, "_try", self._try), mock.patch.object(anyio.to_thread, "run_sync", here):
             yield
 
-    async def _run(self, function, calls, timeout_s):
+    async def _try(self, function, calls, timeout_s):
         await anyio.sleep(self._dice.uniform(0, 0.5))
         outcomes = []
         for call in calls:
             if self._dice.random() < self._kill_rate or (self._victim and self._victim in repr(call[0])):
                 self.killed += 1
-                return [*outcomes, ("failed", "crashed its worker process or ran out of memory")]
+                return [*outcomes, worker._CRASHED]
             try:
                 outcomes.append(("returned", function(*call)))
             except Exception as error:
