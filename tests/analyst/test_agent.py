@@ -176,7 +176,7 @@ async def test_hints_point_at_both_ends(source, lead):
     ("briefing", "changes", "blocker"),
     [
         ({"no_sandbox": "no engine answers"}, {}, "no sandbox: no engine answers"),
-        ({"toolchain": BARE}, {}, "lacks the Python package flask. `vulnhunt sandbox build TARGET`"),
+        ({"toolchain": BARE}, {}, "lacks the package flask. `vulnhunt sandbox build TARGET`"),
         ({"toolchain": Toolchain(name="node")}, {}, "has no Python"),
         ({"toolchain": BARE}, {"blocker": "Only its owner knows."}, "Only its owner knows."),
     ],

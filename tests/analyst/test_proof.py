@@ -104,6 +104,7 @@ def register():
 def login():
     if request.method == "POST" and users[request.form["login"]] == request.form["word"]:
         session["user"] = request.form["login"]
+        return "Welcome"
     return FORM % session["token"]
 
 @views.post("/items/<int:shelf>/<name>")
@@ -253,6 +254,7 @@ async def library(tools, tmp_path_factory):
 
 async def attempt(tools, *arguments, **options):
     lead = await lead_at(tools.source, *arguments, **options)
+    await tools.start(lead.entry_point)
     return lead, await prove(lead, tools, Checked(paths=("-",), invariant="-", result="-"))
 
 

@@ -20,6 +20,8 @@ from sandbox.settings import Settings
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.serving import Serving
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink
+from vulnhunt.analyst.start.drafts import Drafter
+from vulnhunt.analyst.start.finding import Finder
 from vulnhunt.method.contract import proof
 from vulnhunt.method.contract.assignments import Briefing
 from vulnhunt.method.contract.schemas import decode_within_limits
@@ -80,6 +82,14 @@ class AnalystTools(Serving):
     async def run(self, command, keep=()):
         self.runs += 1
         return self.runs, await self.broker.ask(Execute(lease=self.lease, argv=("sh", "-c", command)), timeout_s=120)
+
+    async def start(self, entry):
+        """Find the way to start its application once, as an audit does."""
+        briefing = self.briefing
+        name = entry.kind == "http" and await Drafter(self.source, briefing.start).application(entry)
+        if name and all(each.application != name for each in briefing.startups):
+            found = await Finder(self.source, briefing.toolchain, self, briefing.start).find(name)
+            self.briefing = replace(briefing, startups=(*briefing.startups, found))
 
     async def replay(self, reproduction, traced, watch=None):
         trials = proof.trials(reproduction, traced)

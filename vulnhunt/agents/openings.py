@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from vulnhunt.agents import digest, listings
 from vulnhunt.agents.interface import AgentFailed, Tools
 from vulnhunt.agents.reader import Reader, merged, plain_path
 from vulnhunt.agents.texts import phrase, render, span
+from vulnhunt.formats.start import STARTING_FOLDER
 from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.method.contract import assignments
+from vulnhunt.method.contract.submissions import Confirm
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.classes import AttackClass, Library
 from vulnhunt.method.target.fingerprints import enclosing
@@ -63,7 +67,17 @@ class Opening:
                 return await self._cited(render("validate", it=assignment, artifacts=artifacts), assignment)
             case assignments.ReviewRecord():
                 receipts = [(each, self._output(each.output, 3)) for each in assignment.receipts]
-                return await self._cited(render("review", it=assignment, receipts=receipts), assignment)
+                return await self._cited(
+                    render("review", it=self._without_starting(assignment), receipts=receipts), assignment
+                )
+
+    def _without_starting(self, it: assignments.ReviewRecord) -> assignments.ReviewRecord:
+        """The files that start the application were not the verifier's work, and would fill the reviewer's context."""
+        if not isinstance(it.verdict, Confirm):
+            return it
+        made = it.verdict.reproduction
+        made = replace(made, files=tuple(each for each in made.files if not re.match(STARTING_FOLDER, each.path)))
+        return replace(it, verdict=replace(it.verdict, reproduction=made))
 
     async def question(self, question: str) -> str:
         return await self._overview(render("question", question=question), "")

@@ -13,6 +13,7 @@ from actors.mailbox import Asks
 from sandbox import interface as sandbox
 from sandbox.interface import BrokerMessage, Execution, File, Lease, Receipt, Reproduction, SandboxError
 from vulnhunt.agents.interface import ToolError
+from vulnhunt.analyst.proof.bundle import files_for
 from vulnhunt.audit.context import Context
 from vulnhunt.formats.run import Role
 from vulnhunt.formats.terms import is_path
@@ -35,6 +36,7 @@ class AgentSandbox:
         self._staging = context.source.root.parent / "staging" / agent_id
         self._runs: list[tuple[str, Execution, dict[str, bytes]]] = []
         self._used = self._staged = False
+        self._given: set[File] = set()
         self.fault = ""
 
     @property
@@ -65,7 +67,7 @@ class AgentSandbox:
             # No deadline: this waits for a turn among all audits, and the broker bounds each command.
             answer = await self._broker.ask(request, timeout_s=math.inf)
         except (SandboxError, ActorError) as error:
-            self.fault = str(error)
+            self.fault, self._given = str(error), set()  # its scratch may be lost
             raise ToolError(f"The sandbox failed: {error}") from error
         self.fault = ""
         return answer
@@ -73,10 +75,14 @@ class AgentSandbox:
     async def write(self, file: File) -> None:
         await self._ask(sandbox.Write(self._own_lease(), file))
 
-    async def run(self, command: str, keep: tuple[str, ...]) -> tuple[int, Execution]:
+    async def run(self, command: str, keep: tuple[str, ...] = ()) -> tuple[int, Execution]:
         if not all(map(is_path, keep)):
             raise ToolError("`keep` takes plain relative paths under /scratch.")
         self._staged |= bool(keep)
+        for file in files_for(command, self._context.briefing.startups):
+            if file not in self._given:
+                await self.write(file)
+                self._given.add(file)
         execution = await self._ask(sandbox.Execute(lease=self._own_lease(), argv=("sh", "-c", command), keep=keep))
         kept = {each.path: await anyio.Path(self._staging, each.path).read_bytes() for each in execution.promoted}
         self._runs.append((command, execution, kept))

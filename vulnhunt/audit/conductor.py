@@ -24,7 +24,9 @@ from vulnhunt.audit.invocation import Agents, Invoke
 from vulnhunt.audit.messages import KeeperRequest, Read
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.audit.pools import PoolMessage
+from vulnhunt.audit.starting import Starter
 from vulnhunt.formats.run import Reason
+from vulnhunt.formats.start import Startup
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.history.locating import secret_lines
 from vulnhunt.method.planning import reconnaissance
@@ -71,6 +73,7 @@ class Conductor:
         self._models = models_of(admission, wiring.models)
         self._hunter = wiring.agents.agent(self._models[0])
         self._opened: Context | None = None
+        self._starter = Starter(wiring.broker)
         self._secrets_masked = 0
 
     async def conduct(self) -> None:
@@ -97,6 +100,8 @@ class Conductor:
                     await self._end(Stop("model_unavailable", detail))
                 case "accepted":
                     await self._start()
+                case "reconnaissance" | "hunting" | "validation" if tried := await self._try_starting(view):
+                    await self._post(events.Tried(tried))
                 case "reconnaissance":
                     await self._reconnoitre(view)
                 case "planning":
@@ -131,6 +136,9 @@ class Conductor:
             return await self._wiring.broker.ask(prepare, timeout_s=ANSWER_S), ""
         except SandboxError as error:
             return None, str(error)
+
+    async def _try_starting(self, view: View) -> tuple[Startup, ...]:
+        return await self._starter.try_due(await self._context(view), view) if view.progress.toolchain else ()
 
     async def _reconnoitre(self, view: View) -> None:
         """Phase 1. What the gate has paid for goes first, so that a repeat cannot take its place."""
@@ -262,6 +270,7 @@ class Conductor:
             context.briefing,
             architecture=progress.architecture,
             toolchain=progress.toolchain,
+            startups=progress.startups,
             no_sandbox=progress.no_sandbox,
         )
         claims = _secret_claims(view)

@@ -66,6 +66,6 @@ async def open_context(
     planner = Planner(spec, Target(source.manifest, replace(survey, entry_points=entries)), library, changed)
     in_diff = (paths_of(planner.scope.ranges()) or (*diff.deleted, *diff.skipped)) if diff else ()
     scope = in_diff if 0 < len(in_diff) <= _SCOPE_PATHS_MAX else spec.scope
-    briefing = Briefing(facts=spec.facts, scope=scope)
+    briefing = Briefing(facts=spec.facts, start=spec.start, scope=scope)
     model, verifier_model = models_of(admission, configured)
     return Context(admission, model, verifier_model, source, planner, masker, briefing)

@@ -12,6 +12,7 @@ from actors import Address
 from sandbox.interface import Execution, File, Receipt
 from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError
 from vulnhunt.agents.serving import Serving
+from vulnhunt.analyst.proof.bundle import completed
 from vulnhunt.audit.agent_sandbox import AgentSandbox
 from vulnhunt.audit.asking import insist
 from vulnhunt.audit.bank import BankMessage, Hold, Post, Unfunded
@@ -167,6 +168,9 @@ class Toolbox(Serving):
             case Validation() | Review():
                 assert isinstance(self._assignment, Validate | ReviewRecord)
                 result = masked.result
+                if isinstance(result, Confirm):
+                    reproduction = completed(result.reproduction, self.briefing.startups)
+                    result = msgspec.structs.replace(result, reproduction=reproduction)
                 corrected: Claim | None = getattr(result, "claim", None)
                 claim = corrected or self._assignment.claim
                 receipts = await self._replay(result, claim) if isinstance(result, Confirm) else ()

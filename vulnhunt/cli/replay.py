@@ -11,8 +11,8 @@ from vulnhunt.cli import flags
 from vulnhunt.cli.calling import call
 from vulnhunt.cli.compare import print_result
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
+from vulnhunt.cli.own_sandbox import own_broker, working_folder
 from vulnhunt.cli.results import load
-from vulnhunt.cli.sandbox import own_broker, working_folder
 from vulnhunt.errors import InputError
 from vulnhunt.formats.records import Confirmed
 from vulnhunt.formats.run import Detail, Run

@@ -1,10 +1,7 @@
 """`vulnhunt sandbox`: prove the controls, run a command under them, or prepare a target's dependencies."""
 
 import os
-import secrets
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated, TextIO, TypeAlias
 
@@ -14,17 +11,16 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from actors import Address, Policy, Supervisor
-from sandbox.broker import Broker
-from sandbox.interface import BrokerMessage, Check, Control, Execute, Execution, Lease, Prepare, SandboxError
+from sandbox.interface import Check, Control, Execute, Execution, Lease, Prepare, SandboxError
 from sandbox.mountable import mountable
-from sandbox.owners import Ownership
 from sandbox.settings import Settings
 from vulnhunt.cli.console import Exit, Json, inert, out, print_error, print_json, write_bytes
+from vulnhunt.cli.own_sandbox import broker_for, own_broker, running, working_folder
 from vulnhunt.cli.sandbox_build import build
+from vulnhunt.cli.sandbox_try import try_starting
 from vulnhunt.errors import InputError
 from vulnhunt.formats.terms import visible
-from vulnhunt.service import config, places
+from vulnhunt.service import config
 
 command = typer.Typer(no_args_is_help=True, help="Check, use and equip the sandbox in which target code runs.")
 
@@ -48,10 +44,10 @@ def check(toolchain: _Toolchain = None, json: Json = False) -> None:
     """Prove every control by its effect in a throwaway container. Exits 3 if one is not enforced."""
     settings = config.load().sandbox
 
-    broker = _broker(settings)
+    broker = broker_for(settings)
 
     async def ask() -> tuple[Control, ...]:
-        async with _running(broker) as address:
+        async with running(broker) as address:
             return await address.ask(Check(toolchain=toolchain), timeout_s=_PATIENCE_S)
 
     name = toolchain or settings.toolchain
@@ -125,6 +121,7 @@ def run(
 
 
 command.command()(build)
+command.command("try")(try_starting)
 
 
 def _report(execution: Execution, settings: Settings, json: bool) -> None:
@@ -156,34 +153,3 @@ def _variable(text: str) -> tuple[str, str]:
     if not (equals and name.isascii() and name.isidentifier()):
         raise InputError(f"--env takes NAME=VALUE, not {name[:100]!r}. The host's variables are never passed on.")
     return name, value
-
-
-def _state() -> Path:
-    return places.home().sandbox
-
-
-@contextmanager
-def working_folder() -> Iterator[Path]:
-    """One that the next user of the state folder deletes, should we be killed."""
-    try:
-        ownership = Ownership(_state(), f"command-{secrets.token_hex(6)}")
-    except OSError as error:
-        raise InputError(f"Cannot write in {_state()}: {error.strerror}. Set VULNHUNT_HOME.") from None
-    try:
-        yield ownership.folder
-    finally:
-        ownership.end()
-
-
-def own_broker(settings: Settings) -> AbstractAsyncContextManager[Address[BrokerMessage]]:
-    return _running(_broker(settings))
-
-
-def _broker(settings: Settings) -> Broker:
-    return Broker(_state(), settings, owner=secrets.token_hex(8))
-
-
-@asynccontextmanager
-async def _running(broker: Broker) -> AsyncIterator[Address[BrokerMessage]]:
-    async with Supervisor() as supervisor:
-        yield supervisor.spawn("broker", broker, capacity=4, policy=Policy(restarts_max=0))

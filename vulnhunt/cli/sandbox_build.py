@@ -40,7 +40,7 @@ def build(
 ) -> None:
     """Get the runtimes, services and packages that a target needs, for later audits of it to use."""
     from sandbox.build import toolchain as building
-    from vulnhunt.cli.sandbox import working_folder
+    from vulnhunt.cli.own_sandbox import working_folder
     from vulnhunt.source.snapshot import take_snapshot
     from vulnhunt.source.urls import is_git_url
 

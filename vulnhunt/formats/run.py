@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
 from vulnhunt.formats.records import Closed, Level, Record
+from vulnhunt.formats.start import Startup
 from vulnhunt.formats.units import PriorStatus, Status, Unit
 
 FORMAT_VERSION = 2
@@ -211,6 +212,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     verifier_model: str = BUILTIN
     rules: str = ""  # the built-in analyst's digest; empty if it had no role, or changed during the run
     toolchain: Toolchain | None = None
+    startups: tuple[Startup, ...] = ()  # without their state, routes and output
     no_sandbox: str = ""  # why the run is source-only
     sandbox_faults: int = 0  # verifiers that the sandbox failed, so that a lead might have been confirmed
     execution_policy: str = "sandboxed-source-and-local-only"

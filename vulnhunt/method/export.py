@@ -55,6 +55,7 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         spending=tuple(_spending(view)),
         rules=progress.rules,
         toolchain=progress.toolchain,
+        startups=tuple(replace(each, state="", routes=(), output="") for each in progress.startups),
         no_sandbox=progress.no_sandbox,
         selected_companion_files=tuple(sorted(set(class_files) - {ORDINARY})),
         ended_at=progress.ended_at,

@@ -35,6 +35,11 @@ def step(audit: Audit, event: Event) -> Change:
             draft.advance(phase="reconnaissance", toolchain=event.toolchain, no_sandbox=event.no_sandbox)
             draft.news += [f"Source-only, so nothing can be confirmed: {event.no_sandbox}"] if event.no_sandbox else []
             draft.news.append("Reconnaissance")
+        case events.Tried():
+            _require(draft, "reconnaissance", "hunting", "validation")
+            known = {each.application: each for each in (*draft.progress.startups, *event.startups)}
+            draft.advance(startups=tuple(known.values()))
+            draft.news += (each.summary for each in event.startups if each.answer or each.error)
         case events.Planned():
             _plan(draft, event)
         case events.Declined():

@@ -145,6 +145,7 @@ class Intake:
             verifier_model=describe(terms.verifier_model),
             toolchain=order.toolchain,
             no_sandbox="--no-sandbox was given." if order.no_sandbox else "",
+            start=project.start,
             facts=tuple((project.facts | known.settings.facts).items()),
             alerts=tuple(alerts),
         )

@@ -24,6 +24,7 @@ _CSRF_TOKEN = "0" * 32  # Django asks only that a client repeat its own cookie
 
 _PARAMETER = re.compile(
     r"\(\?P<(\w+)>(?:[^()]|\([^()]*\))*\)|<(?:[^<>:]+:)?(\w+)>|\{(\w+)(?::(?:[^{}]|\{[^{}]*\})*)?\}|\([^()]*\)"
+    r"|(?<=/):(\w+)(?:\([^()]*\))?"
 )
 _WORD = re.compile(r"""["']([A-Za-z_][\w-]{0,39})=?["']""")
 _KEY = re.compile(r"""(?:\.get\w*\(|\w\[)["']([A-Za-z_][\w-]{0,39})["']""")
@@ -94,7 +95,7 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
                 shape.setdefault("cookies", {})["csrftoken"] = _CSRF_TOKEN
                 shape.setdefault("headers", {})["X-CSRFToken"] = _CSRF_TOKEN
             yield shape
-            if needs_token and entry.framework != "django" and filler == "1" and carrier.channel in ("form", "file"):
+            if needs_token and entry.framework != "django" and filler == "1":
                 yield {**shape, "form_page": shape["path"]}
 
 
@@ -146,7 +147,7 @@ def _request(method: str, route: str, carrier: Input, others: list[Input], fille
 
 def path_of(route: str, carrier: Input | None = None) -> str:
     """A path that the route matches, in any framework's spelling, with the value in the carrier's place."""
-    names = [match[1] or match[2] or match[3] for match in _PARAMETER.finditer(route)]
+    names = [match[1] or match[2] or match[3] or match[4] for match in _PARAMETER.finditer(route)]
 
     def fill(match: re.Match[str]) -> str:
         if carrier and carrier.channel == "path" and (carrier.name not in names or carrier.name in match.groups()):

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from sandbox.interface import Receipt, Toolchain
+from vulnhunt.formats.start import Start, Startup
 from vulnhunt.formats.units import Check, Status
 from vulnhunt.method.contract.submissions import Claim, Verdict
 from vulnhunt.method.target.survey import Range
@@ -20,6 +21,8 @@ class Briefing(Struct, frozen=True, kw_only=True):
     scope: tuple[str, ...] = ()
     toolchain: Toolchain | None = None
     no_sandbox: str = ""  # why there is no toolchain
+    start: Start | None = None  # what the project file says of it
+    startups: tuple[Startup, ...] = ()  # the applications that have been tried so far
 
 
 class UnitBrief(Struct, frozen=True, kw_only=True):

@@ -57,7 +57,13 @@ FIELDS: dict[type, dict[str, Any]] = {
         "reason": Line,
     },
     said.Focus: {"question": Line},
+    said.StartProposal: {
+        "variables": Annotated[tuple[Line, ...], Meta(max_length=50, description="NAME=VALUE, with dummy values.")],
+        "setup": Annotated[tuple[Line, ...], Meta(max_length=10)],
+        "command": _line("For sh. It serves until it is killed."),
+    },
     said.Recon: {
+        "start": Meta(description="Only if you are told that the application did not start."),
         "summary": Meta(min_length=1, max_length=3000, description="Plain text, at most 240 words."),
         "valuable": Meta(max_length=50, description="Files that guard the most."),
         "surfaces": Meta(max_length=100),

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from sandbox.interface import Reproduction
 from vulnhunt.formats.records import Closed, CodeChange, Condition, Confidence, Severity, ValidationPlan
 from vulnhunt.formats.run import Hardening
+from vulnhunt.formats.start import Service
 
 
 class Cite(Closed, frozen=True):
@@ -74,6 +75,16 @@ class Focus(Closed, frozen=True):
     question: str
 
 
+class StartProposal(Closed, frozen=True, kw_only=True):
+    """A way to start the web application. It is tried before anyone relies on it."""
+
+    folder: str = ""
+    services: tuple[Service, ...] = ()
+    variables: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    command: str
+
+
 class Recon(Closed, frozen=True, kw_only=True):
     summary: str
     valuable: tuple[str, ...] = ()
@@ -81,6 +92,7 @@ class Recon(Closed, frozen=True, kw_only=True):
     invariants: tuple[Invariant, ...] = ()
     domains: tuple[DomainChoice, ...] = ()
     focus: tuple[Focus, ...] = ()
+    start: StartProposal | None = None
 
 
 class Answer(Closed, frozen=True, kw_only=True):

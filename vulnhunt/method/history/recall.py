@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sandbox.interface import Reproduction
 from vulnhunt.formats.records import Confirmed, Level, NeedsValidation, Record, Rejected
 from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run, Urgency
+from vulnhunt.formats.start import Startup
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.grouping import grouped
@@ -126,6 +127,7 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
     causes: tuple[Cause, ...] = ()
     units: tuple[Seen, ...] = ()
     unsettled: tuple[Earlier, ...] = ()  # that an earlier run still listed, from a run that is not at hand
+    startups: tuple[Startup, ...] = ()  # the latest of each application that started
     edited: dict[str, tuple[str, ...]] = {}  # the files that differ from those of each `Cause.last_without_code`
 
     @property
@@ -202,6 +204,9 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
         paths=tuple(path for path, _ in earlier),
         causes=tuple(causes.values()),
         units=tuple(seen.values()),
+        startups=tuple(
+            {each.application: each for _, run in earlier for each in run.metadata.startups if each.answer}.values()
+        ),
         unsettled=tuple(each for key, each in listed.items() if key not in causes and not each.closed_in),
         edited={
             run_id: tuple(path for path in now if hashes[run_id].get(path) != now[path])

@@ -7,6 +7,7 @@ from msgspec import Struct
 from actors import Refused
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.formats.run import Reason, Role, Unexamined, Usage
+from vulnhunt.formats.start import Startup
 from vulnhunt.method.contract.submissions import Critique, Hunt, Recon, Uphold, Validation, Verdict
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Phase, Recalled, Work
@@ -71,6 +72,12 @@ Result: TypeAlias = Recon | Hunted | Criticised | Judged | Failed
 class Started(Struct, frozen=True, kw_only=True):
     toolchain: Toolchain | None
     no_sandbox: str = ""
+
+
+class Tried(Struct, frozen=True):
+    """Each takes the place of what was known of its application."""
+
+    startups: tuple[Startup, ...]
 
 
 class Planned(Struct, frozen=True, kw_only=True):
@@ -160,6 +167,7 @@ class Published(Struct, frozen=True):
 
 Event: TypeAlias = (
     Started
+    | Tried
     | Planned
     | Declined
     | Unfunded

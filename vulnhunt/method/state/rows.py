@@ -9,6 +9,7 @@ from msgspec import Struct
 from sandbox.interface import Receipt, Toolchain
 from vulnhunt.formats import run
 from vulnhunt.formats.records import Level, Record
+from vulnhunt.formats.start import Start, Startup
 from vulnhunt.formats.units import Check, PriorStatus, Unit
 from vulnhunt.method.contract.submissions import Claim, Recon, Verdict
 from vulnhunt.method.state.budget import RECON_AGENTS, Account, Reserves, Stop
@@ -44,6 +45,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     toolchain: str | None = None
     no_sandbox: str = ""  # why none is to be used
     facts: tuple[tuple[str, str], ...] = ()
+    start: Start | None = None  # the project file's
     alerts: tuple[run.Alert, ...] = ()
 
 
@@ -75,6 +77,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     phase: Phase = "accepted"
     toolchain: Toolchain | None = None
     no_sandbox: str = ""
+    startups: tuple[Startup, ...] = ()
     notices: tuple[str, ...] = ()
     architecture: str = ""
     recalled: tuple[Recalled, ...] = ()

@@ -1,17 +1,21 @@
 # mypy: ignore-errors
 """Find which of the requests and values in plan.json make a benign and a hostile input. Not part of a reproduction."""
 
+import collections
+import contextlib
 import copy
 import json
-import os
 import re
 import time
 from urllib.parse import quote
 
-from reproduce import HERE, start
+from application import HERE
+from client import NO_ANSWER, SIGN_IN, Session, accounts, missing_fields
+from reproduce import start
 
 SEARCH_S = 15  # for a visitor, and again for an account
 HOSTILE_MAX = 400
+REFUSALS_MAX = 2  # of one method and path, after which other parameters will not help
 
 
 def filled(shape, value):
@@ -19,91 +23,140 @@ def filled(shape, value):
     return json.loads(text.replace("@VALUE@", json.dumps(value)[1:-1]))
 
 
-def linked(driver, shapes):
+def links(session):
     """With no table of routes, the links of the front page are tried too."""
     try:
-        page = driver.send({"method": "GET", "path": "/"})[1].text
-    except Exception:
-        return shapes
-    paths = list(dict.fromkeys(re.findall(r"""(?:href|action)=["']?(/[\w/-]+)["'?\s>]""", page)))[:30]
-    return [
-        {**shape, "path": path}
-        for shape in shapes
-        for path in (shape["path"], *(paths if shape["path"] == "/" else ()))
-    ]
+        page = session.send({"method": "GET", "path": "/"}).text
+    except NO_ANSWER:
+        return []
+    return list(dict.fromkeys(re.findall(r"""(?:href|action)=["']?(/[\w/-]+)["'?\s>]""", page)))[:40]
+
+
+def moved(shape, path):
+    return {**shape, "path": path, **({"form_page": path} if "form_page" in shape else {})}
 
 
 def completed(shape, response):
-    """The shape with the fields that FastAPI says are missing, if it says so."""
-    try:
-        problems = json.loads(response.text)["detail"] if response.status == 422 else ()
-        more = copy.deepcopy(shape)
-        for place, name in (each["loc"] for each in problems if "missing" in each["type"] and len(each["loc"]) == 2):
-            key = {"query": "query", "header": "headers"}.get(place) or ("form" if "form" in shape else "json")
-            more.setdefault(key, {})[name] = "dummy@example.com" if "mail" in name else "1"
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return shape
+    """The shape with the fields that the application says are missing, if it says so."""
+    more = copy.deepcopy(shape)
+    for place, name in missing_fields(response):
+        key = {"query": "query", "header": "headers"}.get(place) or ("form" if "form" in shape else "json")
+        more.setdefault(key, {})[name] = "dummy@example.com" if "mail" in str(name) else "1"
     return more
 
 
-def search(driver, observer, plan, shapes):
-    observer.attempt(driver, filled(shapes[0], plan["benign"][0]))  # what it loads is not charged to the search
-    driver.timeout_s = 8  # a wrong guess may hang
-    deadline = time.monotonic() + SEARCH_S
-    steps = {tuple(step) for step in observer.case["steps"]}
-    ways = []
-    cut_short = False
-    for shape in shapes:
-        if ways and time.monotonic() > deadline - SEARCH_S / 2:
-            cut_short = True
-            break
-        for value in plan["benign"]:
-            effect = observer.attempt(driver, filled(shape, value))
+class Search:
+    def __init__(self, session, observer):
+        self.session, self.observer = session, observer
+        self.steps = {tuple(step) for step in observer.case["steps"]}
+        self.counts = {"tried": 0, "held": 0, "broke": 0, "cut_short": False}
+        self.refusals = collections.Counter()
+        self.ways, self.attacked = [], []
+        observer.attempt(session, filled(PLAN["shapes"][0], PLAN["benign"][0]))  # what it loads is not charged
+        session.timeout_s = 8  # a wrong guess may hang
+        self.deadline = time.monotonic() + SEARCH_S
+
+    def probe(self, shape):
+        """How far benign values get in this shape."""
+        observer, place, ways = self.observer, (shape.get("method"), shape.get("path")), []
+        for value in PLAN["benign"]:
+            if self.refusals[place] >= REFUSALS_MAX:
+                break
+            effect = observer.attempt(self.session, filled(shape, value))
             if (more := completed(shape, observer.response)) != shape:
                 shape = more
-                effect = observer.attempt(driver, filled(shape, value))
+                effect = observer.attempt(self.session, filled(shape, value))
+            self.refusals[place] += self.is_refused(observer.response)
             state = {"entered": observer.entered, "reached": observer.reached, "error": observer.error}
-            progress = (observer.entered, observer.reached, bool(observer.handed), len(observer.lines & steps))
+            progress = (observer.entered, observer.reached, bool(observer.handed), len(observer.lines & self.steps))
             if not effect:
-                ways.append((progress, shape, value, {**state, "outcome": observer.outcome}))
+                ways.append(((*progress, not observer.error), shape, value, {**state, "outcome": observer.outcome}))
             if observer.reached and not observer.error:
                 break
-    ways.sort(key=lambda way: (way[0], not way[3]["error"]), reverse=True)
-    report = {**(ways[0][3] if ways else {}), "tried": 0, "held": 0, "broke": 0, "cut_short": cut_short}
-    done = []
-    # Where some routes lead to the sink, the others are not worth a hostile request.
-    routes = {shape.get("path") for (_, reached, *_), shape, _, _ in ways if reached}
-    ways = [way for way in ways if not routes or way[1].get("path") in routes]
-    for (entered, *_), shape, benign, _ in ways:
-        if not entered or shape in done:
-            continue
-        if done and (time.monotonic() > deadline or report["tried"] > HOSTILE_MAX):
-            return {**report, "cut_short": True}
-        done.append(shape)
-        for value in (*plan["whole"], *plan["breakouts"]):
-            report["tried"] += 1
-            effect = observer.attempt(driver, filled(shape, value))
-            report["reached"] |= observer.reached
-            report["held"] += bool(observer.reached and observer.handed and not observer.error)
-            report["broke"] += bool(observer.reached and (observer.error or observer.response is None))
+        self.ways += ways
+        return max(ways, key=rank, default=None)
+
+    def is_refused(self, response):
+        if response is None or self.observer.reached:
+            return False
+        if response.redirects:
+            return bool(SIGN_IN.search(response.location)) and not self.observer.entered
+        return response.status in (401, 404, 405) and not self.observer.entered
+
+    def attack(self, way):
+        observer, (_, shape, benign, state) = self.observer, way
+        if shape in self.attacked:
+            return None
+        self.attacked.append(shape)
+        for value in (*PLAN["whole"], *PLAN["breakouts"]):
+            effect = observer.attempt(self.session, filled(shape, value))
+            state["reached"] |= observer.reached
+            self.counts["tried"] += 1
+            self.counts["held"] += bool(observer.reached and observer.handed and not observer.error)
+            self.counts["broke"] += bool(observer.reached and (observer.error or observer.response is None))
             if effect:
                 inputs = {"benign": filled(shape, benign), "hostile": filled(shape, value)}
-                return {**report, **inputs, "effect": effect, "whole": value in plan["whole"]}
-    return report
+                return {**state, **self.counts, **inputs, "effect": effect, "whole": value in PLAN["whole"]}
+        return None
+
+    def is_over(self, early_s=0):
+        over = time.monotonic() > self.deadline - early_s or self.counts["tried"] > HOSTILE_MAX
+        self.counts["cut_short"] |= over
+        return over
+
+    def shapes(self, paths):
+        """A handler that serves many paths is tried first on those that get furthest along the trace."""
+        shapes = PLAN["shapes"]
+        own = [each for each in shapes if each.get("path") == shapes[0].get("path")]
+        firsts = list({each.get("method"): each for each in reversed(own)}.values())
+        reach = {}
+        for path in paths:
+            if time.monotonic() < self.deadline - SEARCH_S / 2:
+                ways = filter(None, (self.probe(moved(each, path)) for each in firsts))
+                reach[path] = max((rank(way)[:4] for way in ways), default=())
+                if reach[path][:2] == (True, True) and len(self.steps) <= reach[path][3]:
+                    break
+        best = [path for path in reach if reach[path] == max(reach.values())]
+        yield from (moved(each, path) for each in own for path in best[:3])
+        yield from shapes
+        yield from (moved(each, path) for each in own for path in paths if path not in best[:3])
+
+    def run(self, paths):
+        for shape in self.shapes(paths):
+            if self.ways and self.is_over(SEARCH_S / 3):
+                break
+            way = self.probe(shape)
+            # The first that gets there is likely to be right, and so is any that is seen to carry the value.
+            if way and way[3]["reached"] and (rank(way)[2] or not self.attacked) and (found := self.attack(way)):
+                return found
+        self.ways.sort(key=rank, reverse=True)
+        # Where some routes lead to the sink, the others are not worth a hostile request.
+        routes = {shape.get("path") for _, shape, _, state in self.ways if state["reached"]}
+        for way in self.ways:
+            if way[3]["entered"] and (not routes or way[1].get("path") in routes) and way[1] not in self.attacked:
+                if self.attacked and self.is_over():
+                    break
+                if found := self.attack(way):
+                    return found
+        reached = any(way[3]["reached"] for way in self.ways)
+        return {**(self.ways[0][3] if self.ways else {}), **self.counts, "reached": reached}
 
 
-def job(driver, observer):
-    shapes = linked(driver, PLAN["shapes"]) if PLAN["follow_links"] else PLAN["shapes"]
-    report = search(driver, observer, PLAN, shapes)
-    if "effect" not in report and not report.get("reached") and PLAN["may_sign_in"]:
-        try:
-            driver.sign_in()
-        except Exception as error:
-            return json.dumps({**report, "error": report.get("error") or observer.describe(error)})
-        report = {**search(driver, observer, PLAN, shapes), "signed_in": True}
-    return json.dumps(report)
+def rank(way):
+    return way[0]
 
 
-with open(os.path.join(HERE, "plan.json")) as file:
-    PLAN = json.load(file)
+def job(application, session, observer):
+    paths = PLAN["paths"] + (links(session) if PLAN["follow_links"] else [])
+    report = Search(session, observer).run(paths)
+    if "effect" not in report and not report["reached"] and PLAN["may_sign_in"]:
+        session = Session(session.address, application.start)
+        with contextlib.suppress(*NO_ANSWER):
+            seems_in = session.enter(accounts(application.start)[0])
+            report = Search(session, observer).run(paths)
+            report["signed_in"] = seems_in or report["reached"]
+    return json.dumps({**report, "output": application.output()[-4000:]})
+
+
+PLAN = json.loads((HERE / "plan.json").read_text())
 start(job)

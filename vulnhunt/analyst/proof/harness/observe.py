@@ -1,159 +1,96 @@
 # mypy: ignore-errors
-"""Follow the target as it runs, so that an effect counts only if the reported sink caused it. Nothing is replaced."""
+"""Read what happened during one request, so that an effect counts only if the reported sink caused it.
 
-import dis
-import functools
+Each event is a line of JSON. The observers in the application's processes say which lines ran, and when the sink was
+at work. Whatever else is noted in between, by them, by a watcher or by PostgreSQL, is the sink's doing.
+"""
+
+import importlib
+import json
 import os
-import sys
-import threading
+import re
+
+from application import EVENTS
+from client import NO_ANSWER, next_turn
 
 MARKER = "vulnhunt"
-SUSPENDS = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
-MISTAKES = (NameError, ImportError, AttributeError, TypeError, SyntaxError)
+# PostgreSQL logs a statement's duration only once it has run.
+STATEMENT = re.compile(r"postgresql LOG:  duration: \S+ ms  (?:statement|execute [^:]*): (.*)", re.DOTALL)
 
 
 class Observer:
-    anywhere = False  # whether an effect counts whichever line caused it
-
     def __init__(self, case):
         self.case = case
-        self.root = os.getcwd()
-        self.traced = {case["entry"]["file"], case["sink"]["file"], *(file for file, _ in case["steps"])}
-        self.relative = functools.lru_cache(None)(self.relative)
-        self.forget()
-        threading.settrace(self.on_call)
+        self.anywhere = "functions" in case  # the source has changed, so an effect counts whichever line caused it
+        os.makedirs(case["outside"], exist_ok=True)
+        self.effect = importlib.import_module(case["watcher"]).watch(case, self)
 
-    def forget(self):
-        self.entered = self.reached = False
-        self.lines = set()
-        self.error = self.response = None
-        self.active = set()  # frames that stand at the sink
-        self.handed = []  # texts with the marker that the sink passed on
-        self.made = {}  # what it made of them, such as a query or a template that is evaluated later
-        self.seen = []  # the watcher's notes
+    def note(self, *event):
+        with EVENTS.open("a") as file:
+            file.write(json.dumps(event) + "\n")
 
-    def attempt(self, driver, request):
+    def attempt(self, session, request):
         """What the marker did at the sink, if anything."""
-        self.forget()
+        next_turn()
+        os.truncate(EVENTS, 0)
         try:
-            self.outcome, self.response = driver.send(request)
-        except (Exception, SystemExit) as error:
-            self.outcome = "No answer: " + self.describe(error)["text"]
+            if self.case["calls"]:
+                self.response = session.send({"method": "POST", "path": "/", "json": request})
+                self.outcome = self.response.text
+            else:
+                self.response = session.send(request)
+                self.outcome = f"{request['method']} {request['path']} answered {self.response.status}"
+        except NO_ANSWER as error:
+            self.response, self.outcome = None, f"No answer: {type(error).__name__}: {error}"
+        self.read([text for text in strings(request) if MARKER in text])
         effect = self.effect(self.response)
+        if self.broken:
+            self.outcome += "; the target is broken: " + self.error["text"]
         # Several root causes can share a sink.
         on_course = self.entered and (not self.case["root_cause"] or tuple(self.case["root_cause"]) in self.lines)
         return effect if on_course or self.anywhere else None
 
-    def at_sink(self):
-        """Whether what is happening now is the sink's doing."""
-        own = [frame for frame in stack(sys._getframe()) if self.relative(frame.f_code.co_filename)]
-        if self.active and (not own or own[0] in self.active):
-            return True
-        return any(
-            id(value) in self.made
-            for top in (sys._current_frames().values() if self.made else ())
-            for frame in stack(top)
-            if not self.relative(frame.f_code.co_filename)
-            for value in list(frame.f_locals.values())
-        )
+    def read(self, sent):
+        self.entered = self.reached = self.broken = False
+        self.lines, self.error = set(), None
+        self.handed = []  # texts with the marker that the sink passed on
+        self.notes = []  # (kind, value, whether it was the sink's doing)
+        at_sink = False
+        for line in re.split(r"\n(?!\t)", EVENTS.read_text(errors="replace")):
+            kind, value = parsed(line)
+            if kind == "at_sink":
+                at_sink = value
+            elif kind == "line":
+                self.lines.add(tuple(value))
+            elif kind in ("entered", "reached"):
+                setattr(self, kind, True)
+            elif kind == "holds":  # a request for a route or a parameter that has been renamed shows nothing
+                self.entered |= not sent or any(value and value in text for text in sent)
+            elif kind in ("error", "broken"):
+                self.error, self.broken = self.error or value, self.broken or kind == "broken"
+            elif kind == "handed":
+                self.handed.append(value)
+            elif kind:
+                self.notes.append((kind, value, at_sink or self.anywhere))
+                if at_sink and kind in ("sql", "command") and MARKER in value:
+                    self.handed.append(value)
 
-    def on_call(self, frame, event, argument):
-        if self.relative(frame.f_code.co_filename) in self.traced:
-            return self.on_step
-        if frame.f_back in self.active and self.note(list(frame.f_locals.values())):
-            return self.on_callee
-        return None
-
-    def on_step(self, frame, event, argument):
-        place = (self.relative(frame.f_code.co_filename), frame.f_lineno or 0)
-        if event == "line":
-            self.lines.add(place)
-            # Defining a function runs its first lines too, which is not a call.
-            is_call = frame.f_code.co_name != "<module>" or self.case["entry"]["symbol"] in ("__main__", "(module)")
-            self.entered |= is_call and holds(self.case["entry"], *place)
-            self.active.discard(frame)
-            if holds(self.case["sink"], *place):
-                self.reached = True
-                self.active.add(frame)
-        elif event == "exception" and not issubclass(argument[0], (StopIteration, StopAsyncIteration, GeneratorExit)):
-            self.error = self.error or self.describe(argument[1])
-        elif event == "return" and frame in self.active:
-            self.note([argument])
-            if dis.opname[frame.f_code.co_code[frame.f_lasti]] not in SUSPENDS:
-                self.active.discard(frame)
-        return self.on_step
-
-    def on_callee(self, frame, event, argument):
-        made = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else argument
-        if event == "return" and type(made).__module__ != "builtins":
-            self.made[id(made)] = made
-        return self.on_callee
-
-    def note(self, values):
-        texts = [text for text in texts_in(values, 4) if MARKER in text]
-        self.handed += texts
-        return bool(texts)
-
-    def relative(self, path):
-        """The target's name for one of its Python files, else None."""
-        path = os.path.realpath(path)
-        return os.path.relpath(path, self.root) if path.startswith(self.root + "/") and path.endswith(".py") else None
-
-    def describe(self, error):
-        text = f"{type(error).__name__}: {error}".replace(self.root + "/", "")[:300]
-        while error is not None and not isinstance(error, ModuleNotFoundError):
-            error = error.__cause__
-        return {"text": text, "missing": error and error.name}
+    def seen(self, kind):
+        return [value for each, value, at_sink in self.notes if each == kind and at_sink]
 
 
-class Unpinned(Observer):
-    """For source that has changed since: no line is relied on, and the functions of the trace are known by name."""
-
-    anywhere = True
-    sent = ()
-
-    def attempt(self, driver, request):
-        self.sent = [text for text in texts_in(request, 4) if MARKER in text]
-        self.broke = False
-        effect = super().attempt(driver, request)
-        if self.broke:
-            self.outcome += "; the target is broken: " + self.error["text"]
-        return effect
-
-    def at_sink(self):
-        return True
-
-    def is_traced(self, frame):
-        return frame and frame.f_code.co_name in self.case["functions"] and self.relative(frame.f_code.co_filename)
-
-    def on_call(self, frame, event, argument):
-        return self.on_step if self.is_traced(frame) or self.is_traced(frame.f_back) else None
-
-    def on_step(self, frame, event, argument):
-        # A request for a route or a parameter that has been renamed enters the handler too, and shows nothing.
-        values = [argument, *(frame.f_locals.values() if self.is_traced(frame) else ())]
-        texts = [text for value in values for text in texts_in(value, 0) if MARKER in text]
-        self.entered |= not self.sent or any(text in sent for text in texts for sent in self.sent)
-        if event == "exception" and self.is_traced(frame) and issubclass(argument[0], MISTAKES):
-            self.broke, self.error = True, self.describe(argument[1])
-        return self.on_step
+def parsed(line):
+    if statement := STATEMENT.match(line):
+        return "sql", statement[1].replace("\n\t", "\n")
+    try:
+        kind, value = json.loads(line)
+    except (TypeError, ValueError):
+        return None, None
+    return kind, value
 
 
-def holds(lines, file, line):
-    return file == lines["file"] and lines["first"] <= line <= lines["last"]
-
-
-def stack(frame):
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def texts_in(value, depth):
-    if issubclass(type(value), str):
-        yield value
-    elif type(value) is bytes:
-        yield value.decode("latin-1")
-    elif depth and type(value) in (list, tuple, dict):
-        for each in list(value.values() if type(value) is dict else value):
-            yield from texts_in(each, depth - 1)
+def strings(value):
+    if isinstance(value, str):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [text for each in parts for text in strings(each)]

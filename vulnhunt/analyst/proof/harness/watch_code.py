@@ -1,13 +1,6 @@
 # mypy: ignore-errors
-"""Fails if the sink evaluates the input far enough to call sys.audit("vulnhunt"), a call that does nothing."""
-
-import sys
+"""Fails if the sink evaluates the input far enough to make a call that does nothing, such as sys.audit("vulnhunt")."""
 
 
 def watch(case, observer):
-    def on_event(event, values):
-        if event == "vulnhunt" and observer.at_sink():
-            observer.seen.append("the input made the process call a Python function of its choosing (sys.audit)")
-
-    sys.addaudithook(on_event)
-    return lambda response: next(iter(observer.seen), None)
+    return lambda response: next((f"the input made the process call a {each}" for each in observer.seen("code")), None)

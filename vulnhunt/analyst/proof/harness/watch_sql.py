@@ -1,30 +1,24 @@
 # mypy: ignore-errors
-"""Fails if SQLite runs a statement in which the marker is SQL, and not part of a value, a name or a comment."""
+"""Fails if the database runs a statement in which the marker is SQL, and not part of a value, a name or a comment."""
 
 import re
-import sqlite3
 
-INERT = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|$)""", re.DOTALL)
-SUBQUERY = "count(*) as vulnhunt from sqlite_master"
+INERT = re.compile(
+    r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|$)"""
+    r"|\$([A-Za-z_]\w*|)\$.*?\$\1\$",
+    re.DOTALL,
+)
+SUBQUERY = re.compile(r"count\(\*\) as vulnhunt from (sqlite_master|pg_class)")
 
 
 def watch(case, observer):
-    def on_statement(statement):
-        if "vulnhunt" in statement and observer.at_sink():
-            observer.note([statement])
-        if SUBQUERY in INERT.sub(" ", statement).lower() and observer.at_sink():
-            observer.seen.append("the database ran the input's own query: " + " ".join(statement.split())[:400])
+    def effect(response):
+        sent = observer.seen("sent")
+        for kind, statement, at_sink in observer.notes:
+            if kind != "sql" or not SUBQUERY.search(INERT.sub(" ", statement).lower()):
+                continue
+            if at_sink or any(statement in each for each in sent):
+                return "the database ran the input's own query: " + " ".join(statement.split())[:400]
+        return None
 
-    connect = sqlite3.connect
-
-    def traced_connect(*values, factory=sqlite3.Connection, **options):
-        class Connection(factory):
-            def set_trace_callback(self, callback):
-                super().set_trace_callback(lambda text: (on_statement(text), callback and callback(text)))
-
-        connection = connect(*values, factory=Connection, **options)
-        connection.set_trace_callback(None)
-        return connection
-
-    sqlite3.connect = sqlite3.dbapi2.connect = traced_connect
-    return lambda response: next(iter(observer.seen), None)
+    return effect

@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 def watch(case, observer):
     class Internal(BaseHTTPRequestHandler):
         def answer(self):
-            if observer.at_sink():
-                observer.seen.append(f"the application sent {self.requestline[:200]!r} to a service on its loopback")
+            observer.note("request", self.requestline[:200])
             self.send_response(200)
             self.send_header("Content-Length", "2")
             self.end_headers()
@@ -17,5 +16,15 @@ def watch(case, observer):
 
         do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 
+        def log_message(self, *values):
+            pass
+
+    def effect(response):
+        sent = observer.seen("sent")
+        for kind, line, at_sink in observer.notes:
+            if kind == "request" and (at_sink or any(each.startswith(line) for each in sent)):
+                return f"the application sent {line!r} to a service on its loopback"
+        return None
+
     threading.Thread(target=HTTPServer(("127.0.0.1", case["port"]), Internal).serve_forever, daemon=True).start()
-    return lambda response: next(iter(observer.seen), None)
+    return effect

@@ -9,17 +9,15 @@ import time
 
 def watch(case, observer):
     pipe = os.path.join(case["outside"], "vulnhunt-entity")
-    os.makedirs(case["outside"], exist_ok=True)
     with contextlib.suppress(FileExistsError):
         os.mkfifo(pipe)
 
     def answer():
         while True:
             with contextlib.suppress(BrokenPipeError), open(pipe, "w") as file:  # returns when a reader opens it
-                if observer.at_sink():
-                    observer.seen.append(f"the parser resolved an external entity and opened {pipe}")
+                observer.note("entity", f"the parser resolved an external entity and opened {pipe}")
                 file.write("dummy")
             time.sleep(0.05)  # lets the reader see the end
 
     threading.Thread(target=answer, daemon=True).start()
-    return lambda response: next(iter(observer.seen), None)
+    return lambda response: next(iter(observer.seen("entity")), None)

@@ -1,7 +1,6 @@
 # mypy: ignore-errors
 """Fails if the answer is a page in which the input became an element with a script. No browser runs it."""
 
-import os
 import re
 from html.parser import HTMLParser
 
@@ -30,10 +29,10 @@ def watch(case, observer):
         places = Page(response.text).before
         if observer.anywhere:
             from_sink = True
-        elif case["sink"]["file"].endswith(".py"):
+        elif case["sink_is_code"]:
             from_sink = any("onerror=vulnhunt" in text for text in observer.handed)
         else:
-            with open(os.path.join(observer.root, case["sink"]["file"]), errors="replace") as file:
+            with open(case["sink"]["file"], errors="replace") as file:
                 template = file.read()
             from_sink = any(is_in_slot(before, template, case["sink"]) for before in places)
         return "the page holds the input as an element: <img onerror=vulnhunt()>" if places and from_sink else None

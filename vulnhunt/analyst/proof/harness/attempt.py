@@ -1,0 +1,107 @@
+# mypy: ignore-errors
+"""Try start.json a step at a time, `set-up NUMBER` and then `serve`, and write result.json."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import tarfile
+from pathlib import Path
+
+from application import DATA, HERE, WORK, Application, NotStarted
+from client import INSTALLER, NO_ANSWER, SIGN_IN, Session, accounts
+
+FIRST_RUN = re.compile(r"set.?up|install|wizard|first.?run", re.IGNORECASE)
+SIGN_UP = re.compile(r"regist|sign.?up|(user|account)s?\W(create|new)", re.IGNORECASE)
+TOKEN = re.compile(r"\W(token|jwt|session|auth(enticate)?)s?/?$", re.IGNORECASE)
+ASIDE = re.compile(r"admin|test|refresh|verify|reset|recover|oauth|callback|[<{(]|/:", re.IGNORECASE)
+STATE_CHARS_MAX, CHANGED_BYTES_MAX = 100_000, 32 << 20
+
+
+def packed(application):
+    """What the set-up commands made. Empty if that is too much, or if they removed anything."""
+    root, began = application.root, (WORK / "began").stat().st_ctime_ns
+    if root == Path("/target") or application.has("redis") or any(missing(root)):
+        return ""
+    changed = [each for top in (root, DATA) for each in top.rglob("*") if each.lstat().st_ctime_ns >= began]
+    if application.has("postgresql"):
+        application.run(f"pg_dumpall -f {WORK}/dump.sql")
+        changed.append(WORK / "dump.sql")
+    if sum(each.lstat().st_size for each in changed) > CHANGED_BYTES_MAX:
+        return ""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:xz", preset=2) as archive:
+        for each in changed:
+            archive.add(each, os.path.relpath(each, "/scratch"), recursive=False)
+    text = base64.encodebytes(content.getvalue()).decode()
+    return text if len(text) <= STATE_CHARS_MAX else ""
+
+
+def missing(root):
+    return (not os.path.lexists(root / each.relative_to("/target")) for each in Path("/target").rglob("*"))
+
+
+def serve(application, result):
+    start = application.start
+    if start.get("setup"):
+        result["state"] = packed(application)
+    address = application.launch({})
+    told = Session(address, start).ask({"routes": True})
+    result["routes"] = told.get("routes")
+    if told.get("host", "localhost") != "localhost":
+        start.setdefault("host", told["host"])
+    Session(address, start).install()
+    with contextlib.suppress(*NO_ANSWER):
+        front = Session(address, start).page("/", INSTALLER)
+        if FIRST_RUN.search(front.path) and front.has_password and "forms" not in start:
+            Session(address, {**start, "forms": [{"path": front.path}]}).install()
+            start["forms"] = [{"path": front.path}]
+    try:
+        method, response = "GET", Session(address, start).send({"method": "GET", "path": "/"})
+    except NO_ANSWER:  # a bare handler drops the connection when it fails
+        method, response = "OPTIONS", Session(address, start).send({"method": "OPTIONS", "path": "/"})
+    result["answer"] = f"{method} / answered {response.status}"
+
+    routes = told.get("routes") or json.loads((HERE / "routes.json").read_text())
+    paths = {route for _, _, route, methods in routes if (not methods or "POST" in methods) and not ASIDE.search(route)}
+
+    def first(*patterns):
+        found = (
+            path for each in patterns for path in sorted(paths, key=lambda path: (len(path), path)) if each.search(path)
+        )
+        return next(found, "")
+
+    if not told.get("makes_accounts") and not start.get("accounts"):
+        start.setdefault("sign_up", first(SIGN_UP))
+    if start.get("accounts") or start.get("sign_up"):
+        start.setdefault("sign_in", first(SIGN_IN, TOKEN))
+    result["accounts"] = 0
+    for account in accounts(start)[:2]:
+        with contextlib.suppress(*NO_ANSWER):
+            result["accounts"] += Session(address, start).enter(account)
+
+
+def main():
+    application, result = Application(), {}
+    if not (WORK / "began").exists():
+        (WORK / "began").touch()
+    (WORK / "output").write_text("")
+    try:
+        application.start_services()
+        if sys.argv[1] == "serve":
+            serve(application, result)
+        else:
+            application.run(application.start["setup"][int(sys.argv[2])])
+            application.stop_services()
+    except NotStarted as error:
+        result["error"] = str(error)
+    except NO_ANSWER as error:
+        result["error"] = f"it listened, but a request failed: {error}"
+    text = json.dumps({**result, "start": application.start, "output": application.output()}, separators=(",", ":"))
+    (HERE / "result.json").write_text(text)
+
+
+main()

@@ -1,0 +1,18 @@
+# mypy: ignore-errors
+"""Python imports this first in each of the application's processes."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+
+hidden = importlib.machinery.PathFinder.find_spec(__name__, [each for each in sys.path if each != HERE])
+if hidden:
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+
+if "VULNHUNT_WORK" in os.environ:
+    import vulnhunt_observe
+
+    vulnhunt_observe.begin()

@@ -1,0 +1,1 @@
+"""Finding the way to start an application in the sandbox."""
