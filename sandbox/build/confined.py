@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from actors import Policy, Supervisor
 from sandbox.broker import Broker
-from sandbox.interface import Execute, Execution, File, Lease, Limits, Release, SandboxError, Write
+from sandbox.interface import Execute, Execution, File, Lease, Limits, Prepare, Release, SandboxError, Write
 from sandbox.settings import Settings
 
 # Compiling needs more than a proof does. Where the operator's limit is higher, that applies.
@@ -34,6 +34,10 @@ class Confined:
         self._broker = portal.call(
             lambda: supervisor.spawn("broker", broker, capacity=4, policy=Policy(restarts_max=0))
         )
+
+    def prepare(self, toolchain: str) -> None:
+        """Raises `SandboxError` if there is no sandbox to use."""
+        self._portal.call(lambda: self._broker.ask(Prepare(target="/", toolchain=toolchain), timeout_s=_PATIENCE_S))
 
     def run(self, toolchain: str, target: Path, *argv: str, script: str | None = None) -> Execution:
         """Run `argv` in a clean sandbox. `script` names a file of `inside`, which is put in scratch first."""

@@ -5,6 +5,7 @@ before it installs, because it would run the scripts of a package that comes fro
 """
 
 import json
+import os
 import posixpath
 import re
 import shutil
@@ -101,16 +102,11 @@ def _npm_lock(lock: dict[str, Any], top: bool = True) -> Iterator[tuple[str, boo
 
 
 def install(
-    wants: Wants, registry: str | None, folder: Path, notes: list[str], progress: Callable[[str], object]
+    wants: Wants, program: Path, registry: str | None, folder: Path, notes: list[str], progress: Callable[[str], object]
 ) -> list[tuple[str, str]]:
-    """Fill `folder`/node_modules, and return what is at its top."""
-    if not wants.ranges:
-        return []
-    if shutil.which("npm") is None:
-        notes += [f"{name}: left out, as npm is not installed" for name in wants.ranges]
-        return []
+    """Fill `folder`/node_modules, and return what is at its top. `program` is npm."""
     folder.mkdir()
-    npm = _Npm(folder, registry)
+    npm = _Npm(program, folder, registry)
     progress(f"Installing {len(wants.ranges)} Node packages and what they need")
     pinned = {name: wants.locked.get(name, wanted) for name, wanted in wants.ranges.items()}
     indirect = {name: version for name, version in wants.locked.items() if name not in pinned}
@@ -159,17 +155,20 @@ def _salvage(
 class _Npm:
     """`run` and `resolve` return the cause of a failure, or None."""
 
-    def __init__(self, folder: Path, registry: str | None) -> None:
-        self._folder = folder
+    def __init__(self, program: Path, folder: Path, registry: str | None) -> None:
+        self._program, self._folder = program, folder
+        self._env = os.environ | {"PATH": f"{program.parent}:{os.environ.get('PATH', os.defpath)}"}  # for its Node
         # With --prefix, npm would look for its global settings under that folder.
-        asked = subprocess.run(["npm", "config", "get", "globalconfig"], cwd="/", input=b"", capture_output=True)
+        asked = subprocess.run(
+            [program, "config", "get", "globalconfig"], cwd="/", env=self._env, input=b"", capture_output=True
+        )
         optional = {"registry": registry, "globalconfig": asked.stdout.decode(errors="replace").strip()}
         self._flags = (*_FLAGS, f"--prefix={folder}", *(f"--{key}={value}" for key, value in optional.items() if value))
 
     def run(self, *arguments: str) -> str | None:
-        argv = ["npm", *arguments, *self._flags]
+        argv = [str(self._program), *arguments, *self._flags]
         try:
-            done = subprocess.run(argv, cwd=self._folder, input=b"", capture_output=True, timeout=_NPM_S)
+            done = subprocess.run(argv, cwd=self._folder, env=self._env, input=b"", capture_output=True, timeout=_NPM_S)
         except subprocess.TimeoutExpired:
             raise SandboxError(f"npm did not finish within {_NPM_S} s") from None
         complaint = done.stderr.decode(errors="replace")

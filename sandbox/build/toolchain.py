@@ -32,6 +32,7 @@ from sandbox.toolchains import Runtime
 
 NPM = "npm:"
 _OLDEST_PYTHON, _NEWEST_PYTHON = 6, 14  # a target that names a later one gets it
+_USUAL_NODE = 22
 
 
 class BadRequest(Exception):
@@ -140,21 +141,21 @@ class _Steps:
         except SandboxError as error:
             self.failures.append(f"{what}: left out, as {error}")
 
-    def runtime(self, name: str, wanted: Asked) -> Runtime:
-        def get(version: str) -> Runtime:
-            if kept := runtimes.kept(self.state, name, version):
-                return kept
-            self.progress(f"Installing {name} {version}".strip() + f" from {runtimes.CHANNEL}")
-            return runtimes.install(self.state, self.working, self.settings.conda_channel, name, version)
+    def _fetched(self, name: str, version: str) -> Runtime:
+        if kept := runtimes.kept(self.state, name, version):
+            return kept
+        self.progress(f"Installing {name} {version}".strip() + f" from {runtimes.CHANNEL}")
+        return runtimes.install(self.state, self.working, self.settings.conda_channel, name, version)
 
+    def runtime(self, name: str, wanted: Asked) -> Runtime:
         try:
-            runtime = get(wanted.version)
+            runtime = self._fetched(name, wanted.version)
         except runtimes.NoSuchVersion as error:
             if name in self.named:
                 raise BadRequest(str(error)) from None
             if name in ("python", "node") or not wanted.version:
                 raise
-            runtime = get("")
+            runtime = self._fetched(name, "")
             self.notes.append(f"{name}: gave {runtime.version}, not {wanted.version} as {wanted.origin} asks: {error}")
         self.runtimes[runtime] = wanted.origin
         return runtime
@@ -225,16 +226,27 @@ class _Steps:
         named = [each for each in asked.exact(self.found, "node") if not majors or int(each.version) in majors]
         if not (wanted := self.named.get("node") or next(iter(named), None)):
             # Even versions are the long-lived ones.
-            best = min(majors or [22], key=lambda major: (major % 2, abs(major - 22)))
+            best = min(majors or [_USUAL_NODE], key=lambda major: (major % 2, abs(major - _USUAL_NODE)))
             fits = hosts and (not majors or int(hosts.partition(".")[0]) in majors)
             wanted = Asked("" if fits else str(best), path)
         if not (hosts and runtimes.begins(hosts, wanted.version)):
-            self.runtime("node", wanted)
+            try:
+                self.runtime("node", wanted)
+            except SandboxError as error:
+                if not hosts:
+                    raise
+                self.failures.append(f"node: gave {hosts}, not {wanted.version} for {wanted.origin}: {error}")
 
     def node_packages(self, wants: node.Wants) -> None:
-        folder = self.staged / "node"
+        if not wants.ranges:
+            return
+        folder, npm = self.staged / "node", shutil.which("npm")
+        # This one runs on the host, so the target has no say in its version.
+        npm = npm or f"{self.state}/runtimes/{self._fetched('node', str(_USUAL_NODE)).folder}/bin/npm"
         try:
-            self.packages += node.install(wants, self.settings.npm_registry, folder, self.notes, self.progress)
+            self.packages += node.install(
+                wants, Path(npm), self.settings.npm_registry, folder, self.notes, self.progress
+            )
         except SandboxError:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -106,6 +106,7 @@ class Installer:
                 self.progress(f"Building {name} {release.version} in the sandbox")
                 self._building.append(name)
                 try:
+                    self.confined.prepare(self.toolchain)
                     filename, content = self._first_that_builds(archive, release)
                     if not _is_wheel_of(filename, name, release.version):
                         raise Unavailable("it made a wheel of another name or version")
@@ -155,8 +156,14 @@ class Installer:
         try:
             system = _LEGACY | tomllib.loads(_pyproject(archive)).get("build-system", {})
             needs = list(system["requires"])
-            more = [text for text in json.loads(run(needs, "ask")) if text not in needs]
-            filename, _, content = run(needs + more if more else [], "").partition(b"\n")
+            try:
+                made = run(needs, "")
+            except SandboxError:
+                # Few builds need more than they list, so the backend is asked only now.
+                if not (more := [text for text in json.loads(run([], "ask")) if text not in needs]):
+                    raise
+                made = run(needs + more, "")
+            filename, _, content = made.partition(b"\n")
             return filename.decode(), content
         except (*MALFORMED, tarfile.TarError, BadZipFile, EOFError) as error:
             raise Unavailable(f"its build requirements cannot be used ({str(error)[:100]})") from None

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.support.registries import serving
@@ -21,5 +23,8 @@ def on(request):
 def registries(tmp_path, monkeypatch):
     monkeypatch.setenv("npm_config_cache", str(tmp_path / "npm-cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in [name for name in os.environ if name.startswith(("PIP_", "CONDA", "MAMBA"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     with serving() as served:
         yield served

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox import manifests
-from sandbox.build import node, requirements
+from sandbox.build import asked, node, requirements
 from tests.support.sandboxing import write_tree
 
 
@@ -119,6 +119,68 @@ shapes = st.recursive(
 
 @given(st.sampled_from(sorted({*manifests._NAMED, "requirements.txt"})), shapes.map(json.dumps) | st.text())
 def test_no_manifest_ends_the_build(name, text):
-    found = manifests.Manifests({name: text}, frozenset(), (), "")
+    found = manifests.Manifests({name: text}, frozenset(), (), "", {})
+    asked.exact(found, "node"), asked.node_majors(found), list(asked.python_ranges(found))
     assert all(want.requirement.url is None for want in requirements.gather(found, (), []).required)
     assert not any("/" in wanted for wanted in node.gather(found, {}, []).ranges.values())
+
+
+@pytest.mark.parametrize(
+    ("language", "files", "versions"),
+    [
+        ("python", {"runtime.txt": "python-3.7.4", ".python-version": "# ours\n3.12.1\n3.9"}, ["3.12", "3.7"]),
+        (
+            "python",
+            {".tool-versions": "ruby 3.2.0\npython 3.10.4", "Pipfile": 'python_version = "3.9"'},
+            ["3.10", "3.9"],
+        ),
+        ("python", {"docker/Dockerfile.prod": "ARG V=3.9\nFROM python:3.8 AS a\nfrom x.io/python:${V}-slim"}, ["3.9"]),
+        ("python", {"Dockerfile": "FROM python:3\n# FROM python:3.6", ".python-version": "my-env"}, []),
+        ("python", {"requirements.txt": "", "lab/requirements.txt": "", "lab/Dockerfile": "FROM python:3.9"}, []),
+        ("python", {"api/requirements.txt": "", "api/Dockerfile": "FROM python:3.9"}, ["3.9"]),
+        ("node", {".nvmrc": "lts/hydrogen", "Dockerfile": "FROM --platform=x node:20.1-alpine"}, ["18", "20"]),
+        ("node", {".node-version": "v16.3.0", "package.json": '{"volta": {"node": "14.1.0"}}'}, ["16", "14"]),
+    ],
+)
+def test_versions_that_are_named(tmp_path, language, files, versions):
+    found = manifests.read(write_tree(tmp_path, files))
+    assert [each.version for each in asked.exact(found, language)] == versions
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "minors"),
+    [
+        ("pyproject.toml", '[project]\nrequires-python = ">=3.9, <3.11"', [9, 10]),
+        ("pyproject.toml", '[tool.poetry.dependencies]\npython = "~3.10"', [10]),
+        ("pyproject.toml", '[tool.poetry.dependencies]\npython = "3.9"', [9]),
+        ("setup.py", "setup(python_requires='~=3.11')", [11, 12]),
+        ("setup.cfg", "[options]\npython_requires = >=3.12", [12]),
+    ],
+)
+def test_ranges_of_python(tmp_path, path, text, minors):
+    ((wanted, _),) = asked.python_ranges(manifests.read(write_tree(tmp_path, {path: text})))
+    assert [minor for minor in range(6, 13) if f"3.{minor}.5" in wanted] == minors
+
+
+@pytest.mark.parametrize(
+    ("engines", "majors"),
+    [("^14.2 || 18.x", [14, 18]), (">=16.1 <18.0.0", [16, 17]), ("12 - 14", [12, 13, 14]), (">18 <20.5", [19, 20])],
+)
+def test_ranges_of_node(tmp_path, engines, majors):
+    found = manifests.read(write_tree(tmp_path, {"package.json": f'{{"engines": {{"node": "{engines}"}}}}'}))
+    assert asked.node_majors(found) == (majors, "package.json")
+
+
+@pytest.mark.parametrize(
+    ("files", "packages", "services"),
+    [
+        ({}, ["asyncpg", "django-redis"], {"postgresql": "", "redis": ""}),
+        ({"docker-compose.yml": "  image: 'postgis/postgis:16-3.4'\n  # image: redis"}, ["pg"], {"postgresql": "16"}),
+        ({"compose.yaml": "  image: redis\n  image: postgrest/postgrest:v9"}, ["pgpy", "fakeredis"], {"redis": ""}),
+        ({"site/settings.py": "E = 'django.db.backends.postgresql'"}, [], {"postgresql": ""}),
+        ({".env.example": "CACHE=redis://cache\n#DB=postgres://db"}, [], {"redis": ""}),
+    ],
+)
+def test_services_that_are_needed(tmp_path, files, packages, services):
+    found = asked.services(manifests.read(write_tree(tmp_path, files)), packages)
+    assert {name: each.version for name, each in found.items()} == services

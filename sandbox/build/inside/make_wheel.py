@@ -1,6 +1,6 @@
 """Build the source archive in /target with the packages in /target/needs, and write the wheel to standard output.
 
-The first line is the wheel's name. If the build asks for more packages, it is a JSON list of them instead.
+The first line is the wheel's name. With `ask`, a JSON list of what else the build needs is written instead.
 """
 
 import importlib
