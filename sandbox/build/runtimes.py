@@ -34,6 +34,8 @@ KNOWN = {
 }
 _OTHER_NAMES = {"nodejs": "node", "postgres": "postgresql", "golang": "go"}
 _INSTALL_S = 1800
+# The sandbox has no /dev/shm, and ends a System V segment as soon as nobody has it attached.
+_POSTGRESQL = "\ndynamic_shared_memory_type = mmap\n"
 
 
 class NoSuchVersion(SandboxError):
@@ -93,6 +95,10 @@ def install(state: Path, working: Path, channel: str | None, name: str, wanted: 
     version, packages = json.loads(done.stdout)
     if missing := [command for command in commands if not os.path.lexists(prefix / "bin" / command)]:
         raise SandboxError(f"the package {package} of {CHANNEL} has no {missing[0]}")
+    for sample in prefix.glob("share/**/postgresql.conf.sample") if name == "postgresql" else ():
+        text = sample.read_text()
+        sample.unlink()  # it is a hard link into the cache
+        sample.write_text(text + _POSTGRESQL)
     toolchains.open_to_all(prefix)
     version = re.sub(r"[^\w.]", ".", version)
     folder = state / "runtimes" / f"{name}-{version}-{sha256(' '.join(packages).encode()).hexdigest()[:12]}"
