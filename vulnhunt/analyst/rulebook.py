@@ -29,6 +29,7 @@ class Weakness(Described, frozen=True, kw_only=True, forbid_unknown_fields=True)
     kind: str = ""  # the kind of sink, if not the weakness's own name
     assembled: bool = False  # the root cause is where the text is put together, not where it is used
     once: bool = False  # a habit: a check reports all its places in one file as one lead
+    ruled_out_with: str = ""  # another weakness, whose checks and escapes stop this one too
     safe_after: str = ""  # input is harmless after literal text that matches
 
     def lead(self, rule: str, root_cause: Place, trace: tuple[Place, ...] = (), **details: Any) -> Lead:
@@ -63,6 +64,7 @@ class SinkRule(_Closed, frozen=True, kw_only=True):
     markup: bool = False
     whole: bool = False
     text: bool = False
+    leading: bool = False
     unless_source: str = ""
 
 

@@ -19,6 +19,10 @@ _FORM_FIELD = re.compile(r"\w*form(\.\w+)?")  # a form library escapes what it r
 _TAG = re.compile(r"</\w|\{%-?\s*extends")
 _SCRIPT = re.compile(r"<script(?![^<>]{0,300}(?:json|template|html)['\"])[^<>]{0,300}>", re.IGNORECASE)
 _TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]{0,300}%>")
+_BROWSER_TEMPLATE = re.compile(
+    r"<script[^<>]{0,300}(?:template|html)['\"](?:(?!</?script).)*+", re.DOTALL | re.IGNORECASE
+)
+_PLAIN_NAME = re.compile(r"[/._-](?:text|txt|plain|subject|sms)\.\w+$")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -36,6 +40,10 @@ def line_finder(text: str) -> Callable[[int], int]:
 def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
     rules, line_at = rulebook.family("templates"), line_finder(text)
     text = _COMMENTS.sub(lambda found: " " * len(found[0]), text)
+    if not path.endswith(".ejs"):  # in a template that the browser fills, `<%-` is the tag that escapes
+        text = _BROWSER_TEMPLATE.sub(lambda found: found[0].replace("<%-", "<%="), text)
+    if _PLAIN_NAME.search(path) and not _TAG.search(text):
+        return
     found = [each for wanted in rules.unescaped for each in rulebook.pattern(wanted).finditer(text)]
     marks = list(_REGIONS.finditer(text))
     inert = set()

@@ -130,8 +130,10 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
         return tainted("form", "", Place(site.path, site.line, f"Outside input arrives in the parameter {name}."))
     if entry and entry.framework.startswith("nextjs") and position < len(_positions(entry)):
         return frame.library.named(_positions(entry)[position], site)
-    if declared.startswith(("request", "response")) or (name in family.parameters and not declared):
-        return frame.library.named(declared or family.parameters[name], site)
+    if declared.startswith(("request", "response")):
+        return frame.library.named(declared, site)
+    if name in family.parameters and (not declared or (entry and entry.framework == "django")):
+        return frame.library.named(family.parameters[name], site)
     if frame.module.family == "javascript" and not declared:
         if entry and entry.kind == "http" and position < 2:
             return frame.library.named(("request", "response")[position], site)

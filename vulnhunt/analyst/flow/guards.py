@@ -158,6 +158,8 @@ def _is_resolved(path: Value) -> bool:
 
 def _as_strong_as(name: str, mark: str, listed: frozenset[str], receiver: Value, first: Value) -> frozenset[str]:
     """A check against a prefix or a pattern that is written out proves only as much as that text allows."""
+    if name.lower() == "startswith" and mark == "!":
+        return listed if first.text == "-" else frozenset()
     if name.lower() == "startswith" and HOLE not in first.text:
         return safe_after(first.text) | ({"path"} if _is_resolved(receiver) else set())
     if name.lower() in ("startswith", "is_relative_to", "relative_to") and not _is_resolved(receiver):

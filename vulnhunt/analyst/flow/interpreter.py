@@ -19,6 +19,8 @@ from vulnhunt.source.lowering import tree
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine
 
+_MEDIA_TYPE_KEYS = ("mimetype", "content_type", "content-type")
+
 
 class State(Struct):
     variables: dict[str, Value]
@@ -97,6 +99,12 @@ class Frame:
                     self.library.reach(
                         member, Arguments((value, literal(key)), (), owner), self.site(line), self.effects
                     )
+                if str(key).lower() in _MEDIA_TYPE_KEYS and isinstance(value.constant, str):
+                    self.library.retyped(owner, value.constant, self.effects)
+                if isinstance(target, tree.Index) and isinstance(target.owner, tree.Index) and key == ANY:
+                    keys = tuple(self.evaluate(each or tree.NOTHING) for each in (target.owner.key, target.key))
+                    if all(each.taints for each in keys):
+                        self.library.reach("<two keys>=", Arguments(keys), self.site(line), self.effects)
                 self.update(target.owner, owner.storing(key, value))
 
     def update(self, target: tree.Node, value: Value) -> None:

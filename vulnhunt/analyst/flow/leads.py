@@ -144,7 +144,7 @@ def _leads(
     reached = Sink(
         kind=cast(SinkKind, kind), file=at_sink.file, line=at_sink.line, last_line=hit.site.last_line, call=call
     )
-    for cause, last in ends if rule.weakness not in taint.cleared else ():
+    for cause, last in ends if taint.cleared.isdisjoint((rule.weakness, weakness.ruled_out_with)) else ():
         yield weakness.lead(
             rule.id,
             cause,

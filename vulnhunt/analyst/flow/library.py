@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import cast
 
@@ -16,6 +17,7 @@ from vulnhunt.analyst.interface import Channel, Input, Place
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
+_TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
 _GIVES_NO_TEXT = re.compile(
@@ -141,6 +143,8 @@ class Library:
             values = [arguments.pick(which) for which in sink.arguments]
             if sink.part is not None:
                 values = [value.field(sink.part) or UNKNOWN for value in values]
+            if sink.leading:
+                values = [each for value in values for each in _before_options_end(value) if each.text[:1] == HOLE]
             values = [value for value in values if not (sink.text and value.shape)]
             taints = merged(*(value.all_taints() for value in values))
             dangerous = rule.weakness in rulebook.GRAVEST and any(_is_unknown_text(each, rule) for each in values)
@@ -155,6 +159,15 @@ class Library:
             for variable, value in context if template else ():
                 for taint in value.all_taints():
                     effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
+
+    def retyped(self, response: Value, media_type: str, effects: Effects) -> None:
+        """A response that was just made is given another type, so its text is no page."""
+        makers = {each.partition("()")[0] for each in response.referents if isinstance(each, str)}
+        made = {key: hit for key, hit in effects.hits.items() if hit.sink >= 0 and hit.call in makers}
+        latest = max((hit.site.line for hit in made.values()), default=0)
+        for key, hit in made.items() if not re.search("html|xml", media_type) else ():
+            if hit.site.line == latest and self.sinks[hit.sink][0].weakness == "xss":
+                del effects.hits[key]
 
     def result(self, name: str, callee: Value, arguments: Arguments, site: Site, effects: Effects) -> Value:
         """What an outside function returns. Input passes through a method of its own, and through listed carriers."""
@@ -222,6 +235,12 @@ def _as_query(value: Value) -> Value:
             else taint
         )
     )
+
+
+def _before_options_end(listed: Value) -> list[Value]:
+    """A command's arguments up to `--`, without those that are the value of an option."""
+    words = list(itertools.takewhile(lambda each: each.text != "--", (each for _, each in listed.fields)))
+    return [each for before, each in itertools.pairwise([UNKNOWN, *words]) if not _TAKES_VALUE.fullmatch(before.text)]
 
 
 def _elements(value: Value) -> list[Value]:

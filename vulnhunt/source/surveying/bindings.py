@@ -115,6 +115,8 @@ class Bindings(ABC):
                 return self._new("sum", parts=node.parts)
             case tree.Operation(operator="+"):
                 return self._new("sum", parts=(node.left, node.right))
+            case tree.Operation(operator="|" | "&"):  # as in `IsAdmin | IsOwner`
+                return self._new("other", node.operator, parts=(node.left, node.right))
             case tree.Index(key=key) if key:  # as in `Annotated[User, Depends(caller)]`
                 return self._new("list", parts=(node.owner, key))
         return self._new("other")

@@ -27,7 +27,15 @@ def is_guard(name: str) -> bool:
 
 
 def guards_among(terms: Iterable[Term]) -> tuple[str, ...]:
-    return tuple(term.spelling for term in terms if is_guard(term.spelling))
+    """Of permissions that are joined by `|`, one that guards nothing lets everyone in."""
+    found: list[str] = []
+    for term in terms:
+        if term.kind == "other" and term.parts:
+            sides = [guards_among([part]) for part in term.parts]
+            found += [name for side in sides for name in side if term.text == "&" or all(sides)]
+        elif is_guard(term.spelling):
+            found.append(term.spelling)
+    return tuple(found)
 
 
 def join(prefix: str, route: str) -> str:
