@@ -167,9 +167,9 @@ def test_a_bad_project_file_starts_nothing(repository, home, content, named):
 
 @pytest.mark.slow
 def test_an_alert_with_no_verdict_counts_where_the_run_answers_for_its_file(repository, tmp_path):
-    def alert_on(path):
+    def alert_on(path, **more):
         place = {"physicalLocation": {"artifactLocation": {"uri": path}, "region": {"startLine": 1}}}
-        result = {"ruleId": "odd", "message": {"text": "Odd."}, "locations": [place]}
+        result = {"ruleId": "odd", "message": {"text": "Odd."}, "locations": [place], **more}
         run = {"tool": {"driver": {"name": "other"}}, "results": [result]}
         (tmp_path / "other.sarif").write_text(json.dumps({"version": "2.1.0", "runs": [run]}))
         return "--leads", tmp_path / "other.sarif"
@@ -178,6 +178,7 @@ def test_an_alert_with_no_verdict_counts_where_the_run_answers_for_its_file(repo
     repository.commit(EDIT)
     assert gated(repository, *alert_on("tools/clock.py")).code == 1
     assert gated(repository, *alert_on("notes.txt")).code == gated(repository, *alert_on("store.py")).code == 0
+    assert gated(repository, *alert_on("tools/clock.py", kind="pass")).code == 0
     assert gated(repository, *alert_on("elsewhere/clock.c")).code == 1
     assert repository.audit("--fail-on", "lead", *alert_on("notes.txt")).code == 1
     assert repository.audit("--fail-on", "lead", "--exclude", "*.txt", *alert_on("notes.txt")).code == 0

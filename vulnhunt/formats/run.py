@@ -135,6 +135,11 @@ class Alert(Struct, frozen=True, kw_only=True):
     fingerprint: str | None = None  # of the record that is its verdict
     outcome: str = ""  # that verdict, or why it has none
     unit_status: Status | None = None  # of the unit that holds its line, where that raised no candidate on it
+    withdrawn: bool = False  # its own scanner says that it is gone, or no defect
+
+    @property
+    def is_unjudged(self) -> bool:
+        return not (self.fingerprint or self.withdrawn)
 
 
 class Triage(Struct, frozen=True, kw_only=True):

@@ -41,7 +41,7 @@ def judge(run: Run, threshold: Threshold | None) -> Judgement:
         return Judgement(outcome="passed" if complete else "incomplete")
     met, alerts, unproved, sandbox_failed = results(run), [], [], False
     if threshold == "lead":
-        alerts = [each for each in metadata.alerts if not each.fingerprint and each.unit_status != "out_of_scope"]
+        alerts = [each for each in metadata.alerts if each.is_unjudged and each.unit_status != "out_of_scope"]
     else:
         unproved = [] if metadata.confirmed_only else [each for each in met if might_reach(each, threshold)]
         met = [each for each in met if each.severity in LEVELS[LEVELS.index(threshold) :]]

@@ -29,7 +29,6 @@ _T = TypeVar("_T")
 _CWE = re.compile(r"\bCWE[-_: ]?0*([1-9][0-9]{0,3})\b", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([0-9]{1,3})\}")
 _NOT_A_DEFECT = {"pass": "The scanner says that this check passed.", "notApplicable": "The scanner did not apply it."}
-_GONE = "The scanner says that it is gone since its baseline."
 
 
 class _Node(Struct, frozen=True, rename="camel", gc=False):
@@ -153,11 +152,6 @@ def read_alerts(content: bytes, name: str, files: Collection[str], root: str) ->
     return tuple(alert for run in runs for alert in _Scan(run).alerts(placer))
 
 
-def is_unjudged(alert: Alert) -> bool:
-    """Whether its scanner calls it a defect, and it got no verdict."""
-    return not alert.fingerprint and alert.outcome not in (_GONE, *_NOT_A_DEFECT.values())
-
-
 def _decode(content: bytes, name: str) -> _Log:
     if len(content) > SARIF_BYTES_MAX:
         raise InputError(f"{name} is over the limit of {SARIF_BYTES_MAX >> 20} MiB. Scan with fewer rules.")
@@ -213,6 +207,7 @@ class _Scan:
                 message=_line(_text(result.message or _Message(), rule), MESSAGE_CHARACTERS_MAX),
                 cwe=self._cwe(result.properties, result.taxa or ()) or self._rule_cwe(rule),
                 outcome=_obstacle(result, uri, uri in placed, line),
+                withdrawn=result.kind in _NOT_A_DEFECT or result.baseline_state == "absent",
             )
 
     def _place(self, result: _Result) -> tuple[str, int]:
@@ -264,7 +259,7 @@ def _obstacle(result: _Result, uri: str, placed: bool, line: int) -> str:
     if result.kind in _NOT_A_DEFECT:
         return _NOT_A_DEFECT[result.kind]
     if result.baseline_state == "absent":
-        return _GONE
+        return "The scanner says that it is gone since its baseline."
     if not uri:
         return "It names no file."
     if not placed:

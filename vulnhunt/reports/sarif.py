@@ -19,7 +19,6 @@ from vulnhunt.formats.run import Alert, Metadata, Run, Urgency
 from vulnhunt.formats.terms import one_line
 from vulnhunt.method.priority import UNKNOWN, lead_rank
 from vulnhunt.method.target.weaknesses import UNKNOWN_CWE
-from vulnhunt.reports.alerts import is_unjudged
 from vulnhunt.reports.entries import entries_of
 from vulnhunt.reports.wording import cut, way_in
 
@@ -117,7 +116,7 @@ def _earlier(run: Run) -> Iterator[_Open]:
 def _unjudged(run: Run) -> tuple[list[Alert], int]:
     """Those in a file of the target, and the number of the others."""
     paths = {file.path for file in run.files}
-    alerts = list(filter(is_unjudged, run.metadata.alerts))
+    alerts = [each for each in run.metadata.alerts if each.is_unjudged]
     placed = [each for each in alerts if each.file in paths]
     return placed, len(alerts) - len(placed)
 
