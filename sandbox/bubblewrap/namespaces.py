@@ -13,6 +13,7 @@ import sys
 _NEW_MOUNTS, _NEW_IPC, _NEW_USERS = 0x20000, 0x8000000, 0x10000000
 _NO_SUID, _NO_DEVICES, _REMOUNT, _BIND, _RECURSIVE, _FOLLOWER = 0x2, 0x4, 0x20, 0x1000, 0x4000, 0x80000
 _OWNING_USERS = 0xB701  # NS_GET_USERNS
+_AMBIENT, _CLEAR_ALL = 47, 4  # PR_CAP_AMBIENT, of capabilities
 STAGE = "/tmp"
 
 
@@ -25,9 +26,23 @@ def _mount(source: str, at: str, flags: int, kind: str = "", options: str = "") 
     _call("mount", os.fsencode(source), os.fsencode(at), kind.encode(), ctypes.c_ulong(flags), options.encode())
 
 
-def leave_root(uid: str, gid: str, count: str, *rest: str) -> None:
-    """Run a program as another user, who finds the first `count` paths, however private, at STAGE/0 and so on."""
+def launch(uid: str, gid: str, count: str, *rest: str) -> None:
+    """Run a program with none of our privileges or ignored signals. Only root gives `count` paths before it."""
     paths, argv = rest[: int(count)], rest[int(count) :]
+    if os.geteuid() == 0:
+        _stage(paths)
+        os.setgroups([])
+        os.setgid(int(gid))
+        os.setuid(int(uid))
+    _call("prctl", *map(ctypes.c_ulong, (_AMBIENT, _CLEAR_ALL, 0, 0, 0)))  # a service may have some, to read targets
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    os.umask(0o022)
+    os.execve(argv[0], argv, {})
+
+
+def _stage(paths: tuple[str, ...]) -> None:
+    """Show the paths, however private their folders, at STAGE/0 and so on, to this process and its children."""
     _call("unshare", _NEW_MOUNTS)
     _mount("", "/", _RECURSIVE | _FOLLOWER)
     sources = [os.open(path, os.O_PATH) for path in paths]
@@ -36,12 +51,6 @@ def leave_root(uid: str, gid: str, count: str, *rest: str) -> None:
         origin, at = f"/proc/self/fd/{source}", f"{STAGE}/{number}"
         (os.mkdir if os.path.isdir(origin) else os.mknod)(at)
         _mount(origin, at, _BIND | _RECURSIVE)
-    os.setgroups([])
-    os.setgid(int(gid))
-    os.setuid(int(uid))
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and it would be inherited
-        signal.signal(ignored, signal.SIG_DFL)
-    os.execve(argv[0], argv, {})
 
 
 def limit(pid: str, *settings: str) -> None:
@@ -68,6 +77,6 @@ def limit(pid: str, *settings: str) -> None:
 
 if __name__ == "__main__":
     try:
-        (limit if sys.argv[1] == "limit" else leave_root)(*sys.argv[2:])
+        (limit if sys.argv[1] == "limit" else launch)(*sys.argv[2:])
     except OSError as error:
         sys.exit(str(error))

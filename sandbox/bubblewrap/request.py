@@ -45,9 +45,9 @@ def command_line(
 ) -> list[str]:
     """`carry` gives the number of an inherited descriptor that holds some bytes. This blocks."""
     mounts = [*spec.environment.mounts, (spec.target, TARGET), *mounts]
-    launcher = []
-    if os.geteuid() == 0:
-        launcher = _script("leave_root", *host.users()[0], len(mounts), *(path for path, _ in mounts))
+    staged = [] if os.geteuid() else [path for path, _ in mounts]
+    launcher = _script("launch", *host.users()[0], len(staged), *staged)
+    if staged:
         mounts = [(f"{namespaces.STAGE}/{number}", at) for number, (_, at) in enumerate(mounts)]
     uid, gid = host.users()[1]
     return [

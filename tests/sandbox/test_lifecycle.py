@@ -240,7 +240,7 @@ async def test_python_is_offered_where_it_lives_outside_usr(state, target, monke
 
 
 UNPRIVILEGED = """
-import anyio, os, pathlib, shutil, sys
+import anyio, ctypes, os, pathlib, shutil, signal, sys
 import anyio._backends._asyncio, concurrent.futures.thread, encodings.idna
 import sandbox.docker.engine, sandbox.bubblewrap.engine
 from sandbox import bubblewrap
@@ -254,14 +254,21 @@ if os.geteuid() == 0:
     bubblewrap.filter.compiled = lambda: program
     sys.base_prefix, sys.executable = "/usr", "/usr/bin/python3"
     os.chown(base, 61234, 61234)
+    libc = ctypes.CDLL(None)
+    libc.prctl(8, 1)  # keep capabilities for now
     os.setgroups([os.stat(ENGINE).st_gid] if on == "docker" else []); os.setgid(61234); os.setuid(61234)
-    __import__("ctypes").CDLL(None).prctl(4, 1)  # dumpable again, as after a login
+    # Dumpable again, as after a login. Of the capabilities, one that is of no use here stays, as a service's may.
+    assert not libc.capset((ctypes.c_int * 2)(0x20080522, 0), (ctypes.c_int * 6)(*[1 << 10] * 3))
+    assert not libc.prctl(4, 1) and not libc.prctl(47, 2, 10, 0, 0)
+signal.signal(signal.SIGQUIT, signal.SIG_IGN)
 (base / "target").mkdir()
+os.umask(0o077)
 async def main():
     async with running_broker(base / "state", base / "target", on=on) as box:
         lease = box.lease(artifacts=str(base / "artifacts"))
         await box.ask(Write(lease, File("in", "proof")))
         ran = await box.sh("cd /scratch; umask 77; mkdir d; cp in d/out; id -u", lease, keep=("d/out",))
+        assert (await box.sh("umask; sh -c 'kill -QUIT $$'; echo $?", lease)).stdout.split() == [b"0022", b"131"]
         print(int(ran.stdout) == os.getuid() != 0, (base / "artifacts/d/out").read_text())
 anyio.run(main)
 """
