@@ -117,7 +117,8 @@ def _undelegated(own: Path, lacking: list[str] | None = None) -> SandboxError:
             "and log in again"
         )
     else:
-        user = f" --uid={os.geteuid()} --gid={os.getegid()}" if os.geteuid() else ""
+        # --uid decides who runs the command, and User= who owns its group.
+        user = f" -p User={os.geteuid()} --uid={os.geteuid()} --gid={os.getegid()}" if os.geteuid() else ""
         advice = (
             f"Put `sudo -E systemd-run --scope -p Delegate=yes{user}` before the command, "
             "or `Delegate=yes` in its service's unit"

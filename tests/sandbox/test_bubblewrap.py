@@ -216,6 +216,7 @@ def test_a_login_asks_systemd_for_a_group_of_its_own(unified):
     ("path", "uid", "controllers", "mend"),
     [
         ("system.slice/ci.service", 0, "cpu memory pids", "systemd-run --scope -p Delegate=yes"),
+        ("system.slice/ci.service", 1, "memory", "Delegate=yes -p User=1 --uid=1"),
         ("user.slice/user@1.service/a.service", 1, "memory pids", "lacks cpu.*systemctl edit user@.service"),
     ],
 )
