@@ -5,6 +5,7 @@ the docker command.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -17,7 +18,6 @@ import anyio
 from actors import Address, Supervisor
 from sandbox import host
 from sandbox.broker import Broker
-from sandbox.bubblewrap import cgroups
 from sandbox.docker.engine import STATE_LABEL, state_label
 from sandbox.docker.request import container_request
 from sandbox.engine import Spec
@@ -75,7 +75,8 @@ class Bench:
 
     async def containers(self) -> int:
         if self.engine == "bubblewrap":
-            return len(list(cgroups.parents()["pids"].glob("vulnhunt." + "[0-9a-f]" * 16)))
+            listed = await anyio.run_process(["ps", "-o", "comm=", "--ppid", str(os.getpid())])
+            return listed.stdout.split().count(b"bwrap")
         label = f"label={STATE_LABEL}={state_label(self.state)}"
         return len((await anyio.run_process(["docker", "ps", "-aq", "--filter", label])).stdout.split())
 
