@@ -2,7 +2,8 @@
 
 BENCHMARK is a checkout of kolega-ai/Real-Vuln-Benchmark at cf263ea, with each target cloned at its pinned commit into
 `repos/NAME`. An alert counts if it names a label's file and one of its accepted CWEs, within ten lines of it. Each
-label counts once, and every other alert is a false one.
+label counts once, and every other alert is a false one. Each place of a record is an alert, and the row `with notes`
+adds the hardening notes to the findings and leads.
 """
 
 import argparse
@@ -72,13 +73,14 @@ def audit(target, folder, flags):
     [status] = json.loads(ran.stdout)
     if status["run_status"] != "complete":
         print(f"{target.name}: incomplete ({status['incomplete_reason']}); scored as it stands", file=sys.stderr)
-    alerts = {"confirmed": [], "needs_validation": []}
+    alerts = {"confirmed": [], "needs_validation": [], "hardening": []}
     for result in json.loads((folder / "findings.sarif").read_text())["runs"][0]["results"]:
-        place, facts = result["locations"][0]["physicalLocation"], result["properties"]
+        facts = result["properties"]
         cwe = int(facts["cwe"].removeprefix("CWE-"))
-        alert = Alert(unquote(place["artifactLocation"]["uri"]), place["region"]["startLine"], cwe)
-        alerts.get(facts["verdict"], []).append(alert)
-    return alerts["confirmed"], alerts["needs_validation"], Spend(status["tokens"], status["cost_usd"])
+        for place in (each["physicalLocation"] for each in (*result["locations"], *result["relatedLocations"])):
+            alert = Alert(unquote(place["artifactLocation"]["uri"]), place["region"]["startLine"], cwe)
+            alerts.get(facts["verdict"], []).append(alert)
+    return *alerts.values(), Spend(status["tokens"], status["cost_usd"])
 
 
 def bandit(program, target):
@@ -130,9 +132,10 @@ def main(arguments):
     with tempfile.TemporaryDirectory() as scratch:
         for name, labels in labelled.items():
             target = options.benchmark / "repos" / name
-            confirmed, leads, spend = audit(target, (options.keep or Path(scratch)) / name, flags)
-            print(f"{name}: {len(confirmed)} confirmed, {len(leads)} leads", file=sys.stderr)
+            confirmed, leads, notes, spend = audit(target, (options.keep or Path(scratch)) / name, flags)
+            print(f"{name}: {len(confirmed)} confirmed, {len(leads)} leads, {len(notes)} notes", file=sys.stderr)
             rows = {"confirmed": (confirmed, spend), "confirmed and leads": (confirmed + leads, spend)}
+            rows["with notes"] = confirmed + leads + notes, spend
             if options.baseline:
                 rows["single agent"] = single_agent(target, options.model, options.model_url, spend)
             if options.bandit:

@@ -245,7 +245,12 @@ class Auditor:
         defect = next((each for each in self.defects if each.text in line), Defect("", verdict=self.otherwise))
         checks = [check([cite["file"] for cite in cites(view.claim)], "Read each cited line.")]
         if defect.verdict == "rejected":
-            return {"verdict": "rejected", "checks": checks, "reason": "The input cannot take a harmful value."}
+            return {
+                "verdict": "rejected",
+                "checks": checks,
+                "ground": "does_not_happen",
+                "reason": "The input cannot take a harmful value.",
+            }
         refused = any(result.is_error and "submission was discarded" in result.text for result in view.results)
         if defect.verdict == "needs_validation" or not view.sandbox or refused:
             return {

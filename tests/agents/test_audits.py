@@ -322,7 +322,8 @@ def test_a_short_password_that_a_model_repeats_is_stored_and_shown_nowhere(audit
     def repeat(view, result):
         for found in result["candidates"]:
             found["claim"] |= {"title": "Swordfish opens it", "description": "Anyone can say swordfish."}
-        return result | {"hardening": [{"file": "app.py", "note": "Change swordfish."}]}
+        note = {"file": "app.py", "line": 1, "quote": view.shown["app.py"][1], "cwe": 1188, "note": "Change swordfish."}
+        return result | {"hardening": [note]}
 
     run = audit(lying("hunter", repeat, Defect(f'{name} = "', cwe=798, attack_class="Cryptography and secrets")))
     assert [each["description"] for each in run.findings] == ["Anyone can say [masked]."]

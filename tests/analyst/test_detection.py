@@ -6,7 +6,7 @@ import subprocess
 from bench import detection
 from bench.detection_baseline import Alert, Spend, single_agent
 from bench.model_server import Answer, Call, ModelServer
-from bench.scripted_model import Auditor, Defect, submit
+from bench.scripted_model import Auditor, Defect, View, submit
 
 APP = """import os
 from flask import Flask, request
@@ -45,6 +45,9 @@ def test_a_real_audit_and_the_baseline_are_scored_side_by_side(tmp_path, capsys)
     auditor = Auditor(defects=[Defect("os.system", cwe=78)])
 
     def script(request):
+        if (view := View(request)).role == "hunter":
+            note = {"file": "app.py", "line": 6, "quote": "os.system", "cwe": 778, "note": "Nothing is logged."}
+            return submit(auditor.result(view) | {"hardening": [note]})
         if not request.system.startswith("You are the only auditor"):
             return auditor(request)
         if len(request.turns) == 1:
@@ -60,6 +63,7 @@ def test_a_real_audit_and_the_baseline_are_scored_side_by_side(tmp_path, capsys)
     assert {name: (row["true"], row["false"], row["missed"]) for name, row in rows.items()} == {
         "confirmed": (0, 0, 2),
         "confirmed and leads": (1, 0, 1),
+        "with notes": (1, 1, 1),
         "single agent": (1, 1, 1),
     }
     assert 0 < rows["single agent"]["tokens"] <= rows["confirmed"]["tokens"]

@@ -152,7 +152,7 @@ class _Agent:
         if reviewing and not team.slips():
             return said.Review(said.Uphold(checks=checks), others)
         if "false" in claim.title and not team.slips():
-            verdict = said.Reject(checks=checks, reason="It cannot happen.")
+            verdict = said.Reject(checks=checks, reason="It cannot happen.", ground="does_not_happen")
         elif tools.briefing.toolchain and ("real" in claim.title or team.slips()) and team.random.random() < 0.8:
             verdict = confirm(checks, "honest" if "real" in claim.title else team.random.choice(("echo broke", "sly")))
         else:

@@ -164,8 +164,10 @@ class Opening:
             for path, file in self._source.files.items()
             if file.lines and file.purpose in AUDITED and path not in owned and _within(path, self._scope)
         ]
+        notes = [one_line(f"{at}. {each.where} {each.note[:300]}") for at, each in enumerate(it.notes, 1)]
         return render(
             "criticise",
+            notes=listings.capped(notes, self._share(_LIST_BYTES, 0.1), _ROOM),
             it=it,
             ledger=ledger,
             shortened=shortened,

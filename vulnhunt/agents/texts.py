@@ -7,6 +7,7 @@ import jinja2
 import msgspec
 
 from vulnhunt.formats.terms import one_line, visible
+from vulnhunt.method.contract.trust import in_words
 from vulnhunt.method.target.survey import Range
 
 _FOLDER = Path(__file__).with_name("prompts")
@@ -32,7 +33,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.filters.update(span=span, line=one_line, path=visible, quoted=_quoted, json=_json)
+_TEMPLATES.filters.update(span=span, line=one_line, path=visible, quoted=_quoted, json=_json, trust=in_words)
 
 
 def render(name: str, **values: object) -> str:

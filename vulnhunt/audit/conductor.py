@@ -269,6 +269,7 @@ class Conductor:
         briefing = replace(
             context.briefing,
             architecture=progress.architecture,
+            trust=tuple(reconnaissance.trust(view.tickets if progress.phase != "reconnaissance" else ()).items()),
             toolchain=progress.toolchain,
             startups=progress.startups,
             no_sandbox=progress.no_sandbox,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.audit.context import Context
 from vulnhunt.audit.invocation import Invoke
+from vulnhunt.method import requests
 from vulnhunt.method.contract.assignments import Criticise, HuntUnits, Pointer, ReviewRecord, Validate
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history import carry_over
@@ -49,6 +50,7 @@ def critique(context: Context, view: View) -> Invoke:
         final=view.progress.phase == "final_critic",
         units=tuple(units),
         candidates=tuple(map(_root_cause, view.candidates)),
+        notes=requests.notes_of(view),
     )
     return Invoke(context=context, role="critic", subject=(view.progress.phase,), assignment=assignment)
 

@@ -18,16 +18,18 @@ from vulnhunt.audit.asking import insist
 from vulnhunt.audit.bank import BankMessage, Hold, Post, Unfunded
 from vulnhunt.audit.context import Context, text_of
 from vulnhunt.formats.run import Role, Usage
+from vulnhunt.method import requests
 from vulnhunt.method.contract import evidence, proof
-from vulnhunt.method.contract.assignments import Assignment, ReviewRecord, Validate
+from vulnhunt.method.contract.assignments import Assignment, Criticise, ReviewRecord, Validate
 from vulnhunt.method.contract.schemas import decode_within_limits
 from vulnhunt.method.contract.submissions import Claim, Confirm, Critique, Hunt, Recon, Review, Submission, Validation
 from vulnhunt.method.history.locating import locate, secret_lines
 from vulnhunt.method.state import events
 from vulnhunt.method.state.events import Artifact, Criticised, Failed, Hunted, Judged, Result
 from vulnhunt.method.state.rows import Located
-from vulnhunt.method.target.lines import Texts
+from vulnhunt.method.target.lines import Lines, Texts
 from vulnhunt.method.target.lookup import Unresolved
+from vulnhunt.method.target.weaknesses import SECRET, family_of
 
 # With no money ceiling, nothing depends on usage between settlements, and storing it each turn slows a fleet.
 _METERING_S = 10.0
@@ -120,10 +122,8 @@ class Toolbox(Serving):
             submission = decode_within_limits(msgspec.json.encode(submission), type(submission))
         except (msgspec.ValidationError, UnicodeError) as error:
             self._discard([str(error)])
-        claims = evidence.claims_in(submission)
-        text = await text_of(
-            self.source, (*(cite.file for claim in claims for cite in claim.cites), *self.pieces.paths)
-        )
+        claims, diff = evidence.claims_in(submission), self.source.manifest.diff
+        text = await text_of(self.source, (*(cite.file for cite in evidence.cites_in(submission)), *self.pieces.paths))
         witness = evidence.Witness(
             files=self.source.files,
             served=self.served,
@@ -133,10 +133,14 @@ class Toolbox(Serving):
             facts=dict(self.briefing.facts),
             masker=self._masker,
             no_sandbox=self.briefing.no_sandbox,
+            trust=dict(self.briefing.trust),
+            changed=Lines(diff.changed if diff and isinstance(submission, Recon) else ()),
         )
         if problems := list(islice(evidence.problems(self._assignment, submission, witness), _PROBLEMS_MAX)):
             self._discard(problems)
-        self._masker = self._masker.with_claimed(secret_lines(claims, text))
+        notes = submission.hardening if isinstance(submission, Hunt) else ()
+        noted = (text[each.file][each.line - 1] for each in notes if family_of(each.cwe) == SECRET)
+        self._masker = self._masker.with_claimed((*secret_lines(claims, text), *noted))
         try:
             self.result = await self._accept(submission, text)
         except (Unresolved, ToolError) as error:
@@ -159,7 +163,10 @@ class Toolbox(Serving):
                 list(planner.proposed_by(masked))
                 return masked
             case Critique():
-                return Criticised(critique=masked, proposed=tuple(planner.proposed(masked.missing)))
+                assert isinstance(self._assignment, Criticise)
+                notes = ((self._assignment.notes[each.number - 1], each.reason) for each in masked.hunt_notes)
+                surfaces = (*masked.missing, *(requests.surface_of(*each, planner.target) for each in notes))
+                return Criticised(critique=masked, proposed=tuple(planner.proposed(surfaces)))
             case Hunt():
                 cited = (check.run for answer in masked.answers for check in answer.checks if check.run)
                 self._artifacts = tuple(self._sandbox.artifacts(cited, self._masker))

@@ -121,6 +121,22 @@ class Hardening(Closed, frozen=True):
 
     file: str
     note: str
+    line: int = 0  # format 1 has none, and no CWE
+    cwe: int | None = None
+
+    @property
+    def where(self) -> str:
+        return self.file + f":{self.line}" * bool(self.line) + f" (CWE-{self.cwe})" * bool(self.cwe)
+
+
+class Unhunted(Struct, frozen=True, kw_only=True):
+    """A look that an agent asked for, and that no hunter took."""
+
+    by: str
+    surface: str
+    attack_class: str
+    reason: str  # the agent's
+    why_not: str
 
 
 class Alert(Struct, frozen=True, kw_only=True):
@@ -241,6 +257,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     unvalidated: tuple[Unvalidated, ...] = ()
     earlier: tuple[Earlier, ...] = ()
     hardening: tuple[Hardening, ...] = ()
+    unhunted: tuple[Unhunted, ...] = ()
+    trust: tuple[str, ...] = ()  # who is trusted with what, as reconnaissance settled it
     alerts: tuple[Alert, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path in the run folder, SHA-256)
 
@@ -296,6 +314,7 @@ class Detail(Struct, frozen=True, kw_only=True):
     finders: tuple[str, ...]
     verifiers: tuple[str, ...]
     facts: tuple[str, ...] = ()
+    trust: tuple[str, ...] = ()  # the statements of trust that a rejection rests on
     reproduction: Reproduction | None = None
     receipts: tuple[Receipt, ...] = ()
     receipt_paths: tuple[str, ...] = ()  # each receipt is also this artifact, as JSON

@@ -36,10 +36,11 @@ class Draft:
     def handle_of(self, coverage_id: str) -> str | None:
         return self._added.get(coverage_id) or self.audit.handles.get(coverage_id)
 
-    def add(self, work: Work) -> None:
+    def add(self, work: Work) -> str:
         handle = f"u{len(self.audit.works) + len(self._added) + 1}"
         self._added[work.unit.coverage_id] = handle
         self.put(replace(work, handle=handle))
+        return handle
 
     def candidate(self, fingerprint: str) -> Candidate | None:
         return self._candidates.get(fingerprint) or self.audit.candidates.get(fingerprint)

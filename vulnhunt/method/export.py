@@ -4,19 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.formats.run import Alert, FileCoverage, Metadata, Run, Spending, Triage, Unvalidated, Usage
-from vulnhunt.method import priority
+from vulnhunt.formats.run import Alert, FileCoverage, Hardening, Metadata, Run, Spending, Triage, Unvalidated, Usage
+from vulnhunt.method import priority, requests
+from vulnhunt.method.contract.trust import in_words
 from vulnhunt.method.grouping import distinct
 from vulnhunt.method.history import diffs, outcomes
 from vulnhunt.method.history.known import Known
-from vulnhunt.method.planning import alerts
+from vulnhunt.method.planning import alerts, reconnaissance
 from vulnhunt.method.planning.scope import Wanted
 from vulnhunt.method.state import endings
-from vulnhunt.method.state.rows import ROLES, View
+from vulnhunt.method.state.rows import ROLES, View, verdict_of
 from vulnhunt.method.state.verdicts import finding_of
 from vulnhunt.method.target.classes import ORDINARY
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Manifest
+from vulnhunt.method.target.weaknesses import OTHER, family_of
 
 
 def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mapping[str, Triage]) -> Run:
@@ -71,7 +73,9 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         unexamined=endings.unexamined(view.spec, progress, view.works),
         critic_assessment=progress.critic_assessment,
         unvalidated=tuple(_unvalidated(view)),
-        hardening=distinct(note for ticket in view.tickets for note in ticket.hardening),
+        hardening=tuple(_notes(view)),
+        unhunted=distinct(requests.unhunted(view)),
+        trust=tuple(map(in_words, reconnaissance.trust(view.tickets).values())),
         alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
         artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),
     )
@@ -95,6 +99,19 @@ def _scoped(placed: Sequence[Alert], wanted: Wanted, manifest: Manifest) -> Iter
         )
         is_open = not alert.fingerprint and alert.unit_status in (None, "not_applicable")
         yield replace(alert, unit_status="out_of_scope") if outside and is_open else alert
+
+
+def _notes(view: View) -> Iterator[Hardening]:
+    """Less those that have become a finding or a lead."""
+
+    def key(file: str, line: int, cwe: int | None) -> object:
+        return file, line, cwe if family_of(cwe) == OTHER else family_of(cwe)
+
+    claims = (
+        each.located.claim for each in view.candidates if each.stage == "final" and verdict_of(each) != "rejected"
+    )
+    reported = {key(claim.root_cause.file, claim.root_cause.line, claim.cwe) for claim in claims}
+    return (each for each in requests.notes_of(view) if key(each.file, each.line, each.cwe) not in reported)
 
 
 def _unvalidated(view: View) -> Iterator[Unvalidated]:

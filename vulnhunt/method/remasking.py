@@ -29,8 +29,8 @@ def remask(draft: Draft, masker: Masker) -> None:
         if (masked_candidate := _candidate(candidate, masker)) != candidate:
             draft.put(masked_candidate)
     for ticket in draft.audit.tickets.values():
-        detail, recon, hardening = masker.struct((ticket.detail, ticket.recon, ticket.hardening))
-        if (masked_ticket := replace(ticket, detail=detail, recon=recon, hardening=hardening)) != ticket:
+        prose = {name: masker.struct(getattr(ticket, name)) for name in ("detail", "recon", "hardening", "requests")}
+        if (masked_ticket := replace(ticket, **prose)) != ticket:
             draft.put(masked_ticket)
 
 
@@ -59,6 +59,7 @@ def _candidate(candidate: Candidate, masker: Masker) -> Candidate:
         checks=masker.struct(candidate.checks),
         artifacts=tuple((path, masker.text(text)) for path, text in candidate.artifacts),
         verdict=masker.struct(candidate.verdict),
+        trust=masker.struct(candidate.trust),
         last_fault=masker.text(candidate.last_fault),
         abandoned=masker.struct(candidate.abandoned),
     )

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.formats.run import BUILTIN, Usage
+from vulnhunt.formats.run import BUILTIN, Hardening, Usage
 from vulnhunt.formats.units import Check
-from vulnhunt.method.contract import proof
-from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Uphold
+from vulnhunt.method.contract import proof, trust
+from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Reopen, Trust, Uphold
 from vulnhunt.method.draft import Draft
-from vulnhunt.method.grouping import distinct
+from vulnhunt.method.grouping import distinct, grouped
+from vulnhunt.method.planning import reconnaissance
 from vulnhunt.method.state import events, ledger
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.events import Failed, Illegal
@@ -44,10 +45,12 @@ def settle(draft: Draft, ticket: Ticket, settled: events.Settled) -> None:
         case "recon", Recon() as recon:
             ticket = replace(ticket, recon=recon)
         case "hunter", events.Hunted() as hunted:
-            ticket = replace(ticket, hardening=hunted.hunt.hardening)
             _hunted(draft, ticket, hunted, settled.artifacts)
+            notes = tuple(Hardening(each.file, each.note, each.line, each.cwe) for each in hunted.hunt.hardening)
+            unowned = [work for work in hunted.proposed if _is_unowned(draft, work)]
+            ticket = replace(ticket, hardening=notes, requests=_request(draft, unowned, ())[0])
         case "critic", events.Criticised() as criticised:
-            _criticised(draft, criticised)
+            ticket = replace(ticket, requests=_criticised(draft, criticised))
         case "verifier" | "reviewer", events.Judged() as judged:
             _judged(draft, ticket, judged)
         case _:
@@ -121,9 +124,6 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: events.Hunted, artifacts: Sequ
             note = [f"{unread} of this unit's lines were not read."] if unread else []
             unresolved = (*answer.unresolved, *note)
             draft.put(ledger.answer(work, answer.status, checks[handle], fingerprints[handle], unresolved))
-    for work in hunted.proposed:
-        if draft.handle_of(work.unit.coverage_id) is None:
-            draft.add(_for_next_wave(draft, work))
     rules = hunted.hunt.rules if isinstance(hunted.hunt, events.HuntByRules) else None
     if draft.spec.model == BUILTIN and rules != draft.progress.rules:
         draft.advance(rules="")  # the run has outlived an upgrade, so no one set of rules answers for it
@@ -156,24 +156,40 @@ def _for_next_wave(draft: Draft, work: Work) -> Work:
     return ledger.defer(work, "quick", ledger.QUICK) if draft.spec.profile == "quick" else work
 
 
-def _criticised(draft: Draft, criticised: events.Criticised) -> None:
-    reasons = {each.unit: each.reason for each in criticised.critique.reopen}
-    wanted = 0
-    for work in criticised.proposed:
-        if handle := draft.handle_of(work.unit.coverage_id):
-            if work.notes:  # one that is out of scope has none, and stays as it is
-                reasons.setdefault(handle, work.notes[0])
-        else:
-            draft.add(_for_next_wave(draft, work))
-            wanted += work.unit.status == "planned"
-    for handle, reason in reasons.items():
-        if reopened := ledger.reopen(draft.work(handle), reason, draft.progress.wave + 1):
+def _is_unowned(draft: Draft, work: Work) -> bool:
+    """A hunter may add to what waits for a later wave. Only a critic may reopen a unit."""
+    if (handle := draft.handle_of(work.unit.coverage_id)) is None:
+        return True
+    known = draft.work(handle)
+    return known.excuse == "quick" or (known.unit.status == "planned" and known.unit.wave > draft.progress.wave)
+
+
+def _request(draft: Draft, proposed: Iterable[Work], again: Iterable[Reopen]) -> tuple[tuple[Reopen, ...], int]:
+    """Plan what can be planned. Gives every request, granted or not, and how many units a hunter is now to get."""
+    requests, added = list(again), {}
+    for work in proposed:
+        if (handle := draft.handle_of(work.unit.coverage_id)) is None:
+            handle = draft.add(_for_next_wave(draft, replace(work, notes=())))
+            added[handle] = work.unit.status == "planned"
+        requests += (Reopen(handle, note) for note in work.notes)
+    wanted = sum(added.values())
+    for handle, reasons in grouped((each.unit, each.reason) for each in distinct(requests)).items():
+        work = draft.work(handle)
+        if reopened := ledger.reopen(work, " ".join(reasons), draft.progress.wave + 1):
             draft.put(_for_next_wave(draft, reopened))
             wanted += 1
+        else:
+            draft.put(replace(work, notes=distinct((*work.notes, *reasons))))
+    return distinct(requests), wanted
+
+
+def _criticised(draft: Draft, criticised: events.Criticised) -> tuple[Reopen, ...]:
+    requests, wanted = _request(draft, criticised.proposed, criticised.critique.reopen)
     final = draft.progress.phase == "final_critic"
     draft.advance(critic_assessment=criticised.critique.assessment, final_critic_agreed=final and not wanted)
     asked = f"asks for more (units: {wanted})" if wanted else "asks for nothing more"
     draft.news.append(f"The {'final ' * final}critic {asked}")
+    return requests
 
 
 def _judged(draft: Draft, ticket: Ticket, judged: events.Judged) -> None:
@@ -226,6 +242,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
         located=replace(located, disproved=None),
         verdict=result if isinstance(result, Reject) else replace(result, claim=None),
         derived=judged.derived,
+        trust=_grounds(draft, candidate, result) if isinstance(result, Reject) else (),
         receipts=judged.receipts,
         receipt_paths=tuple(events.receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
         stage="drafted" if again else "final",
@@ -235,6 +252,13 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
     if again and len(candidate.verifiers) >= VERIFIERS_MAX:
         return abandon(candidate, Stop("agent_failures", f"{VERIFIERS_MAX} verifiers did not agree on the record."))
     return candidate
+
+
+def _grounds(draft: Draft, candidate: Candidate, reject: Reject) -> tuple[Trust, ...]:
+    settled, replayed = reconnaissance.trust(draft.audit.tickets.values()), isinstance(candidate.verdict, Confirm)
+    if objection := trust.objection(reject, candidate.located.claim, settled, dict(draft.spec.facts), replayed):
+        raise Illegal(objection, "trust")
+    return distinct(settled[each] for each in reject.rests_on if each in settled)
 
 
 def _replay_checks(agent_id: str, candidate: Candidate, judged: events.Judged) -> Iterable[Check]:

@@ -91,7 +91,7 @@ class Digest:
         self.no_leads = none
 
         self.alerts = [Imported(alert, self.entries.get(alert.fingerprint or "")) for alert in metadata.alerts]
-        self.hardening = list(grouped((each.note, each.file) for each in distinct(metadata.hardening)).items())
+        self.hardening = list(grouped((each.note, each.where) for each in distinct(metadata.hardening)).items())
         known = (unit.prior_status for unit in run.ledger if unit.prior_status != "none")
         self.earlier = Counter(wording.EARLIER[status] for status in known).most_common()
 

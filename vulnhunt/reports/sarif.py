@@ -17,6 +17,7 @@ from vulnhunt.formats.documents import encode
 from vulnhunt.formats.records import Confirmed, Evidence, Level, NeedsValidation, Step, rank_of
 from vulnhunt.formats.run import Alert, Metadata, Run, Urgency
 from vulnhunt.formats.terms import one_line
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.priority import UNKNOWN, lead_rank
 from vulnhunt.method.target.weaknesses import UNKNOWN_CWE
 from vulnhunt.reports.entries import entries_of
@@ -44,7 +45,7 @@ _Json: TypeAlias = dict[str, Any]
 
 
 class _Open(Struct, frozen=True, kw_only=True):
-    """A finding, a lead, or another scanner's alert."""
+    """A finding, a lead, another scanner's alert, or a hardening note."""
 
     fingerprint: str
     cwe: int
@@ -56,12 +57,13 @@ class _Open(Struct, frozen=True, kw_only=True):
     severity: Level | None = None
     urgency: Urgency | None = None
     properties: _Json = {}
+    is_note: bool = False
 
 
 def render_sarif(run: Run) -> bytes:
-    """Findings go by severity, then leads by priority, then alerts. What would pass a limit is left off the end."""
+    """Findings go by severity, then leads by priority, then alerts and notes. Past a limit, the end is left off."""
     ours = sorted((*_own(run), *_earlier(run)), key=lambda each: (rank_of(each.severity), lead_rank(each.urgency)))
-    results = [*ours, *_imported(run)]
+    results = [*ours, *_imported(run), *_notes(run)]
     kept = min(len(results), RESULTS_MAX)
     while True:
         scan = _run(run, results[:kept], len(results) - kept)
@@ -136,6 +138,23 @@ def _imported(run: Run) -> Iterator[_Open]:
         )
 
 
+def _notes(run: Run) -> Iterator[_Open]:
+    twins: Counter[object] = Counter()
+    located = grouped(((each.file, each.line, each.cwe), each.note) for each in run.metadata.hardening if each.line)
+    for (file, line, cwe), notes in sorted(located.items()):
+        twins[file, cwe] += 1
+        yield _Open(
+            fingerprint=f"note-{_digest((file, cwe, twins[file, cwe]))}",
+            cwe=cwe or UNKNOWN_CWE,
+            title=notes[0],
+            text=" ".join((*notes[1:], "This is a hardening note, which no verifier checked.")),
+            advice=notes[0],
+            evidence=[Evidence(file, line, notes[0])],
+            properties={"verdict": "hardening"},
+            is_note=True,
+        )
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
@@ -145,7 +164,7 @@ def _run(run: Run, results: Sequence[_Open], left_out: int) -> _Json:
     driver = {"name": "vulnhunt", "version": metadata.vulnhunt_version, "rules": list(map(_rule, results))}
     invocation = {
         # With nothing to show, an incomplete run is better rejected than taken for a clean one.
-        "executionSuccessful": metadata.run_status == "complete" or bool(results),
+        "executionSuccessful": metadata.run_status == "complete" or any(not each.is_note for each in results),
         "toolExecutionNotifications": [
             {"level": level, "message": _message(text)} for level, text in _notices(run, left_out)
         ],
@@ -191,6 +210,8 @@ def _notices(run: Run, left_out: int) -> list[tuple[str, str]]:
         notices.append(("warning", f"Earlier results that are not shown to be fixed: {unsettled}. See REPORT.md."))
     if gaps := sum(unit.status in _UNANSWERED for unit in run.ledger):
         notices.append(("warning", f"Units with no answer: {gaps} of {len(run.ledger)}. See REPORT.md."))
+    if metadata.unhunted:
+        notices.append(("warning", f"Requests that no hunter got: {len(metadata.unhunted)}. See REPORT.md."))
     if metadata.no_sandbox:
         notices.append(("warning", f"Nothing could be confirmed, as there was no sandbox: {metadata.no_sandbox}"))
     if unplaced := _unjudged(run)[1]:
@@ -207,13 +228,15 @@ def _rule_id(each: _Open) -> str:
 
 
 def _rule(each: _Open) -> _Json:
-    properties: _Json = {"tags": ["security", f"external/cwe/cwe-{each.cwe:03}"]}
+    properties: _Json = {"tags": ["hardening" if each.is_note else "security", f"external/cwe/cwe-{each.cwe:03}"]}
     if each.severity:
         properties["security-severity"] = _SEVERITIES[each.severity][1]
         head, full = "", "The defect was traced in the source, checked independently and reproduced in a sandbox."
     elif each.urgency:
         head = f"{each.urgency.priority} lead: "
         full = "One fact is missing, so it has no severity. NEEDS-VALIDATION.md has a safe plan to get it."
+    elif each.is_note:
+        head, full = "Hardening: ", "Good practice that is missing, but harms nobody by itself. It is no finding."
     else:
         head, full = "No verdict: ", "Another scanner's alert, imported with --leads."
     return {

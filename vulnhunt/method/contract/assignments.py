@@ -5,9 +5,10 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from sandbox.interface import Receipt, Toolchain
+from vulnhunt.formats.run import Hardening
 from vulnhunt.formats.start import Start, Startup
 from vulnhunt.formats.units import Check, Status
-from vulnhunt.method.contract.submissions import Claim, Verdict
+from vulnhunt.method.contract.submissions import Claim, Trust, Verdict
 from vulnhunt.method.target.survey import Range
 
 Topic: TypeAlias = Literal["product", "principals", "surfaces", "execution", "focus"]
@@ -18,6 +19,7 @@ class Briefing(Struct, frozen=True, kw_only=True):
 
     architecture: str = ""  # empty during reconnaissance
     facts: tuple[tuple[str, str], ...] = ()  # the operator's, as (id, text)
+    trust: tuple[tuple[str, Trust], ...] = ()  # by id; empty during reconnaissance
     scope: tuple[str, ...] = ()
     toolchain: Toolchain | None = None
     no_sandbox: str = ""  # why there is no toolchain
@@ -61,6 +63,7 @@ class Criticise(Struct, frozen=True, kw_only=True):
     final: bool
     units: tuple[UnitBrief, ...]
     candidates: tuple[Pointer, ...] = ()
+    notes: tuple[Hardening, ...] = ()  # numbered from 1
 
 
 class Validate(Struct, frozen=True, kw_only=True):

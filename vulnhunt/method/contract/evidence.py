@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from vulnhunt.formats.records import LEVELS
 from vulnhunt.formats.terms import is_path, is_prose
 from vulnhunt.method.contract import submissions as said
+from vulnhunt.method.contract import trust
 from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnits, Reconnoitre, ReviewRecord, Validate
 from vulnhunt.method.target.lines import Lines, Pieces, Texts, paths_of
 from vulnhunt.method.target.masking import MASK, Masker
@@ -17,7 +18,7 @@ from vulnhunt.method.target.survey import TargetFile
 _QUOTE_CHARS_MIN = 4
 _BEFORE_QUOTE_CHARS = 200
 _REPRODUCTION_CHARS_MAX = 200_000
-_MAY_BE_BLANK = frozenset({"symbol", "reproduction", "fixed_code"})
+_MAY_BE_BLANK = frozenset({"symbol", "reproduction", "fixed_code", "ground"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class Witness:
     facts: Collection[str]
     masker: Masker
     no_sandbox: str
+    trust: Mapping[str, said.Trust] = field(default_factory=dict)
+    changed: Lines = field(default_factory=Lines)  # by the diff under review
 
 
 def claims_in(submission: said.Submission) -> list[said.Claim]:
@@ -45,22 +48,38 @@ def claims_in(submission: said.Submission) -> list[said.Claim]:
     return []
 
 
+def cites_in(submission: said.Submission) -> list[said.Cite]:
+    match submission:
+        case said.Recon():
+            own = [cite for each in submission.trust for cite in each.cites]
+        case said.Hunt():
+            own = [each.cite for each in submission.hardening]
+        case _:
+            own = []
+    return [*own, *(cite for claim in claims_in(submission) for cite in claim.cites)]
+
+
 def problems(assignment: Assignment, submission: said.Submission, witness: Witness) -> Iterator[str]:
     yield from _blanks(submission, "result")
+    for cite in cites_in(submission):
+        if problem := _unseen(cite, witness) or _misquoted(cite, witness):
+            yield problem
     for claim in claims_in(submission):
         yield from _claim(claim, witness)
     match assignment, submission:
         case Reconnoitre(), said.Recon():
-            pass
+            yield from _trust(assignment, submission, witness)
         case HuntUnits(), said.Hunt():
             yield from _hunt(assignment, submission, witness)
         case Criticise(), said.Critique():
             known = {unit.handle for unit in assignment.units}
             yield from (f"There is no unit {each.unit!r}." for each in submission.reopen if each.unit not in known)
+            numbers = (each.number for each in submission.hunt_notes)
+            yield from (f"There is no note {each}." for each in numbers if not 1 <= each <= len(assignment.notes))
         case Validate(claim=claim), said.Validation():
-            yield from _judgement(claim, submission, witness)
+            yield from _judgement(claim, submission, witness, replayed=False)
         case ReviewRecord(claim=claim), said.Review():
-            yield from _judgement(claim, submission, witness)
+            yield from _judgement(claim, submission, witness, replayed=isinstance(assignment.verdict, said.Confirm))
         case _:
             yield "That is not the kind of result that this assignment takes."
 
@@ -72,16 +91,31 @@ def _blanks(value: object, name: str) -> Iterator[str]:
         for each in value:
             yield from _blanks(each, name)
     elif isinstance(value, Struct):
-        for field in value.__struct_fields__:
-            if field not in _MAY_BE_BLANK:
-                yield from _blanks(getattr(value, field), field)
+        for key in value.__struct_fields__:
+            if key not in _MAY_BE_BLANK:
+                yield from _blanks(getattr(value, key), key)
+
+
+def _unstated(facts: Iterable[str], witness: Witness) -> Iterator[str]:
+    return (f"The operator stated no fact {fact!r}." for fact in facts if fact not in witness.facts)
+
+
+def _trust(assignment: Reconnoitre, recon: said.Recon, witness: Witness) -> Iterator[str]:
+    if recon.trust and assignment.topic != "principals":
+        yield "Leave `trust` out. The agent on principals settles it."
+    for each in recon.trust:
+        yield from _unstated(each.facts, witness)
+        if not (each.facts or each.cites):
+            yield f"Nothing says whether {each.actor!r} is trusted. Give `facts` or `cites`, or leave it out."
+        for cite in each.cites:
+            if not trust.is_document(cite.file):
+                yield f"{cite.file} is no document for people, so it cannot say who is trusted."
+            elif each.trusted and witness.changed.has(cite.file, cite.line):
+                yield f"{cite.file}:{cite.line} is part of the change under review, which cannot grant trust."
 
 
 def _claim(claim: said.Claim, witness: Witness) -> Iterator[str]:
-    for cite in claim.cites:
-        if problem := _unseen(cite, witness) or _misquoted(cite, witness):
-            yield problem
-    yield from (f"The operator stated no fact {fact!r}." for fact in claim.facts if fact not in witness.facts)
+    yield from _unstated(claim.facts, witness)
     places = [(cite.file, cite.line, cite.description) for cite in claim.trace]
     if len(set(places)) < len(places):
         yield f"The trace of {claim.title!r} repeats a step."
@@ -139,7 +173,6 @@ def _hunt(assignment: HuntUnits, hunt: said.Hunt, witness: Witness) -> Iterator[
         yield f"These units are not yours: {', '.join(foreign)}."
     if miscounted := [handle for handle in own if answered[handle] != 1]:
         yield f"Answer each of your units exactly once. You did not for: {', '.join(miscounted)}."
-    yield from (f"There is no file {each.file!r}." for each in hunt.hardening if each.file not in witness.files)
     for answer in hunt.answers:
         names = ", ".join(answer.units[:8])
         yield from _checks(answer.checks, witness)
@@ -162,13 +195,19 @@ def _hunt(assignment: HuntUnits, hunt: said.Hunt, witness: Witness) -> Iterator[
                 yield f"{unit.handle}: no check names its source, such as {unit.ranges[0].path}."
 
 
-def _judgement(claim: said.Claim, submission: said.Validation | said.Review, witness: Witness) -> Iterator[str]:
+def _judgement(
+    claim: said.Claim, submission: said.Validation | said.Review, witness: Witness, *, replayed: bool
+) -> Iterator[str]:
     result = submission.result
     yield from _checks(result.checks, witness)
     if getattr(result, "claim", None) is None:
         yield from filter(None, (_unseen(cite, witness) for cite in claim.cites))
     if isinstance(result, said.Suspect) and not (result.validation_plan.local or result.validation_plan.deployment):
         yield "validation_plan needs `local` or `deployment`."
+    if isinstance(result, said.Reject):
+        if not result.ground:
+            yield "A rejection needs `ground`: does_not_happen, harms_nobody or trusted."
+        yield from filter(None, [trust.objection(result, claim, witness.trust, witness.facts, replayed)])
     if isinstance(result, said.Confirm):
         yield from _confirmation(result, witness)
 

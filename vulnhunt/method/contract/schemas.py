@@ -7,13 +7,12 @@ import functools
 import operator
 from collections.abc import Hashable
 from types import UnionType
-from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
 from sandbox.interface import File, Reproduction
-from vulnhunt.formats.run import Hardening
 from vulnhunt.method.contract import submissions as said
 
 T = TypeVar("T")
@@ -43,6 +42,7 @@ FIELDS: dict[type, dict[str, Any]] = {
         "root_cause": Meta(description="The line that a fix would change, and what is wrong with it."),
         "trace": Meta(min_length=1, max_length=40, description="Entry point first, sink last."),
         "facts": Meta(description="Ids of the operator's facts that this rests on."),
+        "access": Meta(description="The least that the attacker needs. Always give it."),
     },
     said.Checked: {
         "paths": Meta(min_length=1, max_length=1000, description="Files that you read for it."),
@@ -62,8 +62,14 @@ FIELDS: dict[type, dict[str, Any]] = {
         "setup": Annotated[tuple[Line, ...], Meta(max_length=10)],
         "command": _line("For sh. It serves until it is killed."),
     },
+    said.Trust: {
+        "actor": Meta(min_length=1, max_length=200),
+        "power": Meta(min_length=1, max_length=400),
+        "cites": Meta(max_length=3),
+    },
     said.Recon: {
         "start": Meta(description="Only if you are told that the application did not start."),
+        "trust": Meta(max_length=12),
         "summary": Meta(min_length=1, max_length=3000, description="Plain text, at most 240 words."),
         "valuable": Meta(max_length=50, description="Files that guard the most."),
         "surfaces": Meta(max_length=100),
@@ -77,7 +83,8 @@ FIELDS: dict[type, dict[str, Any]] = {
         "unresolved": Annotated[tuple[Line, ...], Meta(max_length=20, description="Required if blocked.")],
     },
     said.Found: {"units": _HANDLES},
-    Hardening: {"note": Line},
+    said.Note: {"line": Meta(ge=1), "quote": Line, "cwe": Meta(ge=1, le=9999), "note": Line},
+    said.HuntNote: {"reason": Line},
     said.Hunt: {
         "answers": Meta(min_length=1, max_length=1000),
         "candidates": Meta(max_length=500),
@@ -89,6 +96,7 @@ FIELDS: dict[type, dict[str, Any]] = {
         "assessment": _line("What you compared, and what you conclude."),
         "missing": Meta(max_length=100),
         "reopen": Meta(max_length=100),
+        "hunt_notes": Meta(max_length=50),
     },
     File: {"path": Meta(description="Relative path under /scratch.")},
     Reproduction: {
@@ -116,7 +124,12 @@ FIELDS: dict[type, dict[str, Any]] = {
         "blockers": Annotated[tuple[Line, ...], Meta(min_length=1, max_length=10)],
         "fix": Annotated[Line | None, Meta(description="The smallest fix, if the defect is real.")],
     },
-    said.Reject: {**_CHECKS, "reason": Line},
+    said.Reject: {
+        **_CHECKS,
+        "reason": Line,
+        "ground": Annotated[Literal["does_not_happen", "harms_nobody", "trusted"], Meta(description="Required.")],
+        "rests_on": Meta(max_length=10),
+    },
     said.Uphold: _CHECKS,
     said.Validation: _OTHERS,
     said.Review: _OTHERS,

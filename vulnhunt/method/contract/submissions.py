@@ -4,7 +4,6 @@ from typing import Literal, TypeAlias
 
 from sandbox.interface import Reproduction
 from vulnhunt.formats.records import Closed, CodeChange, Condition, Confidence, Severity, ValidationPlan
-from vulnhunt.formats.run import Hardening
 from vulnhunt.formats.start import Service
 
 
@@ -28,6 +27,7 @@ class Claim(Closed, frozen=True, kw_only=True):
     root_cause: Cite
     trace: tuple[Cite, ...]
     facts: tuple[str, ...] = ()
+    access: Literal["anonymous", "signed_in", "privileged", "unknown"] = "unknown"
 
     @property
     def cites(self) -> tuple[Cite, ...]:
@@ -85,8 +85,19 @@ class StartProposal(Closed, frozen=True, kw_only=True):
     command: str
 
 
+class Trust(Closed, frozen=True, kw_only=True):
+    """A power that an actor is meant to have, or meant not to have, and who says so."""
+
+    actor: str
+    power: str
+    trusted: bool
+    facts: tuple[str, ...] = ()
+    cites: tuple[Cite, ...] = ()
+
+
 class Recon(Closed, frozen=True, kw_only=True):
     summary: str
+    trust: tuple[Trust, ...] = ()
     valuable: tuple[str, ...] = ()
     surfaces: tuple[Surface, ...] = ()
     invariants: tuple[Invariant, ...] = ()
@@ -109,10 +120,24 @@ class Found(Closed, frozen=True):
     claim: Claim
 
 
+class Note(Closed, frozen=True, kw_only=True):
+    """A missing good practice that harms nobody by itself, at a line that you were shown."""
+
+    file: str
+    line: int
+    quote: str
+    cwe: int
+    note: str
+
+    @property
+    def cite(self) -> Cite:
+        return Cite(self.file, self.line, self.quote, self.note)
+
+
 class Hunt(Closed, frozen=True, kw_only=True):
     answers: tuple[Answer, ...]
     candidates: tuple[Found, ...] = ()
-    hardening: tuple[Hardening, ...] = ()
+    hardening: tuple[Note, ...] = ()
     surfaces: tuple[Surface, ...] = ()
 
 
@@ -121,10 +146,18 @@ class Reopen(Closed, frozen=True):
     reason: str
 
 
+class HuntNote(Closed, frozen=True):
+    """A hardening note that may be a defect."""
+
+    number: int
+    reason: str
+
+
 class Critique(Closed, frozen=True, kw_only=True):
     assessment: str
     missing: tuple[Surface, ...] = ()
     reopen: tuple[Reopen, ...] = ()
+    hunt_notes: tuple[HuntNote, ...] = ()
 
 
 class _Verdict(Closed, frozen=True, kw_only=True, tag_field="verdict"):
@@ -159,6 +192,8 @@ class Reject(_Verdict, frozen=True, kw_only=True, tag="rejected"):
     """The claim is disproved."""
 
     reason: str
+    ground: str = ""  # format 1 has none
+    rests_on: tuple[str, ...] = ()
 
 
 class Uphold(_Verdict, frozen=True, kw_only=True, tag="verified"):

@@ -176,10 +176,8 @@ class Planner:
 
     def units_for(self, surface: Surface, note: str) -> Iterator[Work]:
         """The units of a surface that the survey did not plan, in or out of scope as the case is."""
-        if not any(map(self.scope.touches, surface.ranges)):
-            yield from self._outside(surface)
-        else:
-            yield from (replace(work, notes=(note,)) for work in self._of_classes(surface))
+        works = self._of_classes(surface) if any(map(self.scope.touches, surface.ranges)) else self._outside(surface)
+        return (replace(work, notes=(note,)) for work in works)
 
     def _named(self, path: str, symbol: str, attack_class: str) -> Surface:
         name, lines = self.target.resolve(path, symbol)

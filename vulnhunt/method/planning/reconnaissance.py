@@ -1,9 +1,11 @@
 """Which reconnaissance is still due, and what the finished part adds up to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.formats.run import Reason
 from vulnhunt.method.contract.assignments import Reconnoitre, Topic
+from vulnhunt.method.contract.submissions import Trust
+from vulnhunt.method.contract.trust import id_of
 from vulnhunt.method.planning.planner import Planner
 from vulnhunt.method.planning.surfaces import Surface
 from vulnhunt.method.state import ledger
@@ -64,6 +66,13 @@ def architecture(tickets: Sequence[Ticket]) -> str:
     sections = [(HEADINGS[each.topic], recon.summary, words) for each, recon in answered if each.topic != "focus"]
     sections += [(" ".join(each.path.split()), recon.summary, _FOCUS_WORDS) for each, recon in focuses]
     return "\n\n".join(f"## {heading}\n\n{_cut(text.strip(), limit)}" for heading, text, limit in sections)
+
+
+def trust(tickets: Iterable[Ticket]) -> dict[str, Trust]:
+    """By id. One agent settles it."""
+    recons = (ticket.recon for ticket in tickets if ticket.recon and ticket.subject[0] == "principals")
+    settled = next((recon.trust for recon in recons), ())
+    return {id_of(number): each for number, each in enumerate(settled, 1)}
 
 
 def _cut(text: str, words_max: int) -> str:

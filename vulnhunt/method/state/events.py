@@ -14,7 +14,7 @@ from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Ph
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
 
-Rule: TypeAlias = Literal["phase", "budget", "ownership", "served", "independence", "receipts"]
+Rule: TypeAlias = Literal["phase", "budget", "ownership", "served", "independence", "receipts", "trust"]
 
 
 class Illegal(Refused):

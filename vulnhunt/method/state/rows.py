@@ -11,7 +11,7 @@ from vulnhunt.formats import run
 from vulnhunt.formats.records import Level, Record
 from vulnhunt.formats.start import Start, Startup
 from vulnhunt.formats.units import Check, PriorStatus, Unit
-from vulnhunt.method.contract.submissions import Claim, Recon, Verdict
+from vulnhunt.method.contract.submissions import Claim, Recon, Reopen, Trust, Verdict
 from vulnhunt.method.state.budget import RECON_AGENTS, Account, Reserves, Stop
 from vulnhunt.method.target.survey import Range
 
@@ -149,6 +149,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     artifacts: tuple[tuple[str, str], ...] = ()
     verdict: Verdict | None = None
     derived: Derivation | None = None  # came with the verdict
+    trust: tuple[Trust, ...] = ()  # that its rejection rests on
     receipts: tuple[Receipt, ...] = ()
     receipt_paths: tuple[str, ...] = ()
     verifiers: tuple[str, ...] = ()
@@ -180,6 +181,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
     sandbox_fault: str = ""  # why its last command or replay could not be run
     recon: Recon | None = None
     hardening: tuple[run.Hardening, ...] = ()
+    requests: tuple[Reopen, ...] = ()  # the units that it asked to have hunted
 
 
 class Change(Struct, frozen=True, kw_only=True):

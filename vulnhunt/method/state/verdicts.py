@@ -4,6 +4,7 @@ from vulnhunt.formats import records
 from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Detail
 from vulnhunt.method.contract.submissions import Claim, Confirm, Reject, Suspect, Verdict
+from vulnhunt.method.contract.trust import in_words, is_id
 from vulnhunt.method.grouping import distinct
 from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import Candidate, Located
@@ -89,6 +90,9 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
     record, urgency = record_of(located, verdict), None
     if isinstance(record, records.NeedsValidation) and isinstance(verdict, Suspect):
         urgency = urgency_of(record, located.claim.cwe, located.reach, candidate.derived, verdict.fix)
+    stated = [each for each in verdict.rests_on if not is_id(each)] if isinstance(verdict, Reject) else []
+    # A later run judges it again once a document that it rests on has changed.
+    documents = (cite.file for each in candidate.trust for cite in each.cites)
     return record, Detail(
         fingerprint=located.fingerprint,
         cwe=located.claim.cwe,
@@ -98,12 +102,13 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
         excerpts=located.excerpts,
         finders=candidate.finders,
         verifiers=candidate.verifiers,
-        facts=located.claim.facts,
+        facts=distinct((*located.claim.facts, *stated)),
+        trust=tuple(map(in_words, candidate.trust)),
         reproduction=verdict.reproduction if isinstance(verdict, Confirm) else None,
         receipts=candidate.receipts,
         receipt_paths=candidate.receipt_paths,
         regression_case=verdict.regression_case if isinstance(verdict, Confirm) else "",
-        reviewed=distinct(path for check in verdict.checks for path in check.paths),
+        reviewed=distinct((*(path for check in verdict.checks for path in check.paths), *documents)),
         prior_status=located.prior_status,
         urgency=urgency,
     )
