@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tests.support.analysed import analysed, source_of
 from tests.support.analyst_tools import AnalystTools
 from vulnhunt.analyst.agent import Analyst
+from vulnhunt.analyst.analysis import analyse
 from vulnhunt.analyst.flow.calls import DEPTH_MAX
 from vulnhunt.formats.doubts import INPUT_NOT_FOLLOWED, NO_INPUT_UNDERSTOOD
 from vulnhunt.method.contract.assignments import HuntUnits, UnitBrief
@@ -122,3 +123,21 @@ async def test_a_doubt_keeps_its_unit_from_being_covered_if_the_change_touches_i
     assert [each.status for each in answers] == [status, "covered", "covered"]
     doubted = [text.startswith(f"{INPUT_NOT_FOLLOWED}app.py:7 ") for text in answers[0].unresolved]
     assert doubted == [True] * (status == "blocked")
+
+
+@pytest.mark.parametrize(("changed", "route"), [(None, "/old"), (Range("app.py", 9, 9), "/new")])
+async def test_a_new_way_to_an_old_defect_is_the_one_that_is_traced(tmp_path, changed, route):
+    app = """import flask, tools
+app = flask.Flask(__name__)
+@app.get("/old")
+def old():
+    tools.ping(flask.request.args["host"])
+@app.get("/new")
+def new():
+    given = flask.request.headers["Host"]
+    host = given
+    tools.ping(host)
+"""
+    [lead] = (await analyse(Changed(await source_of(tmp_path, files("") | {"app.py": app}), changed))).leads
+    assert lead.entry_point.route == route
+    assert any(place.line == 9 for place in lead.trace) == bool(changed)

@@ -11,6 +11,8 @@ from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_i
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import Analysis, Doubt, Lead, Place
+from vulnhunt.method.grouping import grouped
+from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
 from vulnhunt.method.target.weaknesses import family_of
 from vulnhunt.source.cache import Cache
@@ -42,15 +44,14 @@ async def _compute(source: Source) -> Analysis:
 
     results = await EXAMINING.cache.get(source.root.parent, examine_now)
     files, examined = {path: file for path, file in source.files.items() if file.purpose in PURPOSES}, results.by_path
-    entries: dict[str, list[EntryPoint]] = {}
-    for entry in source.survey.entry_points:
-        if entry.kind in ("http", "message"):  # the user of a command or a library can harm only themselves
-            entries.setdefault(entry.range.path, []).append(entry)
+    # The user of a command can harm only themselves.
+    offered = grouped((each.range.path, each) for each in source.survey.entry_points if each.kind != "command")
+    entries = {path: own for path, own in offered.items() if any(each.kind != "library" for each in own)}
     # The rules start from the survey's entry points and secrets, so where it failed their silence shows nothing.
     skipped = {path: why for path, why in source.survey.failed if path in files}
     skipped |= {path: f"{_EXAMINING} {why}" for path, why in results.failed.items()}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
-    leads, doubts = await _flows(source, examined, entries, skipped)
+    leads, doubts = await _flows(source, examined, offered, skipped)
     leads += [lead for each in examined.values() for lead in each.leads]
     jobs = [(files[path], own) for path, own in entries.items() if path in examined]
     answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
@@ -87,14 +88,18 @@ async def _flows(
     """One worker follows each language, so that summaries are shared. If it fails, halving finds the file to blame."""
     outputs = [output for each in examined.values() for output in each.outputs]
     location, leads, doubts = Location(source.root, source.manifest.folder), [], []
+    remote = {path for path, own in entries.items() if any(each.kind != "library" for each in own)}
+    changed = source.manifest.diff.changed if source.manifest.diff else ()
     for name in rulebook.FAMILIES:
         lowered = {
             path: each.lowered for path, each in examined.items() if each.lowered and each.lowered.family == name
         }
-        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in entries]]
+        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in remote]]
         while pending and (starts := pending.pop()):
             timeout_s = FILE_TIMEOUT_S + sum(source.files[path].lines for path in starts) / FLOW_LINES_PER_S_MIN
-            [answer] = await map_isolated(follow, [starts], lowered, entries, outputs, location, timeout_s=timeout_s)
+            [answer] = await map_isolated(
+                follow, [starts], lowered, entries, outputs, location, changed, timeout_s=timeout_s
+            )
             if not isinstance(answer, WorkerFailed):
                 leads += answer.leads
                 doubts += answer.doubts
@@ -115,7 +120,9 @@ def _assembled(
 ) -> Analysis:
     failed = {path for path, why in skipped.items() if why.startswith(_FAILURES)} | dict(source.survey.failed).keys()
     by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
-    for lead in sorted([*found, *_unescaped(examined), *credential_leads(source)], key=_preference):
+    newness = [Lines(source.manifest.diff.changed), Lines(source.survey.rebound)] if source.manifest.diff else []
+    everything = [*found, *_unescaped(examined), *credential_leads(source)]
+    for lead in sorted(everything, key=lambda lead: _preference(lead, newness)):
         cause = lead.root_cause
         if cause.file in files:
             by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), []).append(lead)
@@ -134,11 +141,15 @@ def _assembled(
     )
 
 
-def _preference(lead: Lead) -> tuple[int, ...]:
-    """Of the leads with one root cause, the one to keep is the easiest to prove."""
+def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
+    """Of the leads with one root cause, the one to keep is the easiest to prove.
+
+    But one that a diff brought comes first, or a new way to an old defect would pass for known.
+    """
+    old = [not any(lines.has(place.file, place.line) for place in lead.trace) for lines in newness]
     entry, source = lead.entry_point, lead.input
     awkward = source is None or not source.name or source.channel == "header"
-    return lead.sink is None, entry is None, bool(entry and entry.guards), awkward, len(lead.trace)
+    return lead.sink is None, *old, entry is None, bool(entry and entry.guards), awkward, len(lead.trace)
 
 
 def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:

@@ -75,10 +75,18 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
             if each.name and each.bases is None
         ),
         tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
+        tuple(index for index in sorted(reading) if serves and _sets_request(definitions[index])),
         bool(handed_on) or any(each.decorators and each.parent == 0 for each in definitions),
         serves or bool(reading),
         serves,
     )
+
+
+def _sets_request(definition: tree.Definition) -> bool:
+    given = {each.name for each in definition.parameters} & {"request", "req", "ctx", "res"}
+    targets = (each.target for each in tree.statements(definition.body) if isinstance(each, tree.Assign))
+    is_handed_on = any("next" in each.name for each in definition.parameters) or bool(definition.receiver)
+    return is_handed_on and any(isinstance(each, tree.Member) and tree.root_name(each) in given for each in targets)
 
 
 def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> Iterator[tree.Node]:

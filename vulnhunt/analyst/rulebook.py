@@ -98,6 +98,7 @@ class Family(_Closed, frozen=True, kw_only=True):
     handlers: str = ""
     html_frameworks: tuple[str, ...] = ()
     binding_frameworks: tuple[str, ...] = ()
+    hooks: dict[str, str] = {}
     parameters: dict[str, str] = {}
     declarations: dict[str, str] = {}
     aliases: dict[str, tuple[str, ...]] = {}

@@ -84,6 +84,10 @@ class Imports(ABC):
         """Whether an import can only mean a module of the target, found or not."""
         return name.startswith((".", "@/", "~/"))
 
+    def is_published(self, path: str) -> bool:
+        """Whether the settings nearest to a script say that others install and import it."""
+        return False
+
     def submodule(self, package: Package, name: str) -> Package | None:
         """The module that `package.name` is, in a language where a module is a member of its package."""
         return None
@@ -205,6 +209,11 @@ class ScriptImports(Imports):
             index = self._first([_joined(stem, "index")])
             return Package(index.files if index else (), (stem,)) if stem in self._inside else None
         return self._first([stem])
+
+    def is_published(self, path: str) -> bool:
+        above = self._own_folders_above(_joined(self.location.folder, path))
+        settings = next(filter(None, (self._settings(_joined(folder, "package.json")) for folder in above)), {})
+        return "version" in settings and not settings.get("private")
 
     def _configured(self, name: str, importer: str) -> list[str]:
         """Where the `paths` and `imports` of the folders above send a name, or a package of the workspace."""

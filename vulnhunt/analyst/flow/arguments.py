@@ -32,6 +32,8 @@ def spread(positional: list[Value], keywords: list[tuple[str, Value]], at: int, 
     if len(starred) == 1 and starred[0].shape == "list" and not (starred[0].taints or starred[0].field(ANY)):
         positional[at:at] = [value for _, value in starred[0].fields]
         keywords = [each for each in keywords if each[0] != "*"]
+    options = [field for name, value in keywords if name == "**" for field in value.fields]
+    keywords += [(key, value) for key, value in options if isinstance(key, str) and key != ANY]
     return Arguments(tuple(positional), tuple(keywords), receiver)
 
 

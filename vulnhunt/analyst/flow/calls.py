@@ -14,7 +14,7 @@ from vulnhunt.analyst.flow import schemas
 from vulnhunt.analyst.flow.arguments import BOUND, bound, carries_input, gives_closure, passed_on, spread, widened
 from vulnhunt.analyst.flow.guards import Proved, trusted
 from vulnhunt.analyst.flow.interpreter import Frame, written
-from vulnhunt.analyst.flow.library import Effects, Site
+from vulnhunt.analyst.flow.library import Effects, Site, item
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.outside import Outside, unfollowed
 from vulnhunt.analyst.flow.program import Scope
@@ -95,6 +95,11 @@ class Calls:
         for instance in (each for each in callee.referents if isinstance(each, Instance)):
             method = members.inherited(instance.of, "__call__") or UNKNOWN
             targets += [each for each in method.referents if isinstance(each, Defined)]
+            arguments, owner = replace(arguments, receiver=callee), None
+        if isinstance(owner, tree.Member) and owner.name == "objects" and "create" in tree.last_name(node.callee):
+            for model in frame.evaluate(owner.owner).referents if carries_input(arguments) else ():
+                if isinstance(model, Defined):
+                    self.run_hooks(frame, model, Value(referents=(Instance(model),)).holding(arguments.keywords), site)
         names = [each for each in callee.referents if isinstance(each, str)] or [written(node.callee)] * (not targets)
         if not targets and carries_input(arguments):
             targets, guessed = self._outside.guess(frame, node, names, arguments, site)
@@ -170,6 +175,20 @@ class Calls:
         return self.invoke(frame, target, arguments, site, node)
 
     def construct(self, frame: Frame, of: Defined, arguments: Arguments, site: Site) -> Value:
+        made = self._made(frame, of, arguments, site)
+        if made.tainted and frame.module.family == "python":
+            self.run_hooks(frame, of, made, site)
+        return made
+
+    def run_hooks(self, frame: Frame, of: Defined, instance: Value, site: Site) -> None:
+        """Calls the methods that the language or a library calls on an object that holds input: its validators, say."""
+        for hook, field in self._engine.members.hooks(of):
+            content = Value(instance.all_taints())
+            given = (instance.field(field) or item(content, field, frame.effects)) if field else content
+            data = (UNKNOWN, given) if definition_of(hook).name == "update" else (given,)
+            self.invoke(frame, hook, Arguments(data, (), instance), site)
+
+    def _made(self, frame: Frame, of: Defined, arguments: Arguments, site: Site) -> Value:
         members, instance = self._engine.members, Value(referents=(Instance(of),))
         if any(taint.whole for each in arguments.given for taint in each.taints):
             schemas.validate(arguments.pick("all"), members.narrow_fields(frame, of), frame.effects)

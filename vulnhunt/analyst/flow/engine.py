@@ -14,8 +14,9 @@ from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, join_all
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Value, join_all
 from vulnhunt.analyst.interface import Place
+from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.lowering import tree
 
@@ -30,9 +31,14 @@ class TooLong(Exception):
 
 class Engine:
     def __init__(
-        self, program: Program, lowered: Mapping[str, Lowered], entry_points: Mapping[str, Sequence[EntryPoint]]
+        self,
+        program: Program,
+        lowered: Mapping[str, Lowered],
+        entry_points: Mapping[str, Sequence[EntryPoint]],
+        changed: Lines,
     ) -> None:
-        self.program = program
+        self.program, self.changed = program, changed
+        self.in_middleware = False
         self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
         self._steps = 0
 
@@ -63,7 +69,7 @@ class Engine:
         """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
         self._steps = 0
         module = self.program.scope(path).module
-        self.calls.on_server = bool(entry) or module.serves or module.family == "python"
+        self.calls.on_server = entry.kind != "library" if entry else module.serves or module.family == "python"
         defined = self.defined(path, index) if index else None
         scope = Scope(module, index, defined.scope if defined else self.program.scope(path))
         frame = Frame(self, scope, effects)
@@ -72,6 +78,10 @@ class Engine:
         for position, parameter in enumerate(scope.definition.parameters):
             value = scope.variables[parameter.name.lstrip("*")] = _argument(frame, parameter, position, entry)
             effects.inputs.update(taint.input for taint in value.taints if taint.input.name)
+            for model in frame.evaluate(parameter.annotation).referents if value.taints else ():
+                if isinstance(model, Defined):  # the framework makes one of the request's body
+                    value = scope.variables[parameter.name.lstrip("*")] = replace(value, referents=(Instance(model),))
+                    self.calls.run_hooks(frame, model, value, frame.site(scope.definition.first))
         frame, scope.running = self.frame(scope, effects), True
         given = {each.name: scope.variables[each.name.lstrip("*")] for each in scope.definition.parameters}
         try:
@@ -137,7 +147,7 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     if frame.module.family == "javascript" and not declared:
         if entry and entry.kind == "http" and position < 2:
             return frame.library.named(("request", "response")[position], site)
-        if not (entry and position == 0):
+        if not entry or (entry.kind != "library" and position != (entry.framework == "graphql")):
             return UNKNOWN
     routed = [replace(entry, route=route) for route, _ in entry.other_routes] if entry else []
     ways = [_channel(name, declared, parameter, each) for each in (entry, *routed)]
@@ -145,7 +155,8 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     if not channel or (by_name and not entry and name in ("root", "parent", "info", "cls", "_")):
         return UNKNOWN
     place = Place(site.path, site.line, f"Outside input arrives in the parameter {name}.")
-    whole = declared in ("json", "file") or name != parameter.name or frame.module.family == "javascript"
+    is_script = frame.module.family == "javascript" and not (entry and entry.kind == "library")
+    whole = declared in ("json", "file") or name != parameter.name or is_script
     value = tainted(channel, "" if whole else name, place).clearing(safe)
     return replace(value, referents=("request.files[]",)) if channel == "file" else value
 

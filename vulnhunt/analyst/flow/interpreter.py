@@ -14,6 +14,8 @@ from vulnhunt.analyst.flow.guards import Facts, Guards
 from vulnhunt.analyst.flow.library import Effects, Site, item, library
 from vulnhunt.analyst.flow.program import Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, cleared, join, join_all, literal
+from vulnhunt.analyst.interface import Place
+from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
@@ -99,6 +101,8 @@ class Frame:
                     self.library.reach(
                         member, Arguments((value, literal(key)), (), owner), self.site(line), self.effects
                     )
+                if isinstance(target, tree.Member) and self.engine.in_middleware:
+                    self.engine.members.leave_on_request(owner, target.name, value)
                 if str(key).lower() in _MEDIA_TYPE_KEYS and isinstance(value.constant, str):
                     self.library.retyped(owner, value.constant, self.effects)
                 if isinstance(target, tree.Index) and isinstance(target.owner, tree.Index) and key == ANY:
@@ -179,7 +183,12 @@ class Frame:
         found = self.library.keyed(owner, key, site) or item(owner, key, self.effects)
         if owner.shape and not (owner.fields or owner.taints):  # it may be a table that other code fills
             return Value(referents=("?[]",))
-        if node.key is None or all(isinstance(each, str) for each in owner.referents) or not isinstance(key, str):
+        is_named = isinstance(node.key, tree.Literal) and self.module.family == "javascript" and not found.tainted
+        if (
+            node.key is None
+            or not isinstance(key, str)
+            or not (is_named or any(not isinstance(each, str) for each in owner.referents))
+        ):
             return found
         # A module or an object of the target, by one of its members' names.
         if key == ANY:
@@ -208,15 +217,17 @@ class Frame:
 
     def _collection(self, node: tree.Collection) -> Value:
         fields: dict[tree.Constant, Value] = {}
+        modules: list[Package] = []
         for key, part in node.items:
             which, value = self.evaluate(key).key if key else ANY, self.evaluate(part)
             if key is None and node.mapping:
                 fields |= dict(value.fields)
+                modules += [each for each in value.referents if isinstance(each, Package)]
                 value = Value(value.taints)
             elif key is None:
                 value = item(value, ANY, self.effects)
             fields[which] = join(fields[which], value) if which in fields else value
-        return Value(shape="mapping" if node.mapping else "list").holding(fields.items())
+        return Value(referents=tuple(modules), shape="mapping" if node.mapping else "list").holding(fields.items())
 
     def _define(self, node: tree.Define) -> Value:
         return self.engine.calls.decorated(self, Defined(self.scope, node.index))
@@ -231,6 +242,9 @@ class Frame:
             self._remembered.pop(node.target.name, None)
             if any(outcomes):
                 self._remembered[node.target.name] = outcomes
+        if value.taints and self.engine.changed.has(self.module.path, node.line):
+            step = Place(self.module.path, node.line, "The input is assigned on a line that the change touches.")
+            value = replace(value, taints=tuple(taint.through(step) for taint in value.taints))
         self.assign(node.target, value, node.line, declares=node.declares)
         if isinstance(node.value, tree.Call) and (own := self.proved_by.get(id(node.value))):
             self._learn(own.facts[2])

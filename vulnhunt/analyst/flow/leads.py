@@ -1,7 +1,7 @@
 """Runs the engine from every handler of a target, and turns what reached a sink into leads."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import cast, get_args
 
@@ -16,7 +16,8 @@ from vulnhunt.analyst.flow.program import Lowered, Module, Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
 from vulnhunt.analyst.interface import Doubt, Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
-from vulnhunt.method.target.survey import EntryPoint
+from vulnhunt.method.target.lines import Lines
+from vulnhunt.method.target.survey import EntryPoint, Range
 from vulnhunt.source.imports import Location
 from vulnhunt.source.languages import LANGUAGES
 from vulnhunt.source.lowering import tree
@@ -37,16 +38,38 @@ def follow(
     entry_points: Mapping[str, Sequence[EntryPoint]],
     outputs: Sequence[Output],
     location: Location,
+    changed: Sequence[Range],
 ) -> Followed:
     """What comes of the handlers and the dangerous calls in `starts`. All are of one family."""
     imports = LANGUAGES[lowered[starts[0]].family].front_end.imports(lowered, location)
-    engine = Engine(Program({path: each.module for path, each in lowered.items()}, imports), lowered, entry_points)
-    templates, found = Outputs(outputs), Followed()
-    with_input: set[int] = set()
+    program = Program({path: each.module for path, each in lowered.items()}, imports)
+    remote = {path: [each for each in own if each.kind != "library"] for path, own in entry_points.items()}
+    follower = _Follower(Engine(program, lowered, remote, Lines(changed)), Outputs(outputs))
+    follower.middleware([(path, index) for path, each in lowered.items() for index in each.middleware])
     for path in starts:
+        follower.handlers(path, remote.get(path, ()))
+    for path in (path for path in starts if lowered[path].dangerous):
+        follower.public_functions(path, [each for each in entry_points.get(path, ()) if each.kind == "library"])
+        follower.dangerous_calls(path, lowered[path].dangerous)
+    return follower.found
+
+
+class _Follower:
+    def __init__(self, engine: Engine, templates: Outputs) -> None:
+        self._engine, self._templates, self.found = engine, templates, Followed()
+        self._with_input: set[int] = set()  # the ids of the definitions that ran for a handler
+
+    def middleware(self, definitions: Iterable[tuple[str, int]]) -> None:
+        """It runs first, so that handlers see what it leaves on the request."""
+        self._engine.in_middleware = True
+        for path, index in definitions:
+            self._run(path, index, None)
+        self._engine.in_middleware = False
+
+    def handlers(self, path: str, entries: Sequence[EntryPoint]) -> None:
+        engine, found = self._engine, self.found
         module, overruns = engine.program.scope(path).module, 0
-        rules = library(module.family)
-        for index, entry, direct in _handlers(module, entry_points.get(path, ())):
+        for index, entry, direct in _handlers(module, entries):
             effects, definition, engine.calls.ran = Effects(), module.definitions[index], set()
             try:
                 _returned(engine.start(path, index, entry if direct else None, effects), entry if direct else None)
@@ -57,27 +80,44 @@ def follow(
                 if engine.calls.on_server:
                     found.doubts.append(doubts.cut_short(Place(path, definition.first, why)))
             if entry or effects.hits or effects.inputs:
-                with_input |= {id(definition), *engine.calls.ran}
+                self._with_input |= {id(definition), *engine.calls.ran}
+            handled = Place(path, definition.first, "The request is handled here.")
             for hit in (hit for hit in effects.hits.values() if hit.taint.input not in effects.narrowed):
-                handled = Place(path, definition.first, "The request is handled here.")
+                leads = _leads(hit, library(module.family), entry, definition, effects, self._templates)
                 if hit.sink == UNFOLLOWED:
                     found.doubts += doubts.unfollowed(hit, handled)
                 elif hit.taint.guessed:
-                    leads = _leads(hit, rules, entry, definition, effects, templates)
                     found.doubts += doubts.guessed(hit.taint.guessed, leads, handled)
                 else:
-                    found.leads += _leads(hit, rules, entry, definition, effects, templates)
+                    found.leads += leads
             if overruns == _OVERRUNS_MAX:
                 found.partial[path] += f"; after {overruns} such handlers, the rest of the file was left"
                 break
-    for path in starts:
-        for index in lowered[path].dangerous:
-            if id(engine.program.scope(path).module.definitions[index]) not in with_input:
-                effects = Effects()
-                with suppress(TooLong, RecursionError):
-                    engine.start(path, index, None, effects)
-                found.doubts += doubts.without_input(effects)
-    return found
+
+    def public_functions(self, path: str, entries: Sequence[EntryPoint]) -> None:
+        """A library's parameter is input only where it can break out of a command that the library built around it."""
+        module = self._engine.program.scope(path).module
+        rules = library(module.family)
+        for index, definition in enumerate(module.definitions if entries else ()):
+            entry = next((each for each in entries if each.range.holds(path, definition.first)), None)
+            is_outermost = definition.parent == 0 or module.definitions[definition.parent].bases is not None
+            if entry and index and is_outermost and definition.bases is None and not definition.name.startswith("_"):
+                effects = self._run(path, index, entry)
+                for hit in effects.hits.values():
+                    is_built = hit.sink >= 0 and hit.taint.assembled and rules.sinks[hit.sink][0].weakness == "command"
+                    if is_built and hit.taint.input.channel == "argument":
+                        self.found.leads += _leads(hit, rules, entry, definition, effects, self._templates)
+
+    def dangerous_calls(self, path: str, indexes: Iterable[int]) -> None:
+        for index in indexes:
+            if id(self._engine.program.scope(path).module.definitions[index]) not in self._with_input:
+                self.found.doubts += doubts.without_input(self._run(path, index, None))
+
+    def _run(self, path: str, index: int, entry: EntryPoint | None) -> Effects:
+        effects = Effects()
+        with suppress(TooLong, RecursionError):
+            self._engine.start(path, index, entry, effects)
+        return effects
 
 
 def _handlers(module: Module, entries: Sequence[EntryPoint]) -> Iterator[tuple[int, EntryPoint | None, bool]]:

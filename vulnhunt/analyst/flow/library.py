@@ -180,15 +180,10 @@ class Library:
             value = join(found, arguments.pick(1).flat()).loose()
         elif "format" in roles:
             value = strings.formatted(receiver, arguments, site.path, site.line)
-        elif "join" in roles and not (receiver.shape == "list" and name.endswith("concat")):
-            listed = [each for given in arguments.positional for each in _elements(given)]
-            separator = receiver if receiver.text != HOLE or receiver.tainted else literal("/")
-            pieces = [piece for each in (*listed,) for piece in (separator, each)][1:]
-            if receiver.shape == "list":  # as JavaScript has it: the list first, then the separator or more items
-                pieces = [piece for each in _elements(receiver) for piece in (each, *arguments.positional)]
-            value = strings.concatenate(pieces, site.path, site.line).loose()
-        elif "join" in roles:
+        elif "join" in roles and receiver.shape == "list" and name.endswith("concat"):
             value = receiver.storing(ANY, join_all(each for given in arguments.given for each in _elements(given)))
+        elif "join" in roles:
+            value = strings.concatenate(self._joined(name, arguments), site.path, site.line).loose()
         elif "continuation" in roles:
             value = receiver
         elif "identity" in roles:
@@ -214,6 +209,17 @@ class Library:
         outside = self.named(f"{name}()", site)
         value = replace(value, referents=(*value.referents[:20], *outside.referents))
         return value.clearing(self.sanitises(name))
+
+    def _joined(self, name: str, arguments: Arguments) -> list[Value]:
+        """The pieces of `separator.join(items)`, `items.join(separator)`, `text.concat(more)` or `path.join(parts)`."""
+        receiver, listed = arguments.receiver, [each for given in arguments.positional for each in _elements(given)]
+        is_own = receiver.tainted or receiver.shape == "list"
+        if is_own and name.endswith(".join") and "javascript" in self.family.languages:
+            return [piece for each in _elements(receiver) for piece in (each, *listed)]
+        if name.endswith(".concat"):
+            return [receiver, *listed]
+        separator = receiver if receiver.text != HOLE and name.endswith(".join") else literal("/")
+        return [receiver] * is_own + [piece for each in listed for piece in (separator, each)][not is_own :]
 
     def _converts(self, name: str) -> bool:
         """Whether it is a library's own function, which may give back its first argument in another form."""

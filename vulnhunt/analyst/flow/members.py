@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, Site, selected
 from vulnhunt.analyst.flow.program import Scope, fits, value_of
@@ -26,6 +28,10 @@ def definition_of(defined: Defined) -> tree.Definition:
     return defined.scope.module.definitions[defined.index]
 
 
+def is_request(value: Value) -> bool:
+    return any(each in ("request", "request.state", "context.state", "response.locals") for each in value.referents)
+
+
 def _may_be_standard(referent: Referent) -> bool:
     """A module of the target that is named `pickle` must not hide the sinks of the real one."""
     return isinstance(referent, Package) and referent.library in sys.stdlib_module_names
@@ -36,6 +42,8 @@ class Members:
         self._engine, self._program = engine, engine.program
         self._class_scopes: dict[Defined, Scope] = {}
         self._lineages: dict[Defined, list[Defined | str]] = {}
+        self._hooks: dict[Defined, list[tuple[Defined, str]]] = {}
+        self.on_requests: dict[str, Value] = {}  # the input that middleware has left on the request, by member
         self._searching: set[tuple[Scope, str]] = set()
 
     def variable(self, frame: Frame, node: tree.Name) -> Value:
@@ -100,6 +108,13 @@ class Members:
         if (held := owner.field(name)) and not (called and owner.shape and frame.module.family == "python"):
             return held.loose()
         found = [value for each in owner.referents if (value := self._defined(frame, owner, each, name, site, called))]
+        if not (found or called or owner.shape) and owner.tainted_inside and frame.module.family == "python":
+            for getter in self._engine.candidates.of(f"?object.{name}")[0]:  # of a record whose class is not known
+                if "property" in definition_of(getter).decoration:
+                    found.append(self._engine.calls.invoke(frame, getter, Arguments(receiver=owner), site)[0])
+        if name in self.on_requests and is_request(owner):
+            found.append(self.on_requests[name])
+            found += [frame.library.named(f"{start}.{name}", site) for start in self.outside_names(owner, spelt)]
         if not found and not called and any(isinstance(each, Package) for each in owner.referents):
             spelt = "?<module>"
         if not found or owner.taints or any(map(_may_be_standard, owner.referents)):
@@ -119,6 +134,12 @@ class Members:
         if getters and "property" in definition_of(getters[0]).decoration:
             return self._engine.calls.invoke(frame, getters[0], Arguments(receiver=owner), site)[0]
         return value and value.loose()
+
+    def leave_on_request(self, owner: Value, name: str, value: Value) -> None:
+        """Only input that was read in this very function: a summary's placeholders mean nothing elsewhere."""
+        kept = value.changing(lambda taint: None if isinstance(taint.origin, tuple) else taint).flat()
+        if kept.tainted and is_request(owner):
+            self.on_requests[name] = join_all([kept, self.on_requests.get(name, kept)])
 
     def inherited(self, of: Defined, name: str) -> Value | None:
         for each in self.lineage(of):
@@ -173,6 +194,21 @@ class Members:
         if all(isinstance(each, str) for each in owner.referents):
             referents += [f"{start}.{text}" for start in self.outside_names(owner, "?")]
         return replace(owner.flat(), referents=tuple(referents))
+
+    def hooks(self, of: Defined) -> list[tuple[Defined, str]]:
+        """The methods of a class that no code of the target need call, each with the field that it is for, if any."""
+        if of not in self._hooks:
+            lineage = self.lineage(of)
+            bases = " ".join(each for each in lineage if isinstance(each, str))
+            wanted = [name for base, name in rulebook.family("python").hooks.items() if re.search(base, bases)]
+            self._hooks[of] = []
+            for base in (base for base in lineage if isinstance(base, Defined)):
+                for index, each in enumerate(base.scope.module.definitions):
+                    head = f"{each.decoration} {each.name}" if each.parent == base.index and each.bases is None else ""
+                    if found := next(filter(None, (re.search(name, head) for name in wanted)), None):
+                        field = found[found.lastindex] if found.lastindex else ""
+                        self._hooks[of].append((Defined(self._class_scope(base), index), field))
+        return self._hooks[of]
 
     def narrow_fields(self, frame: Frame, of: Defined) -> Iterator[str]:
         """The fields of a form or serialiser that can hold only a number, a choice or a pattern."""

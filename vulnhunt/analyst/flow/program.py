@@ -30,6 +30,7 @@ class Lowered(Struct, frozen=True):
     module: bytes
     functions: tuple[tuple[str, int, bool], ...]  # the name and index of each, and whether an object may hold it
     dangerous: tuple[int, ...]  # the definitions whose text names a call that runs a command, code or a statement
+    middleware: tuple[int, ...]  # the definitions that set a member of the request
     registers: bool  # it may put a function in a table
     reads_input: bool
     serves: bool

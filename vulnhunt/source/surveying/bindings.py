@@ -205,6 +205,7 @@ class ScriptBindings(Bindings):
         "createServer",
         "on",
         "setGlobalPrefix",
+        *("tool", "registerTool", "setRequestHandler"),
     }
 
     def __init__(self, path: str, text: str, lowered: Lowering, outline: Outline) -> None:

@@ -4,11 +4,14 @@ import re
 
 from vulnhunt.source.surveying.chained_routers import ChainedRouters
 from vulnhunt.source.surveying.project import Project
-from vulnhunt.source.surveying.routes import HTTP_METHODS, Entries, join
+from vulnhunt.source.surveying.routes import ASIDE, HTTP_METHODS, Entries, join
 from vulnhunt.source.surveying.terms import Module, Term
 
 _NEXT = re.compile(r"(?:^|/)(?:pages(?P<page>/api/.*?)(?:/index)?|app(?P<folder>/.*)?/route)\.[cm]?[jt]sx?$")
 _NEXT_PAGE = re.compile(r"(?:^|/)(?:app(?P<folder>/.*)?/(?:page|layout)|pages(?P<page>/.*?)(?:/index)?)\.[jt]sx?$")
+_NEXT_MIDDLEWARE = re.compile(r"(?:^|/)(?:middleware|proxy)\.[jt]s$")
+_RUNS_COMMANDS = re.compile(r"child_process|shelljs|execa")
+_TOOL_VERBS = ("tool", "registerTool", "setRequestHandler")
 _SOCKET_EVENTS = ("connection", "connect", "disconnect", "close", "error", "end", "open", "timeout", "drain")
 
 
@@ -22,15 +25,46 @@ def find_in_scripts(project: Project, entries: Entries) -> None:
         _nest(project, entries, module, prefix)
         _next(routers, module)
         _next_pages(routers, module)
+        _resolvers(project, entries, module)
         for call in module.calls:
             if not call.parts[1:] or (handler := project.resolve(call.parts[-1])).kind != "function":
                 continue
             if call.verb == "createServer" and "http" in project.origin(call):
                 entries.add(handler, "node:http", at=call)
+            elif call.verb in _TOOL_VERBS and any("modelcontextprotocol" in each for each in module.imports):
+                entries.add(handler, "mcp", project.text(call.argument(0)) or "", kind="message", at=call)
             elif call.verb == "on" and call.receiver and project.resolve(call.receiver).scope.endswith("on connection"):
                 event = project.text(call.argument(0))
                 if event and event not in _SOCKET_EVENTS:
                     entries.add(handler, "websocket", event, kind="message", at=call)
+    if all(
+        ASIDE.search(path) or path.endswith((".py", ".go")) for path in entries.paths("http") | entries.paths("message")
+    ):
+        for module in modules:
+            _library(project, entries, module)
+
+
+def _resolvers(project: Project, entries: Entries, module: Module) -> None:
+    """GraphQL's, in a table by type and field."""
+    for table in (value for values in module.values.values() for value in values if value.kind == "mapping"):
+        for kind, fields in table.keywords:
+            for name, value in project.resolve(fields).keywords if kind in ("Query", "Mutation") else ():
+                if (resolver := project.resolve(value)).kind == "function":
+                    entries.add(resolver, "graphql", f"{kind}.{name}", kind="message", at=value)
+
+
+def _library(project: Project, entries: Entries, module: Module) -> None:
+    """What a module of a published package exports, if it can run commands: the rest are too many to be worth units."""
+    if ASIDE.search(module.path) or not any(_RUNS_COMMANDS.search(each) for each in module.imports):
+        return
+    if project.imports.is_published(module.path):
+        for value in (values[-1] for name, values in module.values.items() if name.startswith("exports.")):
+            offered = project.resolve(value)
+            for each in (
+                [project.resolve(held) for _, held in offered.keywords] if offered.kind == "mapping" else [offered]
+            ):
+                if each.kind in ("function", "class") and each.path == module.path:
+                    entries.add(each, "node", kind="library")
 
 
 def _nest(project: Project, entries: Entries, module: Module, prefix: str) -> None:
@@ -66,11 +100,15 @@ def _next(routers: ChainedRouters, module: Module) -> None:
 
 
 def _next_pages(routers: ChainedRouters, module: Module) -> None:
-    """Server actions, and the functions that are given a page's address."""
+    """Server actions, middleware, and the functions that are given a page's address."""
     for value in module.on_server:
         handler = routers.unwrap(value)[0] or routers.project.resolve(value)
         if handler.kind == "function":
             routers.entries.add(handler, "nextjs-action", methods=["POST"])
+    for name in ("middleware", "proxy") if _NEXT_MIDDLEWARE.search(module.path) else ():
+        for handler in map(routers.project.resolve, module.values.get(f"exports.{name}", ())):
+            if handler.kind == "function" and "next/server" in module.imports:
+                routers.entries.add(handler, "nextjs")
     if match := _NEXT_PAGE.search(module.path):
         route = re.sub(r"/\([^/]*\)", "", match["page"] or match["folder"] or "") or "/"
         for name in ("getServerSideProps",) if match["page"] else ("default", "generateMetadata"):

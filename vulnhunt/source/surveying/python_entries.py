@@ -5,7 +5,7 @@ import re
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.python_django import Urls
 from vulnhunt.source.surveying.python_routers import Routers, class_guards, decorator_guards, view_methods
-from vulnhunt.source.surveying.routes import HTTP_METHODS, Entries
+from vulnhunt.source.surveying.routes import ASIDE, HTTP_METHODS, Entries
 from vulnhunt.source.surveying.terms import Module, Term
 
 _PARSERS = {
@@ -17,8 +17,8 @@ _PARSERS = {
     "argv": "sys.argv",
 }
 _MESSAGES = {"task": "celery", "shared_task": "celery", "actor": "dramatiq", "on": "socketio", "event": "socketio"}
+_MESSAGES |= dict.fromkeys(("tool", "call_tool", "resource", "prompt"), "mcp")
 _PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
-_ASIDE = re.compile(r"(^|/)(examples?|docs?|demos?|samples?|scripts|tools|bench\w*)/")
 
 
 def find(project: Project, entries: Entries) -> None:
@@ -32,7 +32,7 @@ def find(project: Project, entries: Entries) -> None:
             else:
                 _function(project, entries, definition)
         _command_lines(project, entries, module)
-    if all(_ASIDE.search(path) or not path.endswith(".py") for path in entries.paths("http")):
+    if all(ASIDE.search(path) or not path.endswith(".py") for path in entries.paths("http")):
         commands = entries.paths("command")
         for module in modules:
             if module.path not in commands:
@@ -126,7 +126,7 @@ def _library(project: Project, entries: Entries, module: Module) -> None:
     parts = module.path.removesuffix(".py").removesuffix("/__init__").split("/")
     root = project.imports.location.root
     starts = [at for at in range(len(parts)) if any(root.joinpath(*parts[:at], name).is_file() for name in _PACKAGING)]
-    if not starts or _ASIDE.search(module.path):
+    if not starts or ASIDE.search(module.path):
         return
     start = starts[-1] + (parts[starts[-1]] in ("src", "lib") and len(parts) > starts[-1] + 1)
     is_packaged = start > starts[-1] or "/".join((*parts[: start + 1], "__init__.py")) in project.modules

@@ -10,6 +10,7 @@ from vulnhunt.source.surveying.outline import printable
 from vulnhunt.source.surveying.terms import Term
 
 HTTP_METHODS = ("get", "post", "put", "patch", "delete", "head", "options")
+ASIDE = re.compile(r"(^|/)(examples?|docs?|demos?|samples?|scripts|tools|bench\w*)/")  # no part of a library
 _PLACES_MAX = 8
 _GUARD = re.compile(
     r"(?i)auth(?!or(?!i[sz]))|log(ged)?_?in|signed_?in|permission|privilege|role|admin|staff|superuser|jwt|token|guard"
