@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -95,10 +96,7 @@ def install(state: Path, working: Path, channel: str | None, name: str, wanted: 
     version, packages = json.loads(done.stdout)
     if missing := [command for command in commands if not os.path.lexists(prefix / "bin" / command)]:
         raise SandboxError(f"the package {package} of {CHANNEL} has no {missing[0]}")
-    for sample in prefix.glob("share/**/postgresql.conf.sample") if name == "postgresql" else ():
-        text = sample.read_text()
-        sample.unlink()  # it is a hard link into the cache
-        sample.write_text(text + _POSTGRESQL)
+    _fit_to_the_sandbox(prefix)
     toolchains.open_to_all(prefix)
     version = re.sub(r"[^\w.]", ".", version)
     folder = state / "runtimes" / f"{name}-{version}-{sha256(' '.join(packages).encode()).hexdigest()[:12]}"
@@ -109,6 +107,21 @@ def install(state: Path, working: Path, channel: str | None, name: str, wanted: 
         if not folder.exists():
             raise
     return _runtime(name, version, folder)
+
+
+def _fit_to_the_sandbox(prefix: Path) -> None:
+    for sample in prefix.glob("share/**/postgresql.conf.sample"):
+        text = sample.read_text()
+        sample.unlink()  # it is a hard link into the cache
+        sample.write_text(text + _POSTGRESQL)
+    # Bytecode records its source's time, which packaging may change. On a read-only mount, every command would then
+    # compile the standard library again.
+    for compiled in prefix.glob("lib/python3*/**/__pycache__/*.pyc"):
+        with suppress(OSError, struct.error), compiled.open("rb") as file:
+            _, hashed, time, size = struct.unpack("<4I", file.read(16))
+            source = compiled.parent.with_name(compiled.name.partition(".")[0] + ".py")
+            if not hashed and source.lstat().st_size == size:
+                os.utime(source, (time, time), follow_symlinks=False)
 
 
 def _runtime(name: str, version: str, folder: Path) -> Runtime:
