@@ -40,6 +40,8 @@ class _Record(msgspec.Struct, frozen=True):
     toolchain: Toolchain
     interpreter: str  # the host's, if the wheels are for that: they fit no other
     runtimes: tuple[Runtime, ...] = ()
+    # A package takes up optional ones that it finds, and the host's seldom go with the toolchain's versions.
+    hides_host_packages: bool = False
 
 
 def put(
@@ -47,10 +49,13 @@ def put(
 ) -> Toolchain:
     """Name the toolchain in `staged` by its content, and make it the one for targets with these manifests."""
     interpreter = "" if any(each.name == "python" for each in runtimes) else host.python().name
-    name = f"built-{sha256(msgspec.json.encode((toolchain, interpreter, runtimes))).hexdigest()[:12]}"
+    record = _Record(
+        toolchain, interpreter, runtimes, hides_host_packages=not interpreter or (staged / "python").exists()
+    )
+    name = f"built-{sha256(msgspec.json.encode(record)).hexdigest()[:12]}"
     tools = tuple((command, each.version) for each in runtimes for command in each.commands)
     toolchain = replace(toolchain, name=name, tools=tools)
-    (staged / "toolchain.json").write_bytes(msgspec.json.encode(_Record(toolchain, interpreter, runtimes)))
+    (staged / "toolchain.json").write_bytes(msgspec.json.encode(replace(record, toolchain=toolchain)))
     for folder in ("toolchains", "targets"):
         (state / folder).mkdir(exist_ok=True)
     try:
@@ -79,7 +84,7 @@ def name_for(state: Path, target: str | None) -> str | None:
 def environment(state: Path, name: str, base: Environment) -> Environment:
     """The host's environment with the runtimes and packages added."""
     folder, env = state / "toolchains" / name, dict(base.env)
-    # As the user site, packages come after the standard library and before the host's. Node finds /node_modules from
+    # As the user site, packages come after the standard library. Node finds /node_modules from
     # every folder, for `import` as well as `require`.
     env |= {"PYTHONUSERBASE": PYTHON_PREFIX, "PATH": f"{env['PATH']}:{PYTHON_PREFIX}/bin:/node_modules/.bin"}
     places = ((folder / "python", PYTHON_PREFIX), (folder / "node" / "node_modules", "/node_modules"))
@@ -91,10 +96,24 @@ def environment(state: Path, name: str, base: Environment) -> Environment:
         env |= {"PATH": f"{RUNTIMES}/{runtime.name}/bin:{env['PATH']}", **_VARIABLES.get(runtime.name, {})}
     built = record.toolchain
     names = dict(built.packages)
-    beneath = tuple(package for package in base.toolchain.packages if record.interpreter and package[0] not in names)
+    beneath = tuple(package for package in base.toolchain.packages if package[0] not in names)
+    if record.hides_host_packages:
+        base, beneath = replace(base, hidden=base.hidden + _package_folders(base)), ()
     tools = tuple(sorted((dict(base.toolchain.tools) | dict(built.tools)).items()))
     toolchain = replace(built, tools=tools, packages=built.packages + beneath)
     return replace(base, toolchain=toolchain, mounts=base.mounts + mounts, env=tuple(env.items()))
+
+
+def _package_folders(base: Environment) -> tuple[str, ...]:
+    """Where the host's Python keeps its packages, as the sandbox sees them."""
+    patterns = {"/usr": ("lib*", "local/lib*"), "/opt/python/lib": (".",)}
+    return tuple(
+        f"{at}/{found.relative_to(path)}"
+        for path, at in base.mounts
+        for below in patterns.get(at, ())
+        for found in sorted(Path(path).glob(f"{below}/python3*/*-packages"))
+        if found.is_dir() and found.resolve() == Path(path).resolve() / found.relative_to(path)
+    )
 
 
 def open_to_all(folder: Path) -> None:

@@ -72,7 +72,8 @@ def build(
     if "python" in named and not _supported(named["python"].version):
         raise BadRequest(f"--runtime takes Python 3.{_OLDEST_PYTHON} or later, not {named['python'].version}")
     python_wants = requirements.gather(found, python_extra, notes)
-    node_wants = node.gather(found, node_extra, notes)
+    node_notes: list[str] = []
+    node_wants = node.gather(found, node_extra, node_notes)
     has_python = bool(python_wants.required or asked.exact(found, "python") or any(asked.python_ranges(found)))
     has_node = bool(node_wants.ranges) or any(path.endswith("package.json") for path in found.texts)
     names = [*(canonicalize_name(want.requirement.name) for want in python_wants.required), *node_wants.ranges]
@@ -81,7 +82,7 @@ def build(
         name: each for name, each in named.items() if name not in ("python", "node")
     }
     if not (has_python or has_node or others or named or asked.exact(found, "node")):
-        reasons = "".join(f"\n  {note}" for note in notes[:20])
+        reasons = "".join(f"\n  {note}" for note in (notes + node_notes)[:20])
         raise BadRequest(f"the target names nothing to get; name it with --with NAME or --runtime NAME{reasons}")
     try:
         with ExitStack() as resources:
@@ -92,7 +93,7 @@ def build(
             steps.attempt("all python packages", steps.python, python_wants, unpack_sources)
             if has_node or "node" in named or asked.exact(found, "node"):
                 steps.attempt("node", steps.node_runtime)
-            steps.attempt("all node packages", steps.node_packages, node_wants)
+            steps.attempt("all node packages", steps.node_packages, node_wants, node_notes)
             for name, each in others.items():
                 steps.attempt(name, steps.runtime, name, each)
             if steps.failures and not (steps.packages or steps.runtimes):
@@ -174,7 +175,7 @@ class _Steps:
                 self.failures.append(f"python: gave {version}, not {wanted.version} for {wanted.origin}: {error}")
         if not wants.required:
             return
-        if toolchain != HOST and version < Version("3.12"):
+        if version < Version("3.12") and self.index[0].of("setuptools"):
             # Such a Python came with it, so projects import `pkg_resources` without asking for it.
             ours = Want(requirements.parse("setuptools<81"), requirements.OURS, requirements.WEAKEST)
             wants = Wants((*wants.required, ours), wants.locked)
@@ -237,16 +238,17 @@ class _Steps:
                     raise
                 self.failures.append(f"node: gave {hosts}, not {wanted.version} for {wanted.origin}: {error}")
 
-    def node_packages(self, wants: node.Wants) -> None:
+    def node_packages(self, wants: node.Wants, notes: list[str]) -> None:
+        """`notes` say which versions were given, so they hold only if any were."""
         if not wants.ranges:
+            self.notes += notes
             return
         folder, npm = self.staged / "node", shutil.which("npm")
         # This one runs on the host, so the target has no say in its version.
         npm = npm or f"{self.state}/runtimes/{self._fetched('node', str(_USUAL_NODE)).folder}/bin/npm"
         try:
-            self.packages += node.install(
-                wants, Path(npm), self.settings.npm_registry, folder, self.notes, self.progress
-            )
+            self.packages += node.install(wants, Path(npm), self.settings.npm_registry, folder, notes, self.progress)
+            self.notes += notes
         except SandboxError:
             shutil.rmtree(folder, ignore_errors=True)
             raise

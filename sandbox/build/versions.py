@@ -67,7 +67,7 @@ class Chooser:
         self.before = before or self._latest_pin()
         self._dates: dict[str, datetime | None] = {}  # exceptions to `before`
         self._forced: dict[str, str] = {}  # why their range holds, whatever other packages need
-        self._left_out: dict[str, str] = {}
+        self._left_out: dict[str, str] = {}  # why; empty where a twin stands in
         self._built: dict[tuple[str, Version], str | None] = {}  # why it failed
 
     def choose(self, notes: list[str]) -> dict[str, Chosen]:
@@ -152,6 +152,12 @@ class Chooser:
         """See to it that uv has a wheel for this need, or does without. Returns whether anything changed."""
         if name in self._left_out:
             return False
+        if twin := _COMPATIBILITY["twins"].get(name):
+            self._required.setdefault(twin, set())
+            self._ranges.setdefault(twin, wanted)
+            self._wishes.setdefault(twin, []).append(Want(Requirement(f"{name}{wanted}"), "a package", WEAKEST))
+            self._left_out[name] = ""
+            return True
         sources = self._of_its_time([each for each in self._releases.of(name, wanted) if each.source(self._python)])
         for source in sources[-1:] if self._build else ():
             # An earlier wheel is better than compiling, but a release that never had wheels is seldom compiled.
@@ -231,7 +237,7 @@ class Chooser:
         return f"{self._python.major}.{self._python.minor}"
 
     def _departures(self, chosen: dict[str, Chosen]) -> Iterator[str]:
-        yield from (f"{name}: left out, as {why}" for name, why in self._left_out.items())
+        yield from (f"{name}: left out, as {why}" for name, why in self._left_out.items() if why)
         for name, each in chosen.items():
             wishes = [want for want in self._wishes.get(name, ()) if want.origin != OURS]
             unmet = [w for w in wishes if not w.requirement.specifier.contains(each.version, prereleases=True)]

@@ -78,7 +78,6 @@ def test_what_was_built_is_used_unasked_and_shadowed_by_the_target(tmp_path):
         Path(os.environ["VULNHUNT_CONFIG"]).write_text(f"[sandbox]\npackage_index = '{registries.index}'")
         built = json.loads(sandbox("build", target, "--json").stdout)
     assert (built["packages"], len(built["left_out"])) == ({"dep": "1.0", "mine": "1.0"}, 1)
-    done = sandbox(
-        "run", "--target", target, "--", "python3", "-c", "import dep, mine; print(dep.VERSION, mine.VERSION)"
-    )
-    assert done.stdout == "1.0 target\n", done.stderr
+    script = "import dep, mine, importlib.metadata as m; print(dep.VERSION, mine.VERSION, len([*m.distributions()]))"
+    done = sandbox("run", "--target", target, "--", "python3", "-c", script)
+    assert done.stdout == "1.0 target 2\n", done.stderr

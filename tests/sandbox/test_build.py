@@ -146,6 +146,14 @@ def test_what_an_old_wheel_needs_is_never_dropped_in_silence(built, registries, 
     assert not [path for path in registries.requested if "theirs" in path]
 
 
+def test_a_twin_with_wheels_also_stands_in_for_what_a_package_needs(built, registries):
+    registries.wheel("hosting", "1.0", ["psycopg2>=2"])
+    registries.sdist("psycopg2", "2.9", {"setup.py": ""})
+    registries.wheel("psycopg2-binary", "2.9")
+    packages, notes = built({}, "hosting")
+    assert (packages.keys(), notes.keys()) == ({"hosting", "psycopg2-binary"}, {"psycopg2"})
+
+
 def test_wheels_are_chosen_for_the_sandboxs_interpreter(built, registries):
     ask = "import sys; print('cp%d%d' % sys.version_info[:2])"
     tag = subprocess.check_output([host.python(), "-c", ask], text=True).strip()
