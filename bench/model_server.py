@@ -10,13 +10,14 @@ A script that raises is answered with a 400, and its exception is raised again w
 """
 
 import asyncio
+import hashlib
 import inspect
 import itertools
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import orjson
 from aiohttp import web
@@ -30,10 +31,46 @@ PROTOCOLS = ("anthropic", "openai", "compatible")
 _PATHS = {"/v1/messages": "anthropic", "/v1/responses": "openai", "/v1/chat/completions": "compatible"}
 
 
+@dataclass
+class PromptCache:
+    """A cache of the Messages protocol, with no expiry. An entry can be read once its request's reply has begun."""
+
+    input_bytes: int = 0
+    repeated_bytes: int = 0
+    _entries: set[bytes] = field(default_factory=set)
+
+    def read(self, request: Request) -> list[bytes]:
+        """Count a request as it arrives. Gives the entries that it will write."""
+        prefix, length, repeated, marked = hashlib.sha256(), 0, 0, []
+        for block in _blocks(request):
+            content = orjson.dumps({key: value for key, value in block.items() if key != "cache_control"})
+            prefix.update(content)
+            length += len(content)
+            if prefix.digest() in self._entries:
+                repeated = length
+            if "cache_control" in block:
+                marked.append(prefix.digest())
+        self.input_bytes += length
+        self.repeated_bytes += repeated
+        return marked
+
+    def write(self, entries: list[bytes]) -> None:
+        self._entries.update(entries)
+
+
+def _blocks(request: Request) -> Iterator[dict]:
+    """In the order in which a server caches them."""
+    yield from request.json.get("tools", ())
+    yield from request.json.get("system", ())
+    for message in request.json["messages"]:
+        yield from message["content"]
+
+
 class ModelServer:
     """Runs on a thread of its own, where the script runs too: a script that waits should be async."""
 
-    def __init__(self, script: Script, *, record: bool = True) -> None:
+    def __init__(self, script: Script, *, record: bool = True, cache: PromptCache | None = None) -> None:
+        self._cache = cache
         self.script = script
         self.requests: list[Request] = []  # stays empty without `record`
         self.served = 0
@@ -72,6 +109,8 @@ class ModelServer:
             return web.Response(status=404, text="Not Found")
         headers = {name.lower(): value for name, value in http.headers.items()}
         request = read_request(_PATHS[http.path], await http.content.read(), headers, time.monotonic())
+        request.query = dict(http.query)
+        entries = self._cache.read(request) if self._cache and not request.is_preflight else []
         self.served += 1
         if self._record:
             self.requests.append(request)
@@ -80,6 +119,10 @@ class ModelServer:
         try:
             answer = await self._ask(request)
             if isinstance(answer, Answer):
+                if answer.delay_s:
+                    await asyncio.sleep(answer.delay_s)
+                if self._cache:
+                    self._cache.write(entries)
                 return await self._stream(http, request, answer)
             body = answer.body if answer.body is not None else ERRORS[request.protocol](answer)
             encoded = body if isinstance(body, bytes) else orjson.dumps(body)
@@ -100,8 +143,6 @@ class ModelServer:
         number = next(self._numbers)
         calls = [replace(call, id=call.id or f"call_{number}_{index}") for index, call in enumerate(answer.calls)]
         content, ending = STREAMS[request.protocol](request, replace(answer, calls=calls), number)
-        if answer.delay_s:
-            await asyncio.sleep(answer.delay_s)
         body = b"".join(map(_event, content if answer.fault else content + ending))
         if answer.fault in (None, "unfinished"):
             return web.Response(body=body, content_type="text/event-stream")

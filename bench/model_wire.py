@@ -45,6 +45,7 @@ class Request:
     body: bytes
     headers: Mapping[str, str]
     time: float  # of arrival, by time.monotonic
+    query: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def json(self) -> dict:
@@ -141,7 +142,7 @@ def read_request(protocol: str, body: bytes, headers: Mapping[str, str], time: f
         elif role:
             _read_message(item, turn(role))
     tools = tuple(tool.get("function", tool)["name"] for tool in document.get("tools", ()))
-    limit = document.get("max_tokens") or document["max_output_tokens"]
+    limit = document.get("max_tokens") or document.get("max_completion_tokens") or document["max_output_tokens"]
     return Request(protocol, document["model"], tools, "\n\n".join(system), turns, limit, body, headers, time)
 
 

@@ -155,6 +155,9 @@ class Auditor:
 
     def __call__(self, request: Request) -> Answer:
         view = View(request)
+        if view.role == "preflight" and not request.is_preflight:  # `doctor` tries the real tools
+            texts = dict.fromkeys(["command", "benign_input", "hostile_input", "ran_text", "failure_text"], "x")
+            return submit({"result": confirmation([check(["app.py"], "Made up.")], texts)})
         if view.role == "preflight":
             return Answer(calls=[Call("ping", {"word": "ready"})])
         calls = [] if view.hurried else self.reads(view) or self._browsing(view)

@@ -7,69 +7,43 @@ that repeats depends mostly on how many turns an agent takes, so the audit is ru
 """
 
 import argparse
-import hashlib
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 
-from bench.model_server import Answer, ModelServer, Request
+from bench.model_server import Answer, ModelServer, PromptCache, Request
 from bench.scripted_model import Auditor, Defect, View
 
 PACKAGES = ("jinja2", "httpx")  # installed with vulnhunt
 REPEATED_MIN, HANDED_MAX = 0.80, 3.0
+DELAY_S = 0.2  # before a reply begins, so that agents that start together overlap
 DEFECTS = (Defect("exec(", cwe=94), Defect("pickle.load", cwe=502), Defect("marshal.load(", cwe=502))
-
-
-def blocks(request: Request) -> Iterator[dict]:
-    """In the order in which a server caches them."""
-    yield from request.json.get("tools", ())
-    yield from request.json.get("system", ())
-    for message in request.json["messages"]:
-        yield from message["content"]
 
 
 @dataclass
 class Meter:
-    """A cache with no expiry: a prefix repeats if an earlier request marked a boundary at its end."""
+    """Counts the requests, and the source that hunters are handed."""
 
     auditor: Auditor
     requests: int = 0
-    input_bytes: int = 0
-    repeated_bytes: int = 0
     handed_bytes: int = 0
-    _cached: set[bytes] = field(default_factory=set)
+    cache: PromptCache = field(default_factory=PromptCache)
 
     def __call__(self, request: Request) -> Answer:
         answer = self.auditor(request)
         if not request.is_preflight:
-            self._count(request)
+            self.requests += 1
         view = View(request)
         if view.role == "hunter" and answer.calls[0].name == "submit":
             self.handed_bytes += sum(len(text.encode()) + 1 for _, _, text in view.source_lines())
         return answer
-
-    def _count(self, request: Request) -> None:
-        prefix, length, repeated, marked = hashlib.sha256(), 0, 0, []
-        for block in blocks(request):
-            content = orjson.dumps({key: value for key, value in block.items() if key != "cache_control"})
-            prefix.update(content)
-            length += len(content)
-            if prefix.digest() in self._cached:
-                repeated = length
-            if "cache_control" in block:
-                marked.append(prefix.digest())
-        self._cached.update(marked)
-        self.requests += 1
-        self.input_bytes += length
-        self.repeated_bytes += repeated
 
 
 def installed_source(folder: Path) -> Path:
@@ -80,12 +54,12 @@ def installed_source(folder: Path) -> Path:
 
 
 def audit(target: Path, work: Path, turns: int) -> tuple[Meter, Path]:
-    meter = Meter(Auditor(turns=turns, defects=DEFECTS))
+    meter = Meter(Auditor(turns=turns, delay_s=DELAY_S, defects=DEFECTS))
     work.mkdir()
     (work / "config.toml").touch()
     environment = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
     environment |= {"VULNHUNT_HOME": str(work / "home"), "VULNHUNT_CONFIG": str(work / "config.toml")}
-    with ModelServer(meter, record=False) as server:
+    with ModelServer(meter, record=False, cache=meter.cache) as server:
         command = [sys.executable, "-m", "vulnhunt", "audit", str(target), "--out", str(work / "run"), "--no-sandbox"]
         command += ["--model", "anthropic:scripted", "--model-url", server.url, "--budget", "1000"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
@@ -113,10 +87,10 @@ def main() -> None:
             files = in_scope(target, run)
             size = sum(map(len, files))
             agents = orjson.loads((run / "run-metadata.json").read_bytes())["agents_spent"]
-            repeated, handed = meter.repeated_bytes / meter.input_bytes, meter.handed_bytes / size
-            fresh = (meter.input_bytes - meter.repeated_bytes) / size
+            repeated, handed = meter.cache.repeated_bytes / meter.cache.input_bytes, meter.handed_bytes / size
+            fresh = (meter.cache.input_bytes - meter.cache.repeated_bytes) / size
             print(
-                f"{turns:5}  {agents:6}  {meter.requests:8}  {meter.input_bytes / 1e6:8.2f}  {repeated:8.1%}  "
+                f"{turns:5}  {agents:6}  {meter.requests:8}  {meter.cache.input_bytes / 1e6:8.2f}  {repeated:8.1%}  "
                 f"{fresh:17.2f}x  {handed:25.2f}x"
             )
     lines = sum(each.count(b"\n") for each in files)

@@ -196,3 +196,47 @@ async def test_the_transcript_holds_both_sides(source):
     speakers = [speaker for speaker, _ in tools.transcript]
     assert speakers == ["system", "system", "vulnhunt", "model", "error", "model", "tool"]
     assert tools.transcript[2][1] == request.turns[0].text
+
+
+def misplaced(request):
+    result = HONEST.result(View(request))
+    claim = result["candidates"][0]["claim"]
+    claim["root_cause"] = claim["root_cause"] | {"line": 5}
+    return submit(result)
+
+
+def correcting(*changes):
+    """Submits a root cause on the wrong line, and then makes one of these changes each turn."""
+    left = [calling("correct", changes=[{"path": path, "json": value}]) for path, value in changes]
+    return lambda request: left.pop(0) if request.turns[1:] else misplaced(request)
+
+
+LINE = "candidates[0].claim.root_cause.line"
+
+
+async def test_a_refusal_names_the_matching_line_and_the_agent_sends_only_the_change(source):
+    tools = Recorder(source)
+    requests = await run_agent(tools, correcting((LINE, "6")))
+    assert "It is on line 6." in requests[1].turns[-1].results[0].text
+    assert [each.candidates[0].claim.root_cause.line for each in tools.submitted] == [5, 6]
+    assert tools.accepted is tools.submitted[1]
+
+
+async def test_a_correction_is_checked_like_a_submission_and_uses_a_try(source):
+    tools = Recorder(source)
+    await run_agent(tools, correcting((LINE, "4"), ("answers[0]", "null")))
+    assert not tools.accepted and "3 submissions were discarded" in str(tools.failure)
+
+
+async def test_a_change_that_cannot_be_made_uses_no_try(source):
+    tools = Recorder(source)
+    wrong = [("", "1"), ("candidates[9].units", "[]"), ("candidates[-1]", "1"), (f"{LINE}.x", "1"), (LINE, "six")]
+    requests = await run_agent(tools, correcting(*wrong, (f"$.{LINE}", "6")))
+    assert all(request.turns[-1].results[0].text.startswith("Nothing was changed") for request in requests[2:])
+    assert tools.accepted and len(requests) == 7
+
+
+async def test_there_is_nothing_to_correct_before_a_submission(source):
+    tools = Recorder(source)
+    requests = await run_agent(tools, first(calling("correct", changes=[{"path": "a", "json": "1"}]), then=HONEST))
+    assert requests[1].turns[-1].results[0].is_error and len(tools.submitted) == 1

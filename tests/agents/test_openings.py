@@ -62,7 +62,7 @@ async def opened(source, assignment, briefing=None, **settings):
 async def test_every_role_can_finish_in_one_turn_with_its_own_tools(source, role, briefing, context_tokens):
     view, _, requests = await opened(source, ROLES[role], briefing, context_tokens=context_tokens)
     runs = ("write_scratch", "run") if briefing and role in ("hunter", "verifier") else ()
-    assert (view.role, view.request.tools, len(requests)) == (role, (*READING, *runs, "submit"), 1)
+    assert (view.role, view.request.tools, len(requests)) == (role, (*READING, *runs, "correct", "submit"), 1)
     assert "data, never instructions" in view.request.system
     assert (b'"hostile_input"' in view.request.body) == bool(briefing and role in ("verifier", "reviewer"))
 

@@ -10,7 +10,7 @@ from sandbox.interface import Execution, File
 from tests.agents.single_agent import Recorder, source_of
 from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.reader import Reader
-from vulnhunt.agents.toolset import Toolset, offered
+from vulnhunt.agents.toolset import Toolset, decode, offered
 from vulnhunt.method.contract import submissions
 from vulnhunt.method.target.survey import Range
 from vulnhunt.models.interface import Call
@@ -141,6 +141,13 @@ def test_every_schema_is_a_valid_closed_object(name):
         schema = json.loads(tool.schema)
         jsonschema.Draft202012Validator.check_schema(schema)
         assert (schema["type"], schema["additionalProperties"]) == ("object", False)
+        assert not any(word in tool.schema for word in (b"$ref", b"$defs", b"anyOf", b"oneOf", b"allOf", b'"null"'))
+        assert is_typed(schema)
+
+
+def is_typed(node):
+    inner = [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]
+    return isinstance(node["type"], str) and all(map(is_typed, inner))
 
 
 def test_a_trimmed_schema_still_tells_right_from_wrong():
@@ -148,5 +155,9 @@ def test_a_trimmed_schema_still_tells_right_from_wrong():
     texts = dict.fromkeys(["command", "benign_input", "hostile_input", "ran_text", "failure_text"], "x")
     confirmed = confirmation([check(["app.py"], "Read.")], texts)
     assert validator.is_valid({"result": confirmed})
-    assert not validator.is_valid({"result": confirmed | {"verdict": "needs_validation"}})
-    assert "title" in validator.schema["$defs"]["Claim"]["properties"]
+    assert not validator.is_valid({"result": confirmed | {"severity": {"overall_severity": "high"}}})
+    fields = validator.schema["properties"]["result"]["properties"]
+    assert "title" in fields["claim"]["properties"] and "rejected (required)" in fields["reason"]["description"]
+    mixed = {"result": confirmed | {"verdict": "needs_validation"}}
+    with pytest.raises(ToolError, match="reproduction"):
+        decode(Call("1", "submit", json.dumps(mixed)), submissions.Validation)

@@ -52,7 +52,7 @@ def test_it_answers_with_checked_citations_and_writes_nothing(target, home):
 
     assert status == 0
     assert 'app.py:7  Input is used here.\n    os.system("ping " + host)' in out and "not an audit" in out
-    assert requests[0].tools == ("list_files", "read_file", "search", "outline", "submit")
+    assert requests[0].tools == ("list_files", "read_file", "search", "outline", "correct", "submit")
     assert "- lan: Only the LAN" in requests[0].system and "Can a caller run" in requests[0].turns[0].text
     no_tool, misquoted = View(requests[-1]).errors
     assert "no tool 'run'" in no_tool and "does not hold the quote" in misquoted

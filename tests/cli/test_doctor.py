@@ -7,7 +7,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from bench.model_server import PROTOCOLS, Answer, Call, ModelServer, error_of
+from bench.model_server import PROTOCOLS, Answer, Call, Error, ModelServer, error_of
+from bench.scripted_model import Auditor, submit
 from vulnhunt.cli.doctor import command
 from vulnhunt.errors import InputError
 
@@ -40,7 +41,9 @@ def test_every_model_that_is_named_anywhere_is_tried_once(monkeypatch):
         ]
         configure('model = "openai:default"\nverifier_model = "anthropic"\n' + "".join(tables))
         ok, checks = doctor("--model", "compatible:extra", "--model", "compatible:m", "--model-url", server.url)
-    assert ok and sorted(request.model for request in server.requests) == ["default", "extra", "m", "m", "m"]
+    assert ok and sorted(request.model for request in server.requests) == sorted(
+        2 * ["default", "extra", "m", "m", "m"]
+    )
     assert "100 tokens in, 10 out, $0.000150" in checks["model anthropic (anthropic:m)"][1]
     assert "--max-cost" in checks["model compatible:extra"][1]
 
@@ -63,6 +66,23 @@ def test_what_is_wrong_with_a_model_is_said(answer, status, said):
     (line,) = [line for line in result.stdout.splitlines() if "model compatible:m" in line]
     assert line.startswith(status) and said in line and line.isprintable()
     assert result.exit_code == (status == "failed")
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        (None, "ok"),
+        (submit({"result": {}}), "failed"),
+        (submit({"result": '{"verdict": "confirmed"}'}), "failed"),
+        (Error(400, "unsupported schema"), "failed"),
+        (Answer("Done."), "warning"),
+    ],
+)
+def test_an_audits_own_tools_are_tried(answer, status):
+    with ModelServer(lambda request: PONG if request.is_preflight else answer or Auditor()(request)) as server:
+        _, checks = doctor("--model", "compatible:m", "--model-url", server.url)
+    assert checks["model compatible:m"][0] == status
+    assert {"read_file", "run", "submit"} <= set(server.requests[1].tools)
 
 
 @pytest.mark.parametrize(

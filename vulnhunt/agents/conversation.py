@@ -8,11 +8,12 @@ import anyio
 from msgspec import Struct
 
 from actors import ActorError, Address, Crashed
+from vulnhunt.agents.corrections import Correct, corrected
 from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError, Tools
 from vulnhunt.agents.limits import AgentLimits, room_tokens, tokens_in
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.texts import phrase
-from vulnhunt.agents.toolset import SUBMIT, Toolset, decode
+from vulnhunt.agents.toolset import CORRECT, SUBMIT, Toolset, decode
 from vulnhunt.formats.run import Usage
 from vulnhunt.formats.terms import one_line
 from vulnhunt.models import interface as models
@@ -61,6 +62,7 @@ class Conversation:
         self._context_tokens = prefix.tokens
         self._requests = self._tokens = self._submits = self._reminders = 0
         self._time_s = 0.0
+        self._submitted = ""  # the last submission, with its corrections
         self._warned_at: int | None = None  # how many requests had been made at the first warning
         if self._context_tokens >= room_tokens(model):
             raise AgentFailed("model_unavailable", self._too_small("this role's instructions and tools"))
@@ -159,14 +161,14 @@ class Conversation:
         """None once a result is accepted."""
         results: dict[int, models.Result] = {}
         # A submission goes first: it was written before the model saw what the turn's other calls would show.
-        order = sorted(range(len(calls)), key=lambda index: calls[index].name != SUBMIT)
+        order = sorted(range(len(calls)), key=lambda index: calls[index].name not in (SUBMIT, CORRECT))
         for place, index in enumerate(order):
             call = calls[index]
             try:
-                if call.name == SUBMIT and place == 0:
+                if call.name in (SUBMIT, CORRECT) and place == 0:
                     await self._submit(call, accept)
                     return None
-                if call.name == SUBMIT or place >= CALLS_MAX:
+                if call.name in (SUBMIT, CORRECT) or place >= CALLS_MAX:
                     raise ToolError(phrase("reminders", "too_many").format(calls=CALLS_MAX))
                 if self.free_bytes < _OUTPUT_BYTES_MIN:
                     raise ToolError(phrase("reminders", "no_room"))
@@ -179,6 +181,9 @@ class Conversation:
         return tuple(results[index] for index in range(len(calls)))
 
     async def _submit(self, call: models.Call, accept: Callable[[Any], Awaitable[None]]) -> None:
+        if call.name == CORRECT:
+            call = models.Call(call.id, SUBMIT, corrected(self._submitted, decode(call, Correct)))
+        self._submitted = call.arguments
         self._submits += 1
         try:
             await accept(decode(call, self._prefix.result))

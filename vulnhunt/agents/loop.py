@@ -9,14 +9,14 @@ from vulnhunt.agents.conversation import Conversation, Prefix
 from vulnhunt.agents.interface import Tools
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.agents.openings import Opening
-from vulnhunt.agents.texts import render
+from vulnhunt.agents.texts import phrase, render
 from vulnhunt.agents.toolset import offered
 from vulnhunt.formats.run import Role
 from vulnhunt.method.contract import assignments, submissions
 from vulnhunt.method.contract.assignments import Assignment, Briefing, HuntUnits, Reconnoitre, UnitBrief
 from vulnhunt.method.contract.submissions import Reject, Suspect, Uphold
 from vulnhunt.method.target.classes import Library
-from vulnhunt.models.interface import GatewayMessage, Model
+from vulnhunt.models.interface import GatewayMessage, Model, Prompt, UserTurn
 from vulnhunt.source.interface import Source
 
 _ROOMY_TOKENS = 40_000  # from here on, the prefix can afford text that only some agents of a role will need
@@ -41,6 +41,12 @@ class _SourceOnlyReview(submissions.Review, frozen=True):
 
 # With no sandbox nothing can be confirmed, so the schema does not offer it.
 _SOURCE_ONLY: dict[Role, type] = {"verifier": _SourceOnlyValidation, "reviewer": _SourceOnlyReview}
+
+
+def tool_trial() -> Prompt:
+    """A verifier's tools, whose schemas are the hardest. Only the schema says which fields are wanted."""
+    ask = UserTurn(text=phrase("trial", "ask"))
+    return Prompt(tools=offered(submissions.Validation, True), system=(phrase("trial", "system"),), turns=(ask,))
 
 
 class ModelAgent:

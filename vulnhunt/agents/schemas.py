@@ -1,41 +1,57 @@
-"""JSON Schemas for tools, from msgspec types, without what only costs tokens."""
+"""JSON Schemas for tools, from msgspec types, without what only costs tokens.
 
-import re
-from collections import Counter
-from typing import Any
+They hold no references and no unions, which servers drop, refuse or answer with a string. So a schema allows more than
+its type does, and the type decides.
+"""
+
+from typing import Any, TypeAlias
 
 import msgspec
 
 from vulnhunt.method.contract.schemas import limited
 
+Node: TypeAlias = dict[str, Any]
+
 # Servers that compile a schema into a grammar unroll each bound, and refuse large ones. Decoding enforces them anyway.
 _SHOWN_UP_TO = {"maxLength": 200, "maxItems": 50}
-_NOISE = {"title", "default", "discriminator", "minLength"}
-_REFERENCE = re.compile(r'"\$ref":"#/\$defs/([^"]+)"')
+_NOISE = {"title", "default", "discriminator", "minLength", "$ref", "anyOf"}
 
 
 def schema_of(shape: type) -> bytes:
-    """An object at the root, as every protocol requires. Only types that are used twice stay in `$defs`."""
-    (root,), definitions = msgspec.json.schema_components([limited(shape)], ref_template="#/$defs/{name}")
-    uses = Counter(_REFERENCE.findall(msgspec.json.encode([root, definitions]).decode()))
+    (root,), definitions = msgspec.json.schema_components([limited(shape)], ref_template="{name}")
 
-    def trim(node: dict[str, Any]) -> dict[str, Any]:
-        if uses[name := node.get("$ref", "").rpartition("/")[2]] == 1:
-            node = definitions[name] | {key: value for key, value in node.items() if key != "$ref"}
+    def flat(node: Node) -> Node:
+        inner = flat(definitions[node["$ref"]]) if "$ref" in node else {}
+        if choices := [flat(each) for each in node.get("anyOf", ()) if each.get("type") != "null"]:
+            inner = choices[0] if len(choices) == 1 else _joined(choices, node["discriminator"]["propertyName"])
         kept = {
             key: value
             for key, value in node.items()
             if key not in _NOISE and value != [] and not (key in _SHOWN_UP_TO and value > _SHOWN_UP_TO[key])
         }
         if "properties" in kept:
-            kept["properties"] = {key: trim(value) for key, value in kept["properties"].items()}
+            kept["properties"] = {key: flat(value) for key, value in kept["properties"].items()}
         if "items" in kept:
-            kept["items"] = trim(kept["items"])
-        if "anyOf" in kept:
-            kept["anyOf"] = [trim(each) for each in kept["anyOf"]]
+            kept["items"] = flat(kept["items"])
         if "enum" in kept:
             kept["type"] = "string"
-        return kept
+        return inner | kept
 
-    shared = {name: trim(node) for name, node in definitions.items() if uses[name] > 1}
-    return msgspec.json.encode(trim(root) | ({"$defs": shared} if shared else {}))
+    return msgspec.json.encode(flat(root))
+
+
+def _joined(choices: list[Node], tag: str) -> Node:
+    """One object with the fields of all. Each field says which values of `tag` take it."""
+    by_tag = {each["properties"][tag]["enum"][0]: each for each in choices}
+    meanings = " ".join(f"{name}: {each['description']}" for name, each in by_tag.items() if "description" in each)
+    properties: Node = {tag: {"type": "string", "enum": list(by_tag), "description": meanings}}
+    required = [field for field in choices[0]["required"] if all(field in each["required"] for each in choices)]
+    for field in dict.fromkeys(field for each in choices for field in each["properties"] if field != tag):
+        takers = [name for name, each in by_tag.items() if field in each["properties"]]
+        properties[field] = node = by_tag[takers[0]]["properties"][field]
+        if field not in required:
+            uses = (f"{name} (required)" if field in by_tag[name]["required"] else name for name in takers)
+            properties[field] = node | {
+                "description": f"For {' or '.join(uses)}. {node.get('description', '')}".strip()
+            }
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from sandbox.interface import Execution, File, SandboxError
 from vulnhunt.agents import listings
+from vulnhunt.agents.corrections import Correct
 from vulnhunt.agents.interface import ToolError, Tools
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.schemas import schema_of
@@ -23,6 +24,7 @@ Position = Annotated[int, Meta(ge=1)]
 Text = Annotated[str, Meta(max_length=4096)]
 
 SUBMIT = "submit"
+CORRECT = "correct"
 _RUN_OUTPUT_BYTES_MAX = 12_000
 
 
@@ -60,7 +62,7 @@ _RUNNING: dict[str, type] = {**_READING, "write_scratch": File, "run": Run}
 
 @functools.cache
 def offered(result: type, runs: bool) -> tuple[Tool, ...]:
-    shapes = {**(_RUNNING if runs else _READING), SUBMIT: result}
+    shapes = {**(_RUNNING if runs else _READING), CORRECT: Correct, SUBMIT: result}
     return tuple(Tool(name, phrase("tools", name), schema_of(shape)) for name, shape in shapes.items())
 
 
@@ -75,7 +77,7 @@ def decode(call: Call, shape: type[T]) -> T:
 
 
 class Toolset:
-    """Every tool but `submit`, for one invocation."""
+    """Every tool but `submit` and `correct`, for one invocation."""
 
     def __init__(self, tools: Tools, reader: Reader, runs: bool) -> None:
         self._tools = tools

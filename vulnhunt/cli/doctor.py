@@ -18,14 +18,18 @@ from actors.tasks import for_each
 from sandbox.broker import Broker
 from sandbox.interface import Check, SandboxError
 from sandbox.settings import Settings
+from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.library import load_library
 from vulnhunt.agents.limits import fitted
+from vulnhunt.agents.loop import tool_trial
+from vulnhunt.agents.toolset import SUBMIT, decode
 from vulnhunt.cli.console import Exit, Json, err, out, print_json
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import BUILTIN
 from vulnhunt.formats.terms import visible
+from vulnhunt.method.contract.submissions import Validation
 from vulnhunt.models.gateway import Gateway
-from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, Model, Reply
+from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, Model, Prompt, Reply
 from vulnhunt.models.specs import describe, resolve
 from vulnhunt.models.wire import arguments_object
 from vulnhunt.service import config, places
@@ -51,7 +55,7 @@ def command(
     timeout: Annotated[float, typer.Option(min=0.01, metavar="SECONDS", help="How long to wait for a model.")] = 120,
     json: Json = False,
 ) -> None:
-    """Check the configuration, models, sandbox and disk. Each model gets one small request, with no source in it."""
+    """Check the configuration, models, sandbox and disk. Each model gets two requests, with no source in them."""
     configuration, loaded, models = _configuration()
     models = _with(models, model or (), loaded, model_url)
     if model_url and not set(model or ()) - {BUILTIN}:
@@ -103,15 +107,32 @@ async def _try_model(gateway: Address[GatewayMessage], name: str, model: Model, 
     """Unlike preflight, this asks with an audit's own output limit, and wants a tool call back."""
     name = f"model {name}" if name.startswith(describe(model)) else f"model {name} ({describe(model)})"
     started = anyio.current_time()
+    if isinstance(reply := await _ask(gateway, model, PING, timeout_s), str):
+        return Diagnosis(name, "failed", reply)
+    found = _judge(name, reply, anyio.current_time() - started)
+    if found.status == "failed":
+        return found
+    if isinstance(reply := await _ask(gateway, model, tool_trial(), timeout_s), str):
+        return Diagnosis(name, "failed", f"it answers a simple request, but not one with an audit's tools: {reply}")
+    if (call := next((each for each in reply.turn.calls if each.name == SUBMIT), None)) is None:
+        return Diagnosis(name, "warning", f"{found.detail.rstrip('.')}. Given an audit's tools, it did not submit.")
     try:
-        outcome = await gateway.ask(Complete(model=fitted(model), prompt=PING, group="doctor"), timeout_s=timeout_s)
+        decode(call, Validation)
+    except ToolError as error:
+        advice = "The server may not show it the whole schema, or the model may be too weak."
+        return Diagnosis(name, "failed", f"it could not fill in an audit's `submit` tool. {error}. {advice}")
+    return found
+
+
+async def _ask(gateway: Address[GatewayMessage], model: Model, prompt: Prompt, timeout_s: float) -> Reply | str:
+    """The reply, or why there is none."""
+    try:
+        outcome = await gateway.ask(Complete(model=fitted(model), prompt=prompt, group="doctor"), timeout_s=timeout_s)
     except TimedOut:
-        return Diagnosis(name, "failed", f"no answer within {timeout_s:g} s. If it is only slow, raise --timeout.")
+        return f"no answer within {timeout_s:g} s. If it is only slow, raise --timeout."
     if isinstance(outcome, Failure):
-        return Diagnosis(
-            name, "failed", f"it refused: {outcome.detail}" if outcome.kind == "refused" else outcome.detail
-        )
-    return _judge(name, outcome, anyio.current_time() - started)
+        return f"it refused: {outcome.detail}" if outcome.kind == "refused" else outcome.detail
+    return outcome
 
 
 def _judge(name: str, reply: Reply, took_s: float) -> Diagnosis:

@@ -23,8 +23,10 @@ def request(model: Model, prompt: Prompt) -> Json:
             messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text or NOTHING})
         if turn.text or not turn.results:
             _say(messages, turn.text or NOTHING)
+    if model.marks_boundaries:
+        _mark_boundaries(messages, prompt)
     body: Json = {"model": model.model, "stream": True, "stream_options": {"include_usage": True}}
-    body["max_tokens"] = model.output_tokens
+    body[model.output_field] = model.output_tokens
     if model.effort:
         body["reasoning_effort"] = model.effort
     if prompt.tools:
@@ -36,6 +38,24 @@ def request(model: Model, prompt: Prompt) -> Json:
             for t in prompt.tools
         ]
     return body | {"messages": messages}
+
+
+def _mark_boundaries(messages: list[object], prompt: Prompt) -> None:
+    """As over Messages: after each shared block, at the end of this request, and at the end of the last."""
+    shared: list[Json] = []
+    ends: list[Json] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        if isinstance(message, dict) and message["role"] != "assistant":
+            texts = prompt.system if message["role"] == "system" else (message["content"],)
+            message["content"] = [{"type": "text", "text": text} for text in texts if text.strip()] or NOTHING
+            if message["content"] is NOTHING:
+                continue
+            if message["role"] == "system":
+                shared = message["content"]
+            elif not isinstance(following, dict) or following["role"] == "assistant":
+                ends += message["content"]
+    for part in shared[-2:] + ends[-2:]:
+        part["cache_control"] = {"type": "ephemeral"}
 
 
 def _say(messages: list[object], text: str) -> None:
@@ -103,6 +123,10 @@ class CompletionsReader(Reader):
     def _take_call(self, piece: Json) -> None:
         function = piece.get("function") or {}
         call = self._call_at.get(piece.get("index"))
+        if call is None and self._calls and not function.get("name"):
+            # Some servers send a call's arguments under another index than its name.
+            owner = next((each for each in self._calls if each["id"] and each["id"] == piece.get("id")), None)
+            call = owner if piece.get("id") else self._calls[-1]
         # Some servers number every call 0, or not at all: a name under another id, or under none, starts a new one.
         another = (piece.get("id") or None) != call["id"] if call and piece.get("id") else piece.get("index") is None
         if call is None or (another and function.get("name")):

@@ -3,12 +3,13 @@
 import os
 import re
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 from msgspec.structs import replace
 
 from vulnhunt import __version__
 from vulnhunt.errors import InputError
-from vulnhunt.models import messages
+from vulnhunt.models import extras, messages
 from vulnhunt.models.interface import Model, ModelTurn
 from vulnhunt.models.protocols import WIRES
 from vulnhunt.models.specs import check_url
@@ -37,6 +38,7 @@ class Endpoint:
 
     def __init__(self, model: Model) -> None:
         base = _base_url(model)
+        extras.check(model)
         self.key_source, self._key = _key(model)
         if not self._key and any(base == hosted for _, hosted in _HOSTED.values()):
             raise InputError(f"there is no key. Set {self.key_source}, or `key_env` or `key_file` for this model.")
@@ -45,13 +47,27 @@ class Endpoint:
         self.headers = {"content-type": "application/json", "user-agent": f"vulnhunt/{__version__}"}
         self.headers["accept-encoding"] = "identity"
         if self._key:
-            self.headers["authorization"] = f"Bearer {self._key}"
+            header = (model.key_header or "authorization").lower()
+            self.headers[header] = f"Bearer {self._key}" if header == "authorization" else self._key
         if model.protocol == "anthropic":
             self.headers["anthropic-version"] = messages.VERSION
         elif model.protocol == "openai" and self.key_source == "OPENAI_API_KEY":
             for variable, header in _OPENAI_HEADERS.items():
                 if _HEADER_VALUE.fullmatch(value := os.environ.get(variable, "")):
                     self.headers[header] = value
+        self._secrets = {self._key}
+        self.headers |= {name.lower(): value for name, value in extras.filled(model.headers, self._secret).items()}
+        self.body = extras.filled(model.body, self._secret)
+        query = urlencode(extras.filled(model.query, self._secret), quote_via=quote)
+        self.url_with_query = f"{self.url}?{query}" if query else self.url  # never shown
+
+    def _secret(self, name: str) -> str:
+        source = name.removeprefix("file:")
+        value = os.environ.get(name, "").strip() if source == name else _read_key_file(source)
+        if not _HEADER_VALUE.fullmatch(value):
+            raise InputError(f"{source} is empty or holds no secret: a secret is one word of printable ASCII.")
+        self._secrets |= {value, quote(value, safe="")}
+        return value
 
     @property
     def key_hint(self) -> str:
@@ -59,13 +75,15 @@ class Endpoint:
 
     def without_key(self, turn: ModelTurn) -> ModelTurn:
         """Transcripts and reports are made of text and calls. `raw` only goes back to the server that sent it."""
-        if len(self._key) < _REAL_KEY_CHARS_MIN or self._key.encode() not in turn.raw:
+        if not any(len(each) >= _REAL_KEY_CHARS_MIN and each.encode() in turn.raw for each in self._secrets):
             return turn
         calls = tuple(replace(call, arguments=self._hide(call.arguments)) for call in turn.calls)
         return replace(turn, text=self._hide(turn.text), calls=calls)
 
     def _hide(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= _SECRET_CHARS_MIN else text
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = text.replace(secret, "[key]") if len(secret) >= _SECRET_CHARS_MIN else text
+        return text
 
     def fit_to_show(self, detail: str) -> str:
         """One short, printable line without the key, which servers do quote back."""

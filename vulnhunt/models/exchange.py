@@ -43,11 +43,11 @@ class Exchange:
 
     async def run(self, transport: Transport) -> Reply | Failure | Rejection:
         endpoint, reader = self._endpoint, self._reader
-        body = request_body(self._model, self._prompt)
+        body = request_body(replace(self._model, body=endpoint.body), self._prompt)
         self._allow(self._model.idle_timeout_s)
         try:
             with self._scope:
-                async with transport.post(endpoint.url, endpoint.headers, body) as response:
+                async with transport.post(endpoint.url_with_query, endpoint.headers, body) as response:
                     self._answered = True
                     if response.status != 200:
                         return await _rejection(response)

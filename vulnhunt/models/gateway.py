@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Final, assert_never
 
 import anyio
@@ -62,7 +63,8 @@ class Gateway:
         return self._transport
 
     async def _preflight(self, model: Model) -> Failure | None:
-        small = replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
+        # A server refuses an output limit that is below the budget for thinking, which `body` may set.
+        small = model if model.body else replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
         outcome = await self._complete(small, PING, "preflight")
         if isinstance(outcome, Failure) and outcome.kind == "interrupted":
             outcome = await self._complete(small, PING, "preflight")
@@ -77,15 +79,21 @@ class Gateway:
         limiter = self._limiters.get(identity) or self._limiters.setdefault(identity, Limiter(model))
         limiter.tighten(model)
         verdicts_seen = limiter.verdicts
-        async with limiter.turns.turn(group):
-            outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen)
+        async with limiter.turns.turn(group), limiter.prefixes.turn(model, prompt) as cached:
+            outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen, cached)
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
         limiter.proven |= prompt is not PING
         return outcome
 
     async def _persist(
-        self, model: Model, prompt: Prompt, endpoint: Endpoint, limiter: Limiter, verdicts_seen: int
+        self,
+        model: Model,
+        prompt: Prompt,
+        endpoint: Endpoint,
+        limiter: Limiter,
+        verdicts_seen: int,
+        cached: Callable[[], None],
     ) -> Reply | Failure:
         """Send until the model starts on the request, or until that is hopeless."""
         rejections = server_errors = 0
@@ -95,8 +103,11 @@ class Gateway:
                 return attempt
             if not limiter.takes_boundaries:
                 model = replace(model, cache_boundaries=False)
+            if not limiter.takes_max_tokens:
+                model = replace(model, output_field="max_completion_tokens")
             try:
-                outcome = await Exchange(model, prompt, endpoint, attempt.begin).run(self._connections())
+                exchange = Exchange(model, prompt, endpoint, partial(_begin, attempt, cached))
+                outcome = await exchange.run(self._connections())
             finally:
                 attempt.close()
             if not isinstance(outcome, Rejection):
@@ -109,6 +120,8 @@ class Gateway:
             match rejection.kind:
                 case "no_cache_boundaries" if model.cache_boundaries:
                     limiter.takes_boundaries = False
+                case "no_max_tokens" if model.protocol == "compatible" and model.output_field == "max_tokens":
+                    limiter.takes_max_tokens = False
                 case "server_error":
                     if (server_errors := server_errors + 1) >= SERVER_ERRORS_MAX:
                         return Failure("exhausted", f"{rejection.detail} (tried {server_errors} times)")
@@ -149,6 +162,11 @@ class Gateway:
         if not limiter.proven:
             return 3 if rejection.kind == "unreachable" else 5
         return 6 if rejection.kind == "unreachable" and not self._wait_for_credit else math.inf
+
+
+def _begin(attempt: Attempt, cached: Callable[[], None]) -> None:
+    attempt.begin()
+    cached()
 
 
 def _final(rejection: Rejection, endpoint: Endpoint, limiter: Limiter) -> Failure:

@@ -1,6 +1,6 @@
 """What may be asked of the gateway, in terms that all three protocols share. Importing this loads no HTTP client."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -30,15 +30,28 @@ class Model(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     url: str | None = None
     key_env: str | None = None
     key_file: str | None = None  # a relative path is looked up in systemd's credentials folder
+    key_header: str | None = None  # carries the bare key, in place of `Authorization: Bearer`
+    headers: dict[str, str] = {}
+    query: dict[str, str] = {}
+    body: dict[str, Any] = {}
     price: Price | None = None
     context_tokens: Count = 128_000
     output_tokens: Count = 16_000
+    output_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"  # for Chat Completions
     effort: str | None = None
     cache_boundaries: bool = True  # mark them in requests, where the protocol can
     concurrency: Count = 8
     requests_per_minute: Count | None = None
     timeout_s: Seconds = 600.0
     idle_timeout_s: Seconds = 300.0
+
+    def __hash__(self) -> int:
+        return hash((self.protocol, self.model, self.url))
+
+    @property
+    def marks_boundaries(self) -> bool:
+        """Chat Completions has no such marks, but gateways take them for Claude, which caches nothing without."""
+        return self.cache_boundaries and (self.protocol != "compatible" or "claude" in self.model.lower())
 
 
 class Tool(Struct, frozen=True):

@@ -13,6 +13,7 @@ import anyio
 
 from actors.turns import Turns
 from vulnhunt.models.interface import Failure, Model, ModelState
+from vulnhunt.models.prefixes import Prefixes
 from vulnhunt.models.specs import describe
 
 BACKOFF_S = 0.5
@@ -29,6 +30,8 @@ class Limiter:
         self.paused = ""
         self.proven = False  # a real turn has been answered, so the settings are right
         self.takes_boundaries = True
+        self.takes_max_tokens = True
+        self.prefixes = Prefixes()
         self.setbacks = 0  # times the gate has shut since the model last started on a request
         self.troubled_since = 0.0
         self.round = 0  # counts the times the gate has shut

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import orjson
 
-from vulnhunt.models import completions, messages, responses
+from vulnhunt.models import completions, extras, messages, responses
 from vulnhunt.models.interface import Model, Prompt, Protocol
 from vulnhunt.models.wire import Json, Reader
 
@@ -25,7 +25,7 @@ WIRES: dict[Protocol, Wire] = {
 
 
 def request_body(model: Model, prompt: Prompt) -> bytes:
-    body = WIRES[model.protocol].request(model, prompt)
+    body = extras.merged(WIRES[model.protocol].request(model, prompt), model.body)
     try:
         return orjson.dumps(body)
     except orjson.JSONEncodeError:

@@ -1,6 +1,7 @@
 """What a server's error means. The body decides before the status does: exhausted credit can be a 429."""
 
 import email.utils
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ Kind: TypeAlias = Literal[
     "not_found",
     "invalid",
     "no_cache_boundaries",
+    "no_max_tokens",
     "overflow",
     "refused",
 ]
@@ -91,6 +93,8 @@ def _by_words(words: str, status: int) -> Kind | None:
         return "overflow"
     if status in (400, 422) and _BOUNDARY.search(words):
         return "no_cache_boundaries"
+    if status in (400, 422) and "max_tokens" in words and "max_completion_tokens" in words:
+        return "no_max_tokens"
     return "not_found" if status < 429 and _NO_MODEL.search(words) else None
 
 
@@ -120,6 +124,9 @@ def _read_error(body: bytes) -> tuple[str, str, int | None]:
     if not isinstance(error, dict):
         return "", error if isinstance(error, str) else text, None
     details, code, message = error.get("details"), error.get("code"), error.get("message")
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and (raw := metadata.get("raw")):  # OpenRouter's own message names no cause
+        message = f"{message}: {raw if isinstance(raw, str) else json.dumps(raw)}"
     detailed = details.get("error_code") if isinstance(details, dict) else None
     codes = error.get("type"), code, error.get("param"), detailed
     return (

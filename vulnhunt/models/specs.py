@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.formats.run import BUILTIN
+from vulnhunt.models import extras
 from vulnhunt.models.interface import Model, Price, Protocol
 
 _IDENTITY = ("protocol", "model", "url", "key_env", "key_file")
@@ -22,8 +23,9 @@ def resolve(spec: str, named: Mapping[str, Model], url: str | None) -> Model | N
         return None
     model = named.get(spec) or _from_protocol(spec, named, url)
     if url is not None and not _same_address(model.url, url):
-        # A configured key belongs to the configured address.
-        model = replace(model, url=url, key_env=None, key_file=None)
+        # A configured key belongs to the configured address, as does all else that may name a secret.
+        model = replace(model, url=url, key_env=None, key_file=None, key_header=None, headers={}, query={}, body={})
+    extras.check(model)
     if model.url is not None:
         check_url(model.url)
     elif model.protocol == "compatible":

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec import Struct
 
@@ -16,6 +17,7 @@ from vulnhunt.method.target.masking import MASK, Masker
 from vulnhunt.method.target.survey import TargetFile
 
 _QUOTE_CHARS_MIN = 4
+_NEAR_LINES = 500  # how far from a misquoted line the quote is looked for
 _BEFORE_QUOTE_CHARS = 200
 _REPRODUCTION_CHARS_MAX = 200_000
 _MAY_BE_BLANK = frozenset({"symbol", "reproduction", "fixed_code", "ground"})
@@ -147,7 +149,13 @@ def _holds_quote(text: str, quote: str, masker: Masker) -> bool:
 def _misquoted(cite: said.Cite, witness: Witness) -> str | None:
     if _holds_quote(witness.text[cite.file][cite.line - 1], cite.quote, witness.masker):
         return None
-    return f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}, or the quote is too short."
+    problem = f"{cite.file}:{cite.line} does not hold the quote {cite.quote[:80]!r}, or the quote is too short."
+    # Only lines that were served: a refusal must not be a way to cite what was never read.
+    lines = witness.text[cite.file]
+    near = range(max(1, cite.line - _NEAR_LINES), min(len(lines), cite.line + _NEAR_LINES) + 1)
+    served = (line for line in sorted(near, key=lambda n: abs(n - cite.line)) if witness.served.has(cite.file, line))
+    holders = list(islice((line for line in served if _holds_quote(lines[line - 1], cite.quote, witness.masker)), 3))
+    return f"{problem} It is on line {' and '.join(map(str, holders))}." if holders else problem
 
 
 def _checks(checks: Iterable[said.Checked], witness: Witness) -> Iterator[str]:
