@@ -88,6 +88,6 @@ def _proposals(view: View) -> Iterator[Start]:
     for said in (ticket.recon.start for ticket in view.tickets if ticket.recon and ticket.recon.start):
         env = dict(each.partition("=")[::2] for each in said.variables)
         folder = "" if said.folder == "." else said.folder
-        start = Start(folder=folder, services=said.services, env=env, setup=said.setup, command=said.command)
+        start = Start(folder=folder, services=said.services, env=env, setup=said.setup, command=said.serve)
         if not any(problems(start)):
             yield start

@@ -18,6 +18,7 @@ PYTHON = "python3 -BES"  # so that no module of the target or its packages can s
 START, STATE = "start.json", "state.tar.xz.base64"
 _FOR_PYTHON = ("sitecustomize", "vulnhunt_observe", "vulnhunt_frameworks", "vulnhunt_effects")
 _COPY_BYTES_MAX, _COPY_FILES_MAX = 128 << 20, 20_000  # half of a default scratch
+_CLEAN = "find /scratch /tmp -mindepth 1 -maxdepth 1 ! -name bundle.json ! -name .tmp -exec rm -rf {} +"
 _UNPACK = (
     "import json, pathlib\n"
     'for name, text in json.load(open("/scratch/bundle.json")):\n'
@@ -62,7 +63,7 @@ async def run_harness(sandbox: Sandbox, source: Source, program: str, afresh: It
     steps = []
     if given := [(each.path, each.content) for each in afresh]:
         await sandbox.write_scratch(File("bundle.json", json.dumps(given)))
-        steps += ["(cd /scratch && rm -rf trial target data .application /tmp/*)", f"{PYTHON} -c '{_UNPACK}'"]
+        steps += [_CLEAN, f"{PYTHON} -c '{_UNPACK}'"]
         steps += ["cp -RP /target /scratch/target && chmod -R u+w /scratch/target"] if is_copied(source) else []
     steps += ["cd /scratch/target"] if is_copied(source) else []
     return (await sandbox.run(" && ".join([*steps, f"{PYTHON} /scratch/trial/{program}"])))[1]

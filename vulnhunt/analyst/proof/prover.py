@@ -1,6 +1,7 @@
 """Try a lead in the sandbox. What works becomes a reproduction; what does not becomes an exact blocker."""
 
 import json
+import re
 import shlex
 from typing import Any
 
@@ -63,8 +64,9 @@ async def _prove(lead: Lead, tools: Tools, check: Checked) -> Confirm | Blocked:
     report = await _explore(case, _plan(lead, entry, code, startup), startup, tools)
     # Some things are missed only when a request needs them, such as the database.
     for _ in range(_MENDS_MAX if entry.kind == "http" else 0):
+        failed = report.error or not re.search(r" answered [1-4]", report.outcome)
         said = f"{report.output}\n{report.error.text if report.error else ''}"
-        if report.effect or not report.entered or not (better := await finder.improve(startup, said)):
+        if report.effect or not report.entered or not failed or not (better := await finder.improve(startup, said)):
             break
         startup, report = better, await _explore(case, _plan(lead, entry, code, better), better, tools)
     if report.stopped:

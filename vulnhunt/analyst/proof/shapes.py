@@ -95,13 +95,14 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
                 shape.setdefault("cookies", {})["csrftoken"] = _CSRF_TOKEN
                 shape.setdefault("headers", {})["X-CSRFToken"] = _CSRF_TOKEN
             yield shape
-            if needs_token and entry.framework != "django" and filler == "1":
+            if needs_token and entry.framework != "django" and filler in ("", "1"):
                 yield {**shape, "form_page": shape["path"]}
 
 
 def _carriers(given: Input, guesses: list[str]) -> list[Input]:
     """Where the value may go. A file's content is the channel `body` with a name."""
-    names = [given.name] if given.name else guesses
+    is_whole = given.channel == "argument" and given.name in ("request", "req")  # its type was not recognised
+    names = [given.name] if given.name and not is_whole else guesses
     match given.channel:
         case "url":
             return [*(Input("query", name) for name in names), Input("url")]

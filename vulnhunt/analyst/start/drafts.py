@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import asdict, replace
 
+from vulnhunt.analyst.start.scanning import NODE, PYTHON, scan
 from vulnhunt.formats.start import PROJECT, Start
 from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.interface import Source
@@ -14,7 +15,7 @@ from vulnhunt.source.interface import Source
 _MAKES_APPLICATION = {
     "flask": r"Flask\(",
     "quart": r"\bQuart\(",
-    "bottle": r"\bBottle\(|\bbottle\.run\(|^\s*run\(",
+    "bottle": r"\bBottle\(|\bbottle\.run\(|\n[ \t]*run\(",
     "falcon": r"\bfalcon\.(asgi\.)?(App|API)\(",
     "django": r"DJANGO_SETTINGS_MODULE|settings\.configure\(",
     "fastapi": r"\b(FastAPI|Starlette)\(",
@@ -24,7 +25,6 @@ _MAKES_APPLICATION = {
     "http.server": r"\bserve_forever\b",
 }
 _LISTENS = r"\.listen\("
-_NODE_FILES = (".js", ".mjs", ".cjs", ".ts", ".mts")
 _PROGRAMS = ("manage", "wsgi", "asgi", "run", "main", "app", "server", "serve", "__main__")
 _SET_UP = re.compile(r"((init|create|setup)[_-]?(db|database)|(db|database)[_-]?(init|create|setup))\.(py|js)")
 _DECLARES = re.compile(r"(dockerfile|procfile).*|.*compose.*\.ya?ml|package\.json|.*(entry|start|init|run|boot).*\.sh")
@@ -77,9 +77,9 @@ class Drafter:
         path, is_python = entry.range.path, entry.range.path.endswith(".py")
         pattern = _MAKES_APPLICATION.get(entry.framework, "") if is_python else _LISTENS
         if pattern and pattern not in self._makers:
-            hits = await self._source.search(pattern, "", 500)
-            self._makers[pattern] = {hit.path for hit in hits if self._source.files[hit.path].purpose == "code"}
-        makers = {each for each in self._makers.get(pattern, ()) if each.endswith(".py" if is_python else _NODE_FILES)}
+            hits = await scan(self._source, pattern, PYTHON if is_python else NODE)
+            self._makers[pattern] = {each for each, _ in hits}
+        makers = self._makers.get(pattern, set())
         # One repository may hold several applications. Each usually stands in a folder above its handlers.
         makers = {each for each in makers if PurePosixPath(path).is_relative_to(PurePosixPath(each).parent)} or makers
         near = _nearest(makers, path, makers)
@@ -182,8 +182,8 @@ class Drafter:
         elif module := start.app or re.sub(r"^python (?:-m )?(\S+?)(\.py)?$|.*", r"\1", start.command):
             flask = f"FLASK_APP={shlex.quote(module)} python -m flask"
             commands += [f"{flask} db upgrade"] if has("migrations/alembic.ini") else []
-            own = await self._source.search(r"""command\(["']init[-_]?db["']""", start.folder, 1)
-            commands += (f"{flask} {name}" for hit in own for name in re.findall(r"init[-_]?db", hit.text)[:1])
+            own = await scan(self._source, r"""command\(["'](init[-_]?db)["']""", PYTHON)
+            commands += (f"{flask} {named[1]}" for path, named in own if path.startswith(start.folder))
         return tuple(dict.fromkeys(commands))
 
 

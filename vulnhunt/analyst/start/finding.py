@@ -72,6 +72,7 @@ class Finder:
         self._source, self._toolchain, self._sandbox, self._tell = source, toolchain, sandbox, tell
         self._drafter = Drafter(source, given)
         self._tries = 0
+        self._mender: Mender | None = None
 
     async def find(self, application: str, earlier: Iterable[Startup] = ()) -> Startup:
         drafts = await self._drafter.drafts((await self._open(application))[0])
@@ -79,7 +80,7 @@ class Finder:
         best = Startup(application=application, start=Start(), error="no way to start it was found")
         for each in earlier:
             if (each.application, each.basis) == (application, basis) and each.answer:
-                found = self._startup(application, await self._attempt(each.start))
+                found = await self._startup(application, await self._attempt(each.start))
                 if found.answer:
                     return replace(found, basis=basis, origin=each.origin)
         ranked: list[tuple[tuple[bool, ...], Startup]] = []
@@ -91,7 +92,7 @@ class Finder:
             serves = result.routes is None or any(
                 handles(one, other) for one in result.routes for other in self._entries
             )
-            found = self._startup(application, result)
+            found = await self._startup(application, result)
             ranked.append(((bool(found.answer), bool(found.answer) and serves, bool(found.missing)), found))
             if ranked[-1][0][1] or result.stopped or self._tries >= TRIES_MAX:
                 break
@@ -100,9 +101,9 @@ class Finder:
     async def improve(self, startup: Startup, output: str) -> Startup | None:
         """A better way, if a request has failed for a reason that can be mended."""
         await self._open(startup.application)
-        if not (start := self._mender.mended(startup.start, output)):
+        if not (start := (await self._open_mender()).mended(startup.start, output)):
             return None
-        found = self._startup(startup.application, await self._mended(start))
+        found = await self._startup(startup.application, await self._mended(start))
         return replace(found, origin=startup.origin) if found.answer else None
 
     async def prove(self, failed: Startup, proposal: Start) -> Startup:
@@ -112,7 +113,7 @@ class Finder:
         inline = re.findall(r"(\w+)=", " ".join((proposal.command, *proposal.setup)))
         if not any(is_switch(name) for name in inline if name.isupper()):
             given = self._given.env if self._given else {}
-            found = self._startup(failed.application, await self._mended(replace(proposal, env=env | given)))
+            found = await self._startup(failed.application, await self._mended(replace(proposal, env=env | given)))
             failed = replace(found, basis=failed.basis) if found.answer else failed
         return replace(failed, origin="model")
 
@@ -122,8 +123,13 @@ class Finder:
         self._given = self._drafter.given_for(self._entries[0])
         secrets = source.survey.secrets
         self._masker = Masker().with_secrets(secrets, {each.path: await source.lines(each.path) for each in secrets})
-        self._mender = Mender(source, self._toolchain, await examples_in(source, self._masker))
         return self._entries
+
+    async def _open_mender(self) -> Mender:
+        self._mender = self._mender or Mender(
+            self._source, self._toolchain, await examples_in(self._source, self._masker)
+        )
+        return self._mender
 
     async def _mended(self, start: Start) -> _Result:
         answered = None
@@ -132,7 +138,7 @@ class Finder:
             if result.stopped or (not result.error and " answered 5" not in result.answer):
                 return result
             answered = answered if result.error else result
-            better = self._mender.mended(start, result.output)
+            better = (await self._open_mender()).mended(start, result.output)
             if not better and result.failed_step and result.failed_step not in (self._given or Start()).setup:
                 better = replace(start, setup=tuple(each for each in start.setup if each != result.failed_step))
             self._tell(self._masker.text(f"{start.command or start.app}: {_reason(result)}"))
@@ -174,7 +180,7 @@ class Finder:
             output = execution.stderr.decode(errors="replace")
             return _Result(start=start, error=f"the attempt ended with status {execution.exit_status}", output=output)
 
-    def _startup(self, application: str, result: _Result) -> Startup:
+    async def _startup(self, application: str, result: _Result) -> Startup:
         start, given = result.start, self._given
         found = Startup(
             application=application,
@@ -185,7 +191,7 @@ class Finder:
         )
         if result.error:
             slow = "Use a less busy machine, or raise that limit under [sandbox.limits]."
-            advice = slow if result.stopped else self._mender.advice(start, result.output)
+            advice = slow if result.stopped else (await self._open_mender()).advice(start, result.output)
             return replace(
                 found, error=self._masker.text(_reason(result)), missing=missing_package(result.output), advice=advice
             )

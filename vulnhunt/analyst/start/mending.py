@@ -94,14 +94,16 @@ class Mender:
                 for example in (f"{path}.{ending}", f"{path.with_suffix('')}.{ending}{path.suffix}"):
                     if str(PurePosixPath(start.folder, example)) in self._source.files:
                         return _first(start, f"cp -- {shlex.quote(example)} {shlex.quote(str(path))}")
-        folders = [each.parent if each.suffix else each for each in absent]
+        # A name with no ending may be a file's or a folder's, so the folder above it is made first.
+        folders = [each for path in absent for each in (path.parent, path)[: 1 if path.suffix else 2]]
         for folder in (*folders, *map(PurePosixPath, re.findall(_NO_FOLDER, output)[-1:])):
             if "vulnhunt" in str(folder) or not folder.name:
                 continue
-            if folder.is_relative_to(DATA) or folder.is_relative_to("/tmp"):
-                return _first(start, f"mkdir -p {shlex.quote(str(folder))}")
-            if not folder.is_absolute():  # the output has lost the copy's own path, so either folder may be meant
-                return _first(start, f"mkdir -p -- {shlex.quote(str(_within(folder, start.folder)))}")
+            if not folder.is_absolute() or folder.is_relative_to(DATA) or folder.is_relative_to("/tmp"):
+                # The output has lost the copy's own path, so a name may begin with the application's folder.
+                if (made := _first(start, f"mkdir -p -- {shlex.quote(str(_within(folder, start.folder)))}")) != start:
+                    return made
+                continue
             # Nothing outside scratch can be written, so the variable that names the place is given another.
             top = PurePosixPath(*folder.parts[:3])
             moved = {
@@ -110,7 +112,8 @@ class Mender:
                 if re.match(rf"(sqlite:///)?{re.escape(str(top))}(/|$)", value)
                 or (top.is_relative_to(value) and value != "/")
             }
-            return replace(start, env={**moved, **start.env})
+            if moved.keys() - start.env.keys():
+                return replace(start, env={**moved, **start.env})
         return start
 
     def _django(self, start: Start, output: str) -> Start:

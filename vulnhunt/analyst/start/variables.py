@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from vulnhunt.analyst.start.scanning import NODE, PYTHON, scan
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.source.interface import Source
 
@@ -11,8 +12,8 @@ SECRET = "dummy-0f3b9c7e5a1d4f68b2c0e9d7a5f31c84-Only4Trials"
 _KEY = "ZHVtbXkta2V5LW9ubHktZm9yLXRoZS1zYW5kYm94ISE="  # 32 bytes, as Fernet wants
 _EXAMPLE = re.compile(r"\.?env([._-][\w.]+)?|[\w.-]+\.env(\.\w+)?|dockerfile.*|.*compose.*\.ya?ml", re.IGNORECASE)
 _ASSIGNED = re.compile(r"\s*(?:- |export |ENV )?\s*[\"']?([A-Z][A-Z0-9_]+)\s*[=: ]\s*(\S.*?)\s*(?: #.*)?")
-_DEFAULT = r"""(?:getenv|environ\.get|\benv(?:\.\w+)?|\bconfig)\(\s*["'](\w+)["'],\s*(?:default=)?["']([^"']+)["']"""
-_NODE_DEFAULT = r"""process\.env\.(\w+)\s*(?:\|\||\?\?)\s*["']([^"']+)["']"""
+_DEFAULT = r"""(?:getenv|environ\.get|\benv(?:\.\w+)?|\bconfig)\(\s*["'](\w+)["'],\s*(?:default=)?["']([^"'\n]+)["']"""
+_NODE_DEFAULT = r"""process\.env\.(\w+)\s*(?:\|\||\?\?)\s*["']([^"'\n]+)["']"""
 _NO_DEFAULT = r"""(?a)(?:os\.environ\[|\benv(?:\.\w+)?\(|\bconfig\()["']([A-Z]\w*)["'][\])](?!\s*=[^=])"""
 _EXAMPLES_MAX = 40
 
@@ -57,9 +58,9 @@ async def examples_in(source: Source, masker: Masker) -> dict[str, str]:
         for line in (await source.lines(path))[:1000]:
             if assigned := _ASSIGNED.fullmatch(line[:500]):
                 found.setdefault(assigned[1], re.sub(r"\$\{\w+:?-(.*?)\}", r"\1", assigned[2]).strip("\"'"))
-    for pattern in (_DEFAULT, _NODE_DEFAULT):
-        for hit in await source.search(pattern, "", 1000):
-            found |= {name: value for name, value in re.findall(pattern, hit.text) if name not in found}
+    for pattern, endings in ((_DEFAULT, PYTHON), (_NODE_DEFAULT, NODE)):
+        for _, default in await scan(source, pattern, endings):
+            found.setdefault(default[1], default[2])
     return {name: value for name, value in found.items() if value.isprintable() and masker.text(value) == value}
 
 
@@ -93,5 +94,4 @@ def is_switch(name: str) -> bool:
 
 async def required_in(source: Source) -> list[str]:
     """The variables that its code reads with no default."""
-    hits = (hit for hit in await source.search(_NO_DEFAULT, "", 500) if source.files[hit.path].purpose == "code")
-    return list(dict.fromkeys(name for hit in hits for name in re.findall(_NO_DEFAULT, hit.text)))[:50]
+    return list(dict.fromkeys(read[1] for _, read in await scan(source, _NO_DEFAULT, PYTHON)))[:50]

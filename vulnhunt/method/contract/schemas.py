@@ -60,7 +60,7 @@ FIELDS: dict[type, dict[str, Any]] = {
     said.StartProposal: {
         "variables": Annotated[tuple[Line, ...], Meta(max_length=50, description="NAME=VALUE, with dummy values.")],
         "setup": Annotated[tuple[Line, ...], Meta(max_length=10)],
-        "command": _line("For sh. It serves until it is killed."),
+        "serve": _line("A command for sh that serves until it is killed."),
     },
     said.Trust: {
         "actor": Meta(min_length=1, max_length=200),

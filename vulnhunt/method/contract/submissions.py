@@ -78,11 +78,11 @@ class Focus(Closed, frozen=True):
 class StartProposal(Closed, frozen=True, kw_only=True):
     """A way to start the web application. It is tried before anyone relies on it."""
 
-    folder: str = ""
+    folder: str = "."
     services: tuple[Service, ...] = ()
     variables: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
-    command: str
+    serve: str
 
 
 class Trust(Closed, frozen=True, kw_only=True):

@@ -3,11 +3,12 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import os
+import re
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -49,12 +50,12 @@ class Application:
             paths = [f"{each}/" for each in env.get(name, "").split(":") if each]
             paths = [f"{self.root}{each[7:]}" if each.startswith("/target/") else each for each in paths]
             env[name] = ":".join(map(os.path.normpath, [self.folder, *paths]))
-        env["PYTHONPATH"] = f"{HERE}/inside:{env['PYTHONPATH']}"
-        if not shutil.which("python"):
-            (WORK / "bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-            (WORK / "bin/python").chmod(0o755)
-        env["PATH"] = f"{env.get('PATH', os.defpath)}:{WORK}/bin"
-        return {**env, **(POSTGRESQL if self.has("postgresql") else {}), **self.start.get("env", {})}
+        env.update({**(POSTGRESQL if self.has("postgresql") else {}), **self.start.get("env", {})})
+        (WORK / "bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        (WORK / "bin/python").chmod(0o755)  # for a toolchain that has only `python3`
+        # Last, so that the project file's variables cannot take the observer out.
+        path, modules = env.get("PATH", os.defpath), env["PYTHONPATH"]
+        return {**env, "PATH": f"{path}:{WORK}/bin", "PYTHONPATH": f"{HERE}/inside:{modules}"}
 
     def has(self, service):
         return service in self.start.get("services", ())
@@ -100,7 +101,7 @@ class Application:
         while not is_ready():
             if process.poll() is not None and (process.returncode or not has_strays(self.servers)):
                 raise NotStarted(f"{name} ended with status {process.returncode} before it listened on a port")
-            time.sleep(0.02)
+            time.sleep(0.04)
 
     def prepare(self):
         """Give it the state that its set-up commands leave."""
@@ -110,7 +111,7 @@ class Application:
                 self.run(command)
             return
         with tarfile.open(fileobj=io.BytesIO(base64.b64decode(STATE.read_text()))) as archive:
-            archive.extractall("/scratch", **({"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}))
+            archive.extractall("/", **({"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}))
         if self.has("postgresql"):
             self.run(f"psql -q -o /dev/null -f {WORK}/dump.sql postgres 2>/dev/null")
 
@@ -122,7 +123,7 @@ class Application:
         if (HERE / "inside/observe.js").exists():
             options += f" --require {HERE}/inside/observe.js"
         command = self.start.get("command") or f"python -m vulnhunt_serve {shlex.quote(self.start['app'])}"
-        others, port = listeners(), self.start.get("port")
+        others, port = read_listeners(None, None), self.start.get("port")
         process = self.spawn(command, VULNHUNT_WORK=str(WORK), NODE_OPTIONS=options.strip())
         found = {}
 
@@ -136,6 +137,13 @@ class Application:
 
 def listeners():
     """The ports on which this sandbox accepts TCP connections, each with an address to connect to."""
+    counts = [re.findall(r"TCP6?: inuse \d+", each.read_text()) for each in Path("/proc/net").glob("sockstat*")]
+    return read_listeners(str(counts), int(time.monotonic()))
+
+
+@functools.lru_cache(1)
+def read_listeners(counts, second):
+    """The kernel takes milliseconds to list them, so it is asked only when their number changes, or once a second."""
     found = {}
     for name, family, loopback in (("tcp6", socket.AF_INET6, "::1"), ("tcp", socket.AF_INET, "127.0.0.1")):
         with contextlib.suppress(OSError):

@@ -11,13 +11,14 @@ import sys
 import tarfile
 from pathlib import Path
 
-from application import DATA, HERE, WORK, Application, NotStarted
+from application import HERE, WORK, Application, NotStarted
 from client import INSTALLER, NO_ANSWER, SIGN_IN, Session, accounts
 
 FIRST_RUN = re.compile(r"set.?up|install|wizard|first.?run", re.IGNORECASE)
 SIGN_UP = re.compile(r"regist|sign.?up|(user|account)s?\W(create|new)", re.IGNORECASE)
 TOKEN = re.compile(r"\W(token|jwt|session|auth(enticate)?)s?/?$", re.IGNORECASE)
 ASIDE = re.compile(r"admin|test|refresh|verify|reset|recover|oauth|callback|[<{(]|/:", re.IGNORECASE)
+OURS = re.compile(r"trial|bundle\.json|\.application|\.tmp|\.cache|\.s\.PGSQL.*")
 STATE_CHARS_MAX, CHANGED_BYTES_MAX = 100_000, 32 << 20
 
 
@@ -26,7 +27,8 @@ def packed(application):
     root, began = application.root, (WORK / "began").stat().st_ctime_ns
     if root == Path("/target") or application.has("redis") or any(missing(root)):
         return ""
-    changed = [each for top in (root, DATA) for each in top.rglob("*") if each.lstat().st_ctime_ns >= began]
+    tops = [each for top in ("/scratch", "/tmp") for each in Path(top).iterdir() if not OURS.fullmatch(each.name)]
+    changed = [each for top in tops for each in (top, *top.rglob("*")) if each.lstat().st_ctime_ns >= began]
     if application.has("postgresql"):
         application.run(f"pg_dumpall -f {WORK}/dump.sql")
         changed.append(WORK / "dump.sql")
@@ -35,7 +37,7 @@ def packed(application):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:xz", preset=2) as archive:
         for each in changed:
-            archive.add(each, os.path.relpath(each, "/scratch"), recursive=False)
+            archive.add(each, os.path.relpath(each, "/"), recursive=False)
     text = base64.encodebytes(content.getvalue()).decode()
     return text if len(text) <= STATE_CHARS_MAX else ""
 

@@ -14,6 +14,7 @@ from client import NO_ANSWER, SIGN_IN, Session, accounts, missing_fields
 from reproduce import start
 
 SEARCH_S = 15  # for a visitor, and again for an account
+WAYS_MIN = 8  # benign requests that are sent however busy the machine is
 HOSTILE_MAX = 400
 REFUSALS_MAX = 2  # of one method and path, after which other parameters will not help
 
@@ -123,7 +124,7 @@ class Search:
 
     def run(self, paths):
         for shape in self.shapes(paths):
-            if self.ways and self.is_over(SEARCH_S / 3):
+            if len(self.ways) >= WAYS_MIN and self.is_over(SEARCH_S / 3):
                 break
             way = self.probe(shape)
             # The first that gets there is likely to be right, and so is any that is seen to carry the value.

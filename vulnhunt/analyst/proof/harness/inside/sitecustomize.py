@@ -8,6 +8,13 @@ import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
+
+def on_event(event, values):
+    if event == "sqlite3.connect" and not os.access(os.path.dirname(str(values[0])) or ".", os.W_OK):
+        print(f"SQLite is opening '{values[0]}'", file=sys.stderr)  # its own error does not say
+
+
+sys.addaudithook(on_event)
 hidden = importlib.machinery.PathFinder.find_spec(__name__, [each for each in sys.path if each != HERE])
 if hidden:
     hidden.loader.exec_module(importlib.util.module_from_spec(hidden))

@@ -32,8 +32,6 @@ def begin():
             sys.settrace(observer.on_call)
         elif event == "import":
             vulnhunt_frameworks.turn_off_reloaders()
-        elif event == "sqlite3.connect" and not os.access(os.path.dirname(str(values[0])) or ".", os.W_OK):
-            print(f"SQLite is opening '{values[0]}'", file=sys.stderr)  # its own error does not say
 
     sys.addaudithook(on_event)
     vulnhunt_effects.watch(case, observer.note)
