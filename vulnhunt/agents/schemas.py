@@ -14,7 +14,17 @@ Node: TypeAlias = dict[str, Any]
 
 # Servers that compile a schema into a grammar unroll each bound, and refuse large ones. Decoding enforces them anyway.
 _SHOWN_UP_TO = {"maxLength": 200, "maxItems": 50}
-_NOISE = {"title", "default", "discriminator", "minLength", "$ref", "anyOf"}
+_NOISE = {
+    "title",
+    "default",
+    "discriminator",
+    "minLength",
+    "minItems",
+    "minimum",
+    "additionalProperties",
+    "$ref",
+    "anyOf",
+}
 
 
 def schema_of(shape: type) -> bytes:
@@ -37,7 +47,29 @@ def schema_of(shape: type) -> bytes:
             kept["type"] = "string"
         return inner | kept
 
-    return msgspec.json.encode(flat(root))
+    return msgspec.json.encode(_said_once(flat(root), []) | {"additionalProperties": False})
+
+
+def _said_once(node: Node, seen: list[Node]) -> Node:
+    """An object that came before keeps only its shape, so that inlining still fits a small context."""
+    if "items" in node:
+        return node | {"items": _said_once(node["items"], seen)}
+    if "properties" not in node:
+        return node
+    fields = node["properties"]
+    if fields in seen:
+        return node | {"properties": _bare(node)["properties"]}
+    seen.append(fields)
+    return node | {"properties": {name: _said_once(each, seen) for name, each in fields.items()}}
+
+
+def _bare(node: Node) -> Node:
+    kept: Node = {key: node[key] for key in ("type", "enum", "required") if key in node}
+    if "items" in node:
+        kept["items"] = _bare(node["items"])
+    if "properties" in node:
+        kept["properties"] = {name: _bare(each) for name, each in node["properties"].items()}
+    return kept
 
 
 def _joined(choices: list[Node], tag: str) -> Node:
@@ -54,4 +86,4 @@ def _joined(choices: list[Node], tag: str) -> Node:
             properties[field] = node | {
                 "description": f"For {' or '.join(uses)}. {node.get('description', '')}".strip()
             }
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    return {"type": "object", "properties": properties, "required": required}
