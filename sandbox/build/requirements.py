@@ -17,6 +17,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from sandbox.manifests import Manifests
 
 _ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2")
+_FOR_DEVELOPERS = re.compile(r"(?<![a-z])(dev(elop(ment)?)?|test(s|ing)?|lint(ing)?|docs?|ci)(?![a-z])")
 # A manifest is whatever its author typed: any shape may come where a table or a string should.
 MALFORMED = (ValueError, TypeError, AttributeError, KeyError, SyntaxError, RecursionError, configparser.Error)
 OURS, WEAKEST = "vulnhunt", 1000  # the origin and usual rank of what we add ourselves
@@ -25,7 +26,7 @@ OURS, WEAKEST = "vulnhunt", 1000  # the origin and usual rank of what we add our
 class Want(Struct, frozen=True):
     requirement: Requirement
     origin: str
-    rank: int  # the lowest wins: the operator's is -2, and a manifest's is its depth
+    rank: int  # the lowest wins: the operator's is -2, and a manifest's is its depth, or one more for developers'
 
 
 class Wants(Struct, frozen=True):
@@ -59,9 +60,10 @@ def gather(manifests: Manifests, extra: Sequence[Requirement], notes: list[str])
             notes.append(f"{path}: not understood, so not used ({type(error).__name__}: {str(error)[:100]})")
             continue
         alone = name == "Pipfile.lock" and path.removesuffix(".lock") not in manifests.texts
+        rank = path.count("/") + bool(_FOR_DEVELOPERS.search(name))
         for line in lines:
             if requirement := _from_line(str(line), path, notes):
-                (locked if is_lock and not alone else required).append(Want(requirement, path, path.count("/")))
+                (locked if is_lock and not alone else required).append(Want(requirement, path, rank))
     return Wants(tuple(required), tuple(locked))
 
 

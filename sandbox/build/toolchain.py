@@ -75,6 +75,7 @@ def build(
     node_notes: list[str] = []
     node_wants = node.gather(found, node_extra, node_notes)
     has_python = bool(python_wants.required or asked.exact(found, "python") or any(asked.python_ranges(found)))
+    has_python |= "python" in named
     has_node = bool(node_wants.ranges) or any(path.endswith("package.json") for path in found.texts)
     names = [*(canonicalize_name(want.requirement.name) for want in python_wants.required), *node_wants.ranges]
     names += [extra for want in python_wants.required for extra in want.requirement.extras]

@@ -89,6 +89,8 @@ class Chooser:
 
     def misfits(self, pythons: Iterable[Version]) -> dict[Version, int]:
         """For each Python, how many packages have no release of the project's time that was made for it."""
+        # Our floors hold for one Python only, and would hide what the project's packages need.
+        self._ranges |= {name: _ANY for name, wishes in self._wishes.items() if wishes[0].origin == OURS}
         wanted = {name: self._ranges[name] for name in self._required}
         if self.before:
             try:

@@ -128,10 +128,11 @@ def test_wishes_that_disagree_are_settled_by_rank(built, registries):
         "requirements.txt": "base==2.0\nplugin\nlocked\nforced==1.0",
         "poetry.lock": "[[package]]\nname='locked'\nversion='1.0'\n[[package]]\nname='unused'\nversion='1.0'",
         "lab/requirements.txt": "base==3.0",
+        "lint_requirements.txt": "locked==3.0",
     }
     packages, notes = built(files, "forced==3.0")
     assert packages == {"base": "2.0", "plugin": "2.0", "locked": "1.0", "forced": "3.0"}
-    assert notes.keys() == {"base", "forced"}
+    assert notes.keys() == {"base", "forced", "locked"}
 
 
 def test_what_an_old_wheel_needs_is_never_dropped_in_silence(built, registries, tmp_path):
@@ -273,6 +274,7 @@ def test_a_package_with_no_wheel_is_built_in_the_sandbox_and_the_imports_are_tri
         ({"requirements.txt": "native", ".python-version": "3.8.2"}, 8),
         ({"requirements.txt": "native==1.0"}, 8),
         ({"requirements.txt": "needs-native==1.0"}, 8),
+        ({"requirements.txt": "needs-old-jinja==1.0"}, 8),
         ({"pyproject.toml": f"[project]\nrequires-python = '>3.{MINOR}.99'\ndependencies = ['pure']"}, MINOR + 1),
     ],
 )
@@ -280,6 +282,8 @@ def test_the_python_that_is_asked_for_or_implied_is_fetched_unless_it_is_the_hos
     for name in ("pure", "setuptools"):
         registries.wheel(name, "1.0")
     registries.wheel("needs-native", "1.0", ["native"])
+    registries.wheel("needs-old-jinja", "1.0", ["jinja2<3"])
+    registries.wheel("jinja2", "2.11", ["native"])
     registries.wheel("native", "1.0", tag="cp38-none-any")
     registries.wheel("native", "2.0", tag=f"cp3{MINOR}-none-any", uploaded="2024-01-01")
     for each in (8, MINOR + 1):
