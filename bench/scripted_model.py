@@ -133,7 +133,7 @@ class View:
 
 
 def cites(claim: dict) -> list[dict]:
-    return [claim["root_cause"], *claim["trace"]]
+    return [claim["root_cause"], *claim["trace"], *claim.get("places", ())]
 
 
 def submit(result: object) -> Answer:

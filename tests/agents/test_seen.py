@@ -1,11 +1,14 @@
 """Whole audits in which something that an agent saw could be lost: to a rejection, a note, a merge or a critic."""
 
 import json
+import re
+from dataclasses import replace
 
 import pytest
 
+from bench.model_server import Answer, Call
 from bench.scripted_model import Auditor, Defect, View, submit
-from tests.agents.test_audits import CHECKS, LEAD, audit, lying
+from tests.agents.test_audits import CHECKS, INJECTION, LEAD, audit, lying, reproduction
 
 __all__ = ["audit"]
 
@@ -95,3 +98,43 @@ def test_a_request_that_no_hunter_got_is_in_the_report(audit):
     assert run.metadata["incomplete_reason"] == "wave_cap_reached"
     assert [each["reason"] for each in run.metadata["unhunted"]] == [f"Look {len(asked)}."]
     assert shown(run, f"Look {len(asked)}.")
+
+
+@pytest.mark.slow
+def test_candidates_that_a_critic_merges_are_one_record_with_every_place_shown(audit):
+    def merges(view, result):
+        names = re.findall(r"\[(\S+)\]", "\n".join(view.section("Candidates so far")))
+        wanted = [each for each in names if view.turn == 1 or each.startswith("query")]
+        return result | {"merge": [{"candidates": wanted}]} if len(names) == 3 else result
+
+    run = audit(script(Defect('execute(f"'), Defect("sendmail", cwe=78), critic=merges))
+    assert "different kinds of defect" in run.told("critic")
+    assert sorted(sorted(each["line"] for each in record["evidence"]) for record in run.findings) == [[9, 13], [17]]
+    assert (run.status, sum(view.role == "verifier" for view in run.views)) == (0, 2)
+    assert shown(run, "app.py:9") and shown(run, "app.py:13")
+    places = (each for result in results(run) for each in (*result["locations"], *result["relatedLocations"]))
+    assert sorted(each["physicalLocation"]["region"]["startLine"] for each in places) == [9, 13, 17]
+
+
+@pytest.mark.docker
+def test_verifiers_see_the_hunters_script_short_receipts_and_other_findings_but_not_their_own(audit):
+    noisy = reproduction("import app\nprint('x' * 3000, app.search(text), 'y' * 3000)")
+
+    def tries(view, result):
+        if view.turn == 1 and result["candidates"]:
+            script = Call("write_scratch", {"path": "probe.py", "content": "print(6 * 7)  # the hunter's own"})
+            return Answer(calls=[script, Call("run", {"command": "python3 /scratch/probe.py"})])
+        for found in (each for each in result["candidates"] if each["claim"]["cwe"] == 89):
+            found |= {"checks": [CHECKS[0] | {"run": 1}], "claim": found["claim"] | {"access": "anonymous"}}
+        return result
+
+    run = audit(script(replace(INJECTION, reproduction=noisy), Defect("sendmail", cwe=78), hunter=tries), sandbox=True)
+    told = {(view.role, view.claim["cwe"]): view.opening for view in run.views if view.role in ("verifier", "reviewer")}
+    assert run.verdicts == ["confirmed", "needs_validation"]
+    assert [key for key, text in told.items() if "the hunter's own" in text] == [("verifier", 89)]
+    assert [key for key, text in told.items() if "reproduced in this run" in text] == [
+        ("verifier", 78),
+        ("reviewer", 78),
+    ]
+    receipts = told["reviewer", 89].partition("# Receipt of")[2].partition("\n# Other")[0].partition("\n# Source")[0]
+    assert "('salaries',)" in receipts and len(receipts) < 3000

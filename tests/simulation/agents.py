@@ -139,12 +139,18 @@ class _Agent:
     async def _critique(self, assignment, tools, run_id):
         team = self._team
         reopen = (said.Reopen(team.random.choice(assignment.units).handle, "Again."),) if team.slips() else ()
-        return said.Critique(assessment="Compared.", missing=self._surfaces(tools), reopen=reopen)
+        merge = (
+            (said.Merge(tuple(dict(assignment.mergeable))[:3]),) if assignment.mergeable[1:] and team.slips() else ()
+        )
+        return said.Critique(assessment="Compared.", merge=merge, missing=self._surfaces(tools), reopen=reopen)
 
     async def _judge(self, assignment, tools, run_id):
         team, claim = self._team, assignment.claim
         path = claim.root_cause.file
         text = await tools.read(Range(path, 1, 1000))
+        for cite in claim.places:
+            team.read[run_id].add(place := Range(cite.file, cite.line, cite.line))
+            await tools.read(place)
         team.read[run_id].add(Range(path, 1, len(text)))
         checks = (check([path]),)
         others = (claim_on(path, 1, text[0]),) if team.slips() and team.slips() else ()

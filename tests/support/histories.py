@@ -60,12 +60,15 @@ class Plan:
         )
 
     def located(self, text):
-        path, line = next((path, lines.index(text) + 1) for path, lines in self.source.text.items() if text in lines)
-        cite = said.Cite(path, line, text.strip(), "Here.")
+        """Each further file that has this line is another place."""
+        holders = (each for each in self.source.text.items() if text in each[1])
+        cite, *places = (said.Cite(path, lines.index(text) + 1, text.strip(), "Here.") for path, lines in holders)
         claim = said.Claim(
             title="SQL injection", description="d", cwe=89, attacker="a", affected="b", root_cause=cite, trace=(cite,)
         )
-        return locate(claim, self.source.text, self.source.target, self.history, Masker())
+        return locate(
+            replace(claim, places=tuple(places)), self.source.text, self.source.target, self.history, Masker()
+        )
 
 
 def audit(files, *earlier, finds=None, verdict="lead", blocked=False, rules="A", hunted_by=None, model=BUILTIN, **spec):

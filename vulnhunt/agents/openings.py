@@ -171,14 +171,14 @@ class Opening:
             it=it,
             ledger=ledger,
             shortened=shortened,
-            candidates=self._pointers(it.candidates),
+            candidates=self._pointers(it.candidates, _LIST_BYTES, 0.1),
             unowned=listings.capped(unowned, self._share(_POINTER_BYTES, 0.05), "Use list_files."),
         )
 
     async def _cited(self, head: str, it: assignments.Validate | assignments.ReviewRecord) -> str:
         claim = it.claim
-        if it.known:
-            head = _joined(head, render("known", known=self._pointers(it.known)))
+        lists = {name: self._pointers(getattr(it, name)) for name in ("other_ways", "known", "confirmed")}
+        head = _joined(head, render("known", has_places=bool(claim.places), **lists))
 
         def around(lines: int) -> list[Range]:
             return [Range(cite.file, cite.line - lines, cite.line + lines) for cite in claim.cites]
@@ -211,9 +211,11 @@ class Opening:
             for path in {each.path for each in ranges}
         ]
 
-    def _pointers(self, pointers: Iterable[assignments.Pointer]) -> str:
+    def _pointers(
+        self, pointers: Iterable[assignments.Pointer], most: int = _POINTER_BYTES, share: float = 0.05
+    ) -> str:
         lines = [f"- {visible(each.file)}:{each.line} {one_line(each.text)[:300]}" for each in pointers]
-        return listings.capped(lines, self._share(_POINTER_BYTES, 0.05), _ROOM)
+        return listings.capped(lines, self._share(most, share), _ROOM)
 
     def _output(self, text: str, among: int) -> str:
         half = max(100, self._share(_OUTPUT_CHARS, 0.2 / among) // 2)

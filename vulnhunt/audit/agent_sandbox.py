@@ -35,6 +35,7 @@ class AgentSandbox:
         self._broker = broker
         self._staging = context.source.root.parent / "staging" / agent_id
         self._runs: list[tuple[str, Execution, dict[str, bytes]]] = []
+        self._written: dict[str, str] = {}
         self._used = self._staged = False
         self._given: set[File] = set()
         self.fault = ""
@@ -74,6 +75,7 @@ class AgentSandbox:
 
     async def write(self, file: File) -> None:
         await self._ask(sandbox.Write(self._own_lease(), file))
+        self._written[file.path] = file.content
 
     async def run(self, command: str, keep: tuple[str, ...] = ()) -> tuple[int, Execution]:
         if not all(map(is_path, keep)):
@@ -85,12 +87,15 @@ class AgentSandbox:
                 self._given.add(file)
         execution = await self._ask(sandbox.Execute(lease=self._own_lease(), argv=("sh", "-c", command), keep=keep))
         kept = {each.path: await anyio.Path(self._staging, each.path).read_bytes() for each in execution.promoted}
-        self._runs.append((command, execution, kept))
+        # A hunter's command means little to a verifier without the script that it names.
+        named = (path for path in self._written if self._role == "hunter" and is_path(path) and path in command)
+        scripts = {path: self._written[path].encode(errors="replace") for path in named}
+        self._runs.append((command, execution, scripts | kept))
         return len(self._runs), execution
 
     async def replay(self, reproduction: Reproduction, claim: Claim) -> tuple[Receipt, ...]:
         snapshot = self._context.source.manifest.source_ref.snapshot
-        trials = proof.trials(reproduction, (cite.file for cite in claim.cites))
+        trials = proof.trials(reproduction, (cite.file for cite in claim.traced))
         replay = sandbox.Replay(
             lease=self._lease(), snapshot=snapshot, reproduction=reproduction, trials=trials, watch=proof.watch(claim)
         )

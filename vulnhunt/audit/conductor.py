@@ -204,7 +204,7 @@ class Conductor:
         return None
 
     async def _validate(self, view: View) -> None:
-        """Phases 3 and 5. Records that are begun are finished first, then candidates go in fingerprint order."""
+        """Phases 3 and 5. Records that are begun are finished first, and a short budget goes in fingerprint order."""
         drafted = [each for each in view.candidates if each.stage == "drafted"]
         proposed = [each for each in view.candidates if each.stage == "proposed"]
         if not drafted and not proposed:
@@ -213,7 +213,7 @@ class Conductor:
         for turn in (
             [each for each in drafted if each.set_aside],
             drafted,
-            proposed[: budget.candidates_affordable(view.account)] or proposed,
+            jobs.first_to_verify(view, proposed),
         ):
             if turn:
                 refused = await self._dispatch(jobs.verifications(context, view, turn), AGENTS_AT_ONCE)

@@ -168,7 +168,8 @@ class Toolbox(Serving):
                 surfaces = (*masked.missing, *(requests.surface_of(*each, planner.target) for each in notes))
                 return Criticised(critique=masked, proposed=tuple(planner.proposed(surfaces)))
             case Hunt():
-                cited = (check.run for answer in masked.answers for check in answer.checks if check.run)
+                checks = (*(each.checks for each in masked.answers), *(each.checks for each in masked.candidates))
+                cited = (check.run for each in checks for check in each if check.run)
                 self._artifacts = tuple(self._sandbox.artifacts(cited, self._masker))
                 found = tuple(located(each.claim) for each in masked.candidates)
                 return Hunted(hunt=masked, located=found, proposed=tuple(planner.proposed(masked.surfaces)))

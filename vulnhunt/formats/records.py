@@ -86,7 +86,7 @@ class _Record(Closed, frozen=True, tag_field="verdict"):
     title: str
     description: str
     trace: tuple[Step, ...]
-    evidence: tuple[Evidence, ...]  # in our own records, the first is the root cause
+    evidence: tuple[Evidence, ...]  # in our own records, the first is the root cause, and the rest its other places
 
     @property
     def verdict(self) -> str:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
-from vulnhunt.formats.records import Closed, Level, Record
+from vulnhunt.formats.records import Closed, Evidence, Level, Record
 from vulnhunt.formats.start import Startup
 from vulnhunt.formats.units import PriorStatus, Status, Unit
 
@@ -207,6 +207,7 @@ class Earlier(Struct, frozen=True, kw_only=True):
     triage: Triage | None = None
     urgency: Urgency | None = None  # of a lead, when it was recorded
     cwe: int | None = None
+    places: tuple[Evidence, ...] = ()  # its other places
 
 
 class Metadata(Struct, frozen=True, kw_only=True):

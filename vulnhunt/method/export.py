@@ -18,15 +18,16 @@ from vulnhunt.method.state.verdicts import finding_of
 from vulnhunt.method.target.classes import ORDINARY
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Manifest
-from vulnhunt.method.target.weaknesses import OTHER, family_of
+from vulnhunt.method.target.weaknesses import kind_of
 
 
 def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mapping[str, Triage]) -> Run:
     """`accepted` is the metadata as it was written at acceptance."""
     metadata = metadata_of(accepted, view)
-    findings = [finding_of(candidate) for candidate in view.candidates if candidate.stage == "final"]
+    final = [candidate for candidate in view.candidates if candidate.stage == "final"]
+    findings = list(map(finding_of, final))
     known = Known(view.progress.recalled, decisions, manifest.diff, metadata.ended_at or "")
-    details = (known.detail(record, detail) for record, detail in findings)
+    details = (known.detail(*finding, each.other_ways) for finding, each in zip(findings, final, strict=True))
     return Run(
         metadata=replace(
             metadata,
@@ -104,27 +105,25 @@ def _scoped(placed: Sequence[Alert], wanted: Wanted, manifest: Manifest) -> Iter
 def _notes(view: View) -> Iterator[Hardening]:
     """Less those that have become a finding or a lead."""
 
-    def key(file: str, line: int, cwe: int | None) -> object:
-        return file, line, cwe if family_of(cwe) == OTHER else family_of(cwe)
-
     claims = (
         each.located.claim for each in view.candidates if each.stage == "final" and verdict_of(each) != "rejected"
     )
-    reported = {key(claim.root_cause.file, claim.root_cause.line, claim.cwe) for claim in claims}
-    return (each for each in requests.notes_of(view) if key(each.file, each.line, each.cwe) not in reported)
+    reported = {(*cite.place, kind_of(claim.cwe)) for claim in claims for cite in claim.causes}
+    return (each for each in requests.notes_of(view) if (each.file, each.line, kind_of(each.cwe)) not in reported)
 
 
 def _unvalidated(view: View) -> Iterator[Unvalidated]:
     for candidate in view.candidates:
-        if candidate.abandoned:
+        if stop := candidate.abandoned:
             claim = candidate.located.claim
-            yield Unvalidated(
-                fingerprint=candidate.fingerprint,
-                title=claim.title,
-                file=claim.root_cause.file,
-                line=claim.root_cause.line,
-                reason=candidate.abandoned.detail,
-            )
+            for cite in claim.causes:
+                yield Unvalidated(
+                    fingerprint=candidate.fingerprint,
+                    title=claim.title,
+                    file=cite.file,
+                    line=cite.line,
+                    reason=stop.detail,
+                )
 
 
 def _spending(view: View) -> Iterator[Spending]:

@@ -16,6 +16,7 @@ _CAN = {
     "medium": "has a narrow reach",
     "low": "does little harm by itself",
 }
+_ACCESS = {"anonymous": 0, "signed_in": 1, "privileged": 2}
 _FOR_ADMINISTRATORS = re.compile("admin|superuser|staff", re.IGNORECASE)
 
 # For a lead of which only a title and a place are left.
@@ -60,6 +61,11 @@ def lead_rank(urgency: Urgency | None) -> tuple[str, bool, int, bool]:
     """For sorting. Within a priority: what is traced, then the worst kind, then what has no guard."""
     urgency = urgency or UNKNOWN
     return urgency.priority, not urgency.traced, rank_of(urgency.worst), bool(urgency.guards)
+
+
+def privilege(access: str, reach: Reach | None) -> int:
+    """How much an attacker needs, from 0 for nothing. Where the finder does not say, the entry point's guards do."""
+    return _ACCESS.get(access, _barrier(reach)[0] if reach else _ACCESS["signed_in"])
 
 
 def _barrier(reach: Reach | None) -> tuple[int, str]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from vulnhunt.formats.units import Attempt, Unit
 from vulnhunt.method.draft import Draft
 from vulnhunt.method.grouping import distinct
-from vulnhunt.method.state.rows import Candidate, Work
+from vulnhunt.method.state.rows import Candidate, Located, Work
 from vulnhunt.method.target.masking import Masker
 
 Answered = TypeVar("Answered", Unit, Attempt)
@@ -48,14 +48,18 @@ def _work(work: Work, masker: Masker) -> Work:
     return replace(work, unit=unit, notes=masker.struct(work.notes), last_fault=masker.text(work.last_fault))
 
 
-def _candidate(candidate: Candidate, masker: Masker) -> Candidate:
-    located = candidate.located
+def _located(located: Located, masker: Masker) -> Located:
     excerpts = tuple(replace(each, lines=tuple(map(masker.text, each.lines))) for each in located.excerpts)
+    claim, reach = masker.struct((located.claim, located.reach))
+    places = tuple(_located(each, masker) for each in located.places)
+    return replace(located, claim=claim, excerpts=excerpts, reach=reach, places=places)
+
+
+def _candidate(candidate: Candidate, masker: Masker) -> Candidate:
     return replace(
         candidate,
-        located=replace(
-            located, claim=masker.struct(located.claim), excerpts=excerpts, reach=masker.struct(located.reach)
-        ),
+        located=_located(candidate.located, masker),
+        other_ways=tuple(_located(each, masker) for each in candidate.other_ways),
         checks=masker.struct(candidate.checks),
         artifacts=tuple((path, masker.text(text)) for path, text in candidate.artifacts),
         verdict=masker.struct(candidate.verdict),

@@ -2,26 +2,29 @@
 
 A candidate goes proposed -> validating -> drafted -> reviewing -> final. A failure sends it one step back, a material
 replacement sends it back to drafted, and what cannot go on is abandoned: it stays in the ledger, with no record.
+One that is merged into another waits there as a place, and is proposed again if a verdict leaves that place out.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
 from vulnhunt.formats.run import BUILTIN, Hardening, Usage
 from vulnhunt.formats.units import Check
+from vulnhunt.method import merging
 from vulnhunt.method.contract import proof, trust
-from vulnhunt.method.contract.submissions import Confirm, Recon, Reject, Reopen, Trust, Uphold
+from vulnhunt.method.contract.submissions import Checked, Confirm, Recon, Reject, Reopen, Trust, Uphold
 from vulnhunt.method.draft import Draft
 from vulnhunt.method.grouping import distinct, grouped
+from vulnhunt.method.history.locating import with_places
 from vulnhunt.method.planning import reconnaissance
 from vulnhunt.method.state import events, ledger
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.events import Failed, Illegal
 from vulnhunt.method.state.rows import STRIKES, STRIKES_MAX, Candidate, Ticket, Work, verdict_of
 from vulnhunt.method.state.verdicts import needs_another_check
-from vulnhunt.method.target.fingerprints import fingerprint_of, place_of
 from vulnhunt.method.target.lines import Lines
 
 # Verifiers that keep rewriting a record, or keep finding more, would otherwise never stop where there is no budget.
@@ -93,19 +96,22 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: events.Hunted, artifacts: Sequ
     if sorted(handle for handle, _ in answers) != sorted(ticket.subject):
         raise Illegal(f"{ticket.id} must answer for each of its own units exactly once", "ownership")
     checks = {handle: ledger.checks_of(ticket.id, answer.checks) for handle, answer in answers}
+    for found in hunted.hunt.candidates:
+        for handle in checks.keys() & found.units if found.checks else ():
+            checks[handle] = ledger.joined((*checks[handle], *ledger.checks_of(ticket.id, found.checks)))
     _require_artifacts(ticket, (check for each in checks.values() for check in each))
     texts = {each.path: each.content.decode(errors="replace")[:_RETAINED_CHARS_MAX] for each in artifacts}
     fingerprints: dict[str, list[str]] = {handle: [] for handle in checks}
-    for found, located in zip(hunted.hunt.candidates, hunted.located, strict=True):
+    for found, located, checked in zip(hunted.hunt.candidates, hunted.located, _own_checks(hunted), strict=True):
         if not set(found.units) <= set(checks):
             raise Illegal(f"{ticket.id} put a candidate on a unit that is not its own", "ownership")
-        own = distinct(check for handle in found.units for check in checks[handle])
+        own = distinct(ledger.checks_of(ticket.id, checked))
         runs = {check.artifact.removesuffix(".txt") for check in own if check.artifact}
         retained = tuple(
             each for each in texts.items() if "/".join(each[0].split("/")[:4]).removesuffix(".txt") in runs
         )
         new = Candidate(located=located, units=found.units, finders=(ticket.id,), checks=own, artifacts=retained)
-        fingerprint = _propose(draft, new)
+        fingerprint = merging.propose(draft, new)
         for handle in found.units:
             fingerprints[handle].append(fingerprint)
 
@@ -130,23 +136,17 @@ def _hunted(draft: Draft, ticket: Ticket, hunted: events.Hunted, artifacts: Sequ
     draft.news.append(f"{ticket.id} answered (units: {len(answers)}, candidates: {len(hunted.located)})")
 
 
-def _propose(draft: Draft, new: Candidate) -> str:
-    """Merge a candidate into those with its root cause, and give its fingerprint."""
-    located = new.located
-    old = draft.candidate(located.fingerprint)
-    if old and old.finders and old.stage == "proposed" and place_of(old.located.anchor) != place_of(located.anchor):
-        # Two root causes resemble one of an earlier run. Only the first inherits, or the second would be hidden.
-        located = replace(located, fingerprint=fingerprint_of(located.anchor), prior_status="new", disproved=None)
-        new, old = replace(new, located=located), draft.candidate(located.fingerprint)
-    if old is None:
-        draft.put(replace(new, stage="final") if located.disproved else new)
-    elif old.stage == "proposed":
-        # A claim that is only carried from an earlier run gives way to today's.
-        units = distinct((*old.units, *new.units))
-        finders = distinct((*old.finders, *new.finders))
-        kept = old if old.finders else replace(new, artifacts=(*new.artifacts, *old.artifacts))
-        draft.put(replace(kept, units=units, finders=finders))
-    return located.fingerprint
+def _own_checks(hunted: events.Hunted) -> Iterator[Iterable[Checked]]:
+    """For each candidate, those given with it, or else those of the answers that hold no other claim."""
+    pairs = list(zip(hunted.hunt.candidates, hunted.located, strict=True))
+    claims = grouped((unit, located.fingerprint) for found, located in pairs for unit in found.units)
+    held = (
+        (distinct(each for unit in answer.units for each in claims[unit]), answer) for answer in hunted.hunt.answers
+    )
+    alone = grouped((each[0], check) for each, answer in held if len(each) == 1 for check in answer.checks)
+    for found, located in pairs:
+        files = {cite.file for cite in found.claim.cites}
+        yield found.checks or [check for check in alone[located.fingerprint] if files.intersection(check.paths)]
 
 
 def _for_next_wave(draft: Draft, work: Work) -> Work:
@@ -184,6 +184,8 @@ def _request(draft: Draft, proposed: Iterable[Work], again: Iterable[Reopen]) ->
 
 
 def _criticised(draft: Draft, criticised: events.Criticised) -> tuple[Reopen, ...]:
+    for merge in criticised.critique.merge:
+        merging.join(draft, merge.candidates)
     requests, wanted = _request(draft, criticised.proposed, criticised.critique.reopen)
     final = draft.progress.phase == "final_critic"
     draft.advance(critic_assessment=criticised.critique.assessment, final_critic_agreed=final and not wanted)
@@ -198,7 +200,10 @@ def _judged(draft: Draft, ticket: Ticket, judged: events.Judged) -> None:
         raise Illegal(f"{ticket.id} has taken part in {candidate.fingerprint} before", "independence")
     checks = (*ledger.checks_of(ticket.id, judged.result.checks), *_replay_checks(ticket.id, candidate, judged))
     _require_artifacts(ticket, checks)
-    candidate = _next_stage(draft, replace(candidate, verifiers=(*candidate.verifiers, ticket.id)), ticket, judged)
+    before, candidate = (
+        candidate,
+        _next_stage(draft, replace(candidate, verifiers=(*candidate.verifiers, ticket.id)), ticket, judged),
+    )
     draft.put(candidate)
     if candidate.stage == "final":
         claim = candidate.located.claim
@@ -207,15 +212,15 @@ def _judged(draft: Draft, ticket: Ticket, judged: events.Judged) -> None:
 
     works = [draft.work(handle) for handle in candidate.units]
     hosts = [work for work in works if work.unit.agent_id or work.excuse == "carried"] or works[:1]
+    fresh = (each for each in judged.others if draft.candidate(each.fingerprint) is None)
+    raised = (Candidate(located=each, units=(), finders=(ticket.id,)) for each in fresh)
     others = []
-    for located in judged.others:
-        if draft.candidate(located.fingerprint) is None:
-            other = Candidate(
-                located=located, units=(hosts[0].handle,), finders=(ticket.id,), generation=candidate.generation + 1
-            )
-            if other.generation > GENERATIONS_MAX:
-                other = abandon(other, Stop("agent_failures", "Verifiers kept raising further root causes."))
-            others.append(_propose(draft, other))
+    for other in chain(merging.left_out(draft, before, candidate), raised):
+        other = replace(other, units=distinct((*other.units, hosts[0].handle)), generation=candidate.generation + 1)
+        if other.generation > GENERATIONS_MAX:
+            other = abandon(other, Stop("agent_failures", "Verifiers kept raising further root causes."))
+        draft.put(replace(other, stage="final") if other.located.disproved else other)
+        others.append(other.fingerprint)
     for host in hosts:
         fingerprints = (candidate.fingerprint, *(others if host is hosts[0] else ()))
         draft.put(ledger.attach(host, ticket.id, checks, fingerprints))
@@ -233,6 +238,11 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
     located = candidate.located
     if judged.corrected is not None:
         located = replace(judged.corrected, fingerprint=located.fingerprint, prior_status=located.prior_status)
+    grounds = _grounds(draft, candidate, result) if isinstance(result, Reject) else ()
+    if isinstance(result, Reject) and not result.everywhere:
+        if candidate.other_ways:
+            return _by_the_next_way(candidate)
+        located = with_places(located, ())
     if old is None:
         again = draft.spec.profile != "quick" and not isinstance(result, Reject)
     else:
@@ -242,7 +252,7 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
         located=replace(located, disproved=None),
         verdict=result if isinstance(result, Reject) else replace(result, claim=None),
         derived=judged.derived,
-        trust=_grounds(draft, candidate, result) if isinstance(result, Reject) else (),
+        trust=grounds,
         receipts=judged.receipts,
         receipt_paths=tuple(events.receipt_artifact(ticket.id, receipt) for receipt in judged.receipts),
         stage="drafted" if again else "final",
@@ -254,6 +264,18 @@ def _next_stage(draft: Draft, candidate: Candidate, ticket: Ticket, judged: even
     return candidate
 
 
+def _by_the_next_way(candidate: Candidate) -> Candidate:
+    """One finder's account is disproved, which says nothing of another's."""
+    way, *rest = candidate.other_ways
+    return Candidate(
+        located=with_places(way, candidate.located.places),
+        other_ways=tuple(rest),
+        units=candidate.units,
+        finders=candidate.finders,
+        generation=candidate.generation,
+    )
+
+
 def _grounds(draft: Draft, candidate: Candidate, reject: Reject) -> tuple[Trust, ...]:
     settled, replayed = reconnaissance.trust(draft.audit.tickets.values()), isinstance(candidate.verdict, Confirm)
     if objection := trust.objection(reject, candidate.located.claim, settled, dict(draft.spec.facts), replayed):
@@ -262,7 +284,7 @@ def _grounds(draft: Draft, candidate: Candidate, reject: Reject) -> tuple[Trust,
 
 
 def _replay_checks(agent_id: str, candidate: Candidate, judged: events.Judged) -> Iterable[Check]:
-    paths = distinct(cite.file for cite in (judged.corrected or candidate.located).claim.cites)
+    paths = distinct(cite.file for cite in (judged.corrected or candidate.located).claim.traced)
     for receipt in judged.receipts:
         seen = "appeared" if receipt.failure_text_seen else "did not appear"
         yield Check(

@@ -192,7 +192,7 @@ def _end(draft: Draft, event: events.Ending) -> None:
     unfinished = event.stop or Stop("internal_error", "The run ended with work still open.")
     _defer_planned(draft, unfinished.reason)
     for candidate in draft.candidates():
-        if candidate.stage not in ("final", "abandoned"):
+        if candidate.stage not in ("final", "abandoned", "merged"):
             draft.put(abandon(candidate, unfinished))
     ending = event.stop or ending_of(draft.spec, draft.progress, draft.works(), draft.candidates())
     draft.advance(phase="reporting", ending=ending, ended_at=event.at)

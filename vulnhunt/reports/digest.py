@@ -150,7 +150,8 @@ def _waived(run: Run) -> Iterator[str]:
 def _of_earlier_runs(metadata: Metadata) -> Iterator[Statement]:
     def point(each: Earlier) -> str:
         level = "suppressed" if each.triage and each.triage.suppresses else level_of(each.severity, each.urgency)
-        return f"{each.title} ({level}, {each.file}:{each.line}, {each.fingerprint}). {sentence(each.reason)}"
+        where = ", ".join((f"{each.file}:{each.line}", *(f"{place.file}:{place.line}" for place in each.places)))
+        return f"{each.title} ({level}, {where}, {each.fingerprint}). {sentence(each.reason)}"
 
     in_order = sorted(
         metadata.earlier, key=lambda each: (not each.in_scope, rank_of(each.severity), lead_rank(each.urgency))

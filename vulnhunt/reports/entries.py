@@ -47,6 +47,7 @@ class Entry:
         self.way_in = way_in(self.urgency) if self.urgency else ""
         self.level = "suppressed" if detail.suppressed else self.severity or self.priority
         self.where = f"{record.evidence[0].file}:{record.evidence[0].line}"
+        self.places = [f"{each.file}:{each.line}" for each in record.evidence[1:]]  # with the same cause and fix
         self.triage = _triage(detail.triage) if detail.triage else ""
         self.earlier = "Known before this change" if detail.predates_change else EARLIER[detail.prior_status]
         self.facts = [(name, facts.get(name, "Its text is not in this run.")) for name in detail.facts]
@@ -64,7 +65,7 @@ class Entry:
             elif number == 0:
                 cited.append(Note("Root cause", evidence.description, root_cause=True))
             elif all(note.text != evidence.description for note in cited):
-                cited.append(Note("Evidence", evidence.description))
+                cited.append(Note("Same cause", evidence.description))
         source = {
             (excerpt.file, number): text
             for excerpt in self.detail.excerpts

@@ -83,6 +83,7 @@ def _own(run: Run) -> Iterator[_Open]:
             reached = f" From {way_in(urgency)}." if urgency.route else ""
             advice = urgency.advice
             more = f" {urgency.priority}: {urgency.reason}{reached} Not confirmed: {' '.join(record.blockers)}"
+        more += f" The same cause is at {', '.join(entry.places)}." if entry.places else ""
         if not entry.suppressed:
             yield _Open(
                 fingerprint=record.fingerprint,
@@ -108,7 +109,7 @@ def _earlier(run: Run) -> Iterator[_Open]:
                 title=each.title,
                 text=f"Found in run {each.recorded_in}, and not shown to be fixed. {each.reason}",
                 advice=(each.urgency and each.urgency.advice) or f"See the report of run {each.recorded_in}.",
-                evidence=[Evidence(each.file, each.line, each.title)],
+                evidence=[Evidence(each.file, each.line, each.title), *each.places],
                 severity=each.severity,
                 urgency=None if each.severity else each.urgency or UNKNOWN,
                 properties={"recorded_in": each.recorded_in},

@@ -104,7 +104,7 @@ def status_of(before: Status, audit: Audit) -> Status:
         units=len(audit.works) - tally["unit:out_of_scope"] - tally["unit:not_applicable"],
         units_examined=tally["unit:covered"] + tally["unit:candidate"],
         units_open=tally["unit:planned"] + tally["unit:in_progress"],
-        candidates_open=len(audit.candidates) - tally["stage:final"],
+        candidates_open=len(audit.candidates) - tally["stage:final"] - tally["stage:merged"],
         confirmed=tally["verdict:confirmed"],
         leads=tally["verdict:needs_validation"],
         rejected=tally["verdict:rejected"],

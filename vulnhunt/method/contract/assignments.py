@@ -64,6 +64,7 @@ class Criticise(Struct, frozen=True, kw_only=True):
     units: tuple[UnitBrief, ...]
     candidates: tuple[Pointer, ...] = ()
     notes: tuple[Hardening, ...] = ()  # numbered from 1
+    mergeable: tuple[tuple[str, str], ...] = ()  # (fingerprint, kind)
 
 
 class Validate(Struct, frozen=True, kw_only=True):
@@ -71,6 +72,8 @@ class Validate(Struct, frozen=True, kw_only=True):
     checks: tuple[Check, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path, text) of what the finder's checks retained
     known: tuple[Pointer, ...] = ()  # other root causes in its files, without their verdicts
+    other_ways: tuple[Pointer, ...] = ()  # entry points from which other finders reach it
+    confirmed: tuple[Pointer, ...] = ()  # other findings, and what each gives its attacker
 
 
 class ReviewRecord(Struct, frozen=True, kw_only=True):
@@ -78,6 +81,8 @@ class ReviewRecord(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     receipts: tuple[Receipt, ...] = ()
     known: tuple[Pointer, ...] = ()
+    other_ways: tuple[Pointer, ...] = ()
+    confirmed: tuple[Pointer, ...] = ()
 
 
 Assignment: TypeAlias = Reconnoitre | HuntUnits | Criticise | Validate | ReviewRecord

@@ -15,6 +15,7 @@ from vulnhunt.method.contract.assignments import Assignment, Criticise, HuntUnit
 from vulnhunt.method.target.lines import Lines, Pieces, Texts, paths_of
 from vulnhunt.method.target.masking import MASK, Masker
 from vulnhunt.method.target.survey import TargetFile
+from vulnhunt.method.target.weaknesses import SECRET, family_of
 
 _QUOTE_CHARS_MIN = 4
 _NEAR_LINES = 500  # how far from a misquoted line the quote is looked for
@@ -78,6 +79,7 @@ def problems(assignment: Assignment, submission: said.Submission, witness: Witne
             yield from (f"There is no unit {each.unit!r}." for each in submission.reopen if each.unit not in known)
             numbers = (each.number for each in submission.hunt_notes)
             yield from (f"There is no note {each}." for each in numbers if not 1 <= each <= len(assignment.notes))
+            yield from _merges(dict(assignment.mergeable), submission.merge)
         case Validate(claim=claim), said.Validation():
             yield from _judgement(claim, submission, witness, replayed=False)
         case ReviewRecord(claim=claim), said.Review():
@@ -118,9 +120,20 @@ def _trust(assignment: Reconnoitre, recon: said.Recon, witness: Witness) -> Iter
 
 def _claim(claim: said.Claim, witness: Witness) -> Iterator[str]:
     yield from _unstated(claim.facts, witness)
+    if claim.places and family_of(claim.cwe) == SECRET:
+        yield "Each secret is a claim of its own, with no other `places`."
     places = [(cite.file, cite.line, cite.description) for cite in claim.trace]
     if len(set(places)) < len(places):
         yield f"The trace of {claim.title!r} repeats a step."
+
+
+def _merges(kinds: Mapping[str, str], merges: Iterable[said.Merge]) -> Iterator[str]:
+    for each, times in Counter(each for merge in merges for each in merge.candidates).items():
+        if each not in kinds or times > 1:
+            yield f"{each!r} is not the id of a candidate that can be merged, or is named twice."
+    for merge in merges:
+        if len({kinds[each] for each in merge.candidates if each in kinds}) > 1:
+            yield f"These are different kinds of defect, so they stay apart: {', '.join(merge.candidates)}."
 
 
 def _unseen(cite: said.Cite, witness: Witness) -> str | None:
@@ -181,6 +194,8 @@ def _hunt(assignment: HuntUnits, hunt: said.Hunt, witness: Witness) -> Iterator[
         yield f"These units are not yours: {', '.join(foreign)}."
     if miscounted := [handle for handle in own if answered[handle] != 1]:
         yield f"Answer each of your units exactly once. You did not for: {', '.join(miscounted)}."
+    for found in hunt.candidates:
+        yield from _checks(found.checks, witness)
     for answer in hunt.answers:
         names = ", ".join(answer.units[:8])
         yield from _checks(answer.checks, witness)

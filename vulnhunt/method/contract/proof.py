@@ -26,7 +26,7 @@ def trials(reproduction: Reproduction, traced_files: Iterable[str]) -> tuple[Tri
 
 
 def watch(claim: Claim) -> Watch:
-    cause, *steps = (Line(cite.file, cite.line) for cite in claim.cites)
+    cause, *steps = (Line(cite.file, cite.line) for cite in claim.traced)
     return Watch(cause, tuple(steps))
 
 

@@ -42,7 +42,8 @@ FIELDS: dict[type, dict[str, Any]] = {
         "root_cause": Meta(description="The line that a fix would change, and what is wrong with it."),
         "trace": Meta(min_length=1, max_length=40, description="Entry point first, sink last."),
         "facts": Meta(description="Ids of the operator's facts that this rests on."),
-        "access": Meta(description="The least that the attacker needs. Always give it."),
+        "places": Meta(max_length=30, description="Other lines with this cause and fix."),
+        "access": Meta(description="Always give the least that is needed."),
     },
     said.Checked: {
         "paths": Meta(min_length=1, max_length=1000, description="Files that you read for it."),
@@ -82,7 +83,8 @@ FIELDS: dict[type, dict[str, Any]] = {
         "checks": Meta(max_length=20, description="Required unless not_reached."),
         "unresolved": Annotated[tuple[Line, ...], Meta(max_length=20, description="Required if blocked.")],
     },
-    said.Found: {"units": _HANDLES},
+    said.Found: {"units": _HANDLES, "checks": Meta(max_length=5, description="Of this claim alone, for its verifier.")},
+    said.Merge: {"candidates": Meta(min_length=2, max_length=30, description="Their ids.")},
     said.Note: {"line": Meta(ge=1), "quote": Line, "cwe": Meta(ge=1, le=9999), "note": Line},
     said.HuntNote: {"reason": Line},
     said.Hunt: {
@@ -97,6 +99,7 @@ FIELDS: dict[type, dict[str, Any]] = {
         "missing": Meta(max_length=100),
         "reopen": Meta(max_length=100),
         "hunt_notes": Meta(max_length=50),
+        "merge": Meta(max_length=50),
     },
     File: {"path": Meta(description="Relative path under /scratch.")},
     Reproduction: {

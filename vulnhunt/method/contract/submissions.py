@@ -8,12 +8,14 @@ from vulnhunt.formats.start import Service
 
 
 class Cite(Closed, frozen=True):
-    """A line that you were shown."""
-
     file: str
     line: int
     quote: str
     description: str
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.file, self.line
 
 
 class Claim(Closed, frozen=True, kw_only=True):
@@ -28,10 +30,20 @@ class Claim(Closed, frozen=True, kw_only=True):
     trace: tuple[Cite, ...]
     facts: tuple[str, ...] = ()
     access: Literal["anonymous", "signed_in", "privileged", "unknown"] = "unknown"
+    places: tuple[Cite, ...] = ()
+
+    @property
+    def traced(self) -> tuple[Cite, ...]:
+        """The lines that a reproduction is held to."""
+        return (self.root_cause, *self.trace)
+
+    @property
+    def causes(self) -> tuple[Cite, ...]:
+        return (self.root_cause, *self.places)
 
     @property
     def cites(self) -> tuple[Cite, ...]:
-        return (self.root_cause, *self.trace)
+        return (*self.traced, *self.places)
 
 
 class Checked(Closed, frozen=True, kw_only=True):
@@ -118,6 +130,7 @@ class Answer(Closed, frozen=True, kw_only=True):
 class Found(Closed, frozen=True):
     units: tuple[str, ...]
     claim: Claim
+    checks: tuple[Checked, ...] = ()
 
 
 class Note(Closed, frozen=True, kw_only=True):
@@ -153,11 +166,18 @@ class HuntNote(Closed, frozen=True):
     reason: str
 
 
+class Merge(Closed, frozen=True):
+    """Candidates with one cause and one fix."""
+
+    candidates: tuple[str, ...]
+
+
 class Critique(Closed, frozen=True, kw_only=True):
     assessment: str
     missing: tuple[Surface, ...] = ()
     reopen: tuple[Reopen, ...] = ()
     hunt_notes: tuple[HuntNote, ...] = ()
+    merge: tuple[Merge, ...] = ()
 
 
 class _Verdict(Closed, frozen=True, kw_only=True, tag_field="verdict"):
@@ -194,6 +214,7 @@ class Reject(_Verdict, frozen=True, kw_only=True, tag="rejected"):
     reason: str
     ground: str = ""  # format 1 has none
     rests_on: tuple[str, ...] = ()
+    everywhere: bool = False
 
 
 class Uphold(_Verdict, frozen=True, kw_only=True, tag="verified"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.formats.records import Confirmed, Rejected
+from vulnhunt.formats.records import Confirmed, Evidence, Rejected
 from vulnhunt.formats.run import BUILTIN
 from vulnhunt.method.contract.assignments import Pointer
 from vulnhunt.method.contract.submissions import Cite, Claim
@@ -17,7 +17,7 @@ from vulnhunt.method.history.recall import CARRIED, URGENCY, Cause, History
 from vulnhunt.method.planning.planner import HISTORY, TIER, Planner, reranked
 from vulnhunt.method.planning.surfaces import Surface
 from vulnhunt.method.state import ledger
-from vulnhunt.method.state.rows import Candidate, Recalled, Spec, Work
+from vulnhunt.method.state.rows import Candidate, Located, Recalled, Spec, Work
 from vulnhunt.method.target.fingerprints import anchor_at
 from vulnhunt.method.target.lines import Lines, Texts, is_under
 from vulnhunt.method.target.lookup import Target
@@ -90,9 +90,17 @@ class Carrier:
         if cause.closed and not cause.same_source and (line is None or cause.closed_on_same_source):
             self.recalled.append(Recalled(earlier=cause.closed))
             return
+        others = self._other_places(cause, renamed)
         place = Range(path, line, line) if line else self._former_place(cause, path)
-        hosts = self._revisit(cause, place)
-        claim = self._claim(cause, place, renamed) if line else None
+        every = [place, *(Range(each.file, each.line, each.line) for each in others)]
+        for old in root.places if not cause.same_source else ():  # one may have been rewritten, and still be wrong
+            if len(others) < len(root.places) and self._target.has(now := renamed.get(old.file, old.file)):
+                every.append(self._target.whole(now))
+        hosts = distinct(host for each in every for host in self._revisit(cause, each))
+        if others and not line:  # it is not fixed while one of its places stands
+            place, others = every[1], others[1:]
+            path, line, lines = place.path, place.first, self._text[place.path]
+        claim = self._claim(cause, place, renamed, others) if line else None
         if claim and self._goes_to_a_verifier(cause):
             self._carry(cause, claim, hosts)
         family, symbols = family_of(_cwe(cause)), self._target.symbols(path)
@@ -102,8 +110,9 @@ class Carrier:
             file=path,
             line=place.first,
             code=anchor_at(path, line, family, lines, symbols)[0].code if line else "",
-            trace_code=triage.trace_code(claim, self._target) if claim else "",
-            in_scope=self._planner.scope.touches(place) and not self._spec.domain,
+            trace_code=triage.whole_code(self._locate(claim)) if claim else "",
+            in_scope=any(map(self._planner.scope.touches, every)) and not self._spec.domain,
+            places=others,
         )
         recalled = cause.recalled(earlier, hosts)
         if claim and cause.last_without_code:
@@ -115,6 +124,15 @@ class Carrier:
         elif cause.detail and not self._is_unreadable(path):
             recalled = replace(recalled, source="deleted")
         self.recalled.append(recalled)
+
+    def _other_places(self, cause: Cause, renamed: Mapping[str, str]) -> tuple[Evidence, ...]:
+        if cause.detail and not cause.same_source:
+            return tuple(moves.places_now(cause.record, cause.detail, renamed, self._text))
+        places = (replace(each, file=renamed.get(each.file, each.file)) for each in cause.earlier.places)
+        return tuple(each for each in places if each.line <= len(self._text.get(each.file, ())))
+
+    def _locate(self, claim: Claim) -> Located:
+        return locate(claim, self._text, self._target, self._history, self._masker)
 
     def _is_undisturbed(self, cause: Cause, claim: Claim) -> bool:
         """With no hash of its functions to go by: their files are as they were, or a diff shows what differs."""
@@ -164,7 +182,7 @@ class Carrier:
         # A hunter's silence would settle nothing, so what still stands in changed source gets a verdict too.
         return cause.same_source or cause.detail is None or self._spec.verifier_model != BUILTIN
 
-    def _claim(self, cause: Cause, root: Range, renamed: Mapping[str, str]) -> Claim:
+    def _claim(self, cause: Cause, root: Range, renamed: Mapping[str, str], others: Sequence[Evidence]) -> Claim:
         """The record as a claim on today's source, less the steps that are no longer there."""
 
         def cite(path: str, line: int, description: str) -> Cite:
@@ -187,6 +205,7 @@ class Carrier:
             affected=detail.affected if detail else unknown,
             root_cause=root_cause,
             trace=trace if len(trace) <= 40 else (*trace[:39], trace[-1]),
+            places=tuple(cite(each.file, each.line, each.description) for each in others),
         )
 
     def _carry(self, cause: Cause, claim: Claim, hosts: Sequence[str]) -> None:
@@ -201,8 +220,7 @@ class Carrier:
         if work.unit.status == "planned":
             work = replace(work, unit=replace(work.unit, prior_status=cause.status))
             self._works[work.unit.coverage_id] = ledger.defer(work, "carried", _ONLY_TO_VERIFY)
-            located = locate(claim, self._text, self._target, self._history, self._masker)
-            located = replace(located, fingerprint=fingerprint, prior_status=cause.status, disproved=None)
+            located = replace(self._locate(claim), fingerprint=fingerprint, prior_status=cause.status, disproved=None)
             units = (work.unit.coverage_id, *hosts)
             self.candidates.append(Candidate(located=located, units=units, artifacts=_reproduction(cause)))
 
@@ -210,9 +228,10 @@ class Carrier:
 def to_skip(history: History, candidates: Sequence[Candidate]) -> list[Pointer]:
     """Root causes that hunters need not report: today's, and claims that were rejected on this same source."""
     known = [
-        Pointer(each.located.anchor.file, each.located.anchor.line, each.located.claim.title)
+        Pointer(cite.file, cite.line, f"{each.located.claim.title} (attacker: {each.located.claim.attacker})")
         for each in candidates
         if each.finders or each.located.prior_status == "prior_confirmed_same_source"
+        for cite in each.located.claim.causes
     ]
     for cause in history.causes:
         if isinstance(record := cause.record, Rejected) and cause.same_source:

@@ -39,11 +39,12 @@ def left_out(manifest: Manifest, works: Sequence[Work]) -> Iterator[str]:
 
 
 def predates(record: Record, at_base: AtBase | None, changed: Lines) -> bool:
-    """Whether it was known at the base, and the change has neither edited its trace nor made it worse."""
+    """Whether it was known at the base, and the change has neither edited its trace or places, nor made it worse."""
     if at_base is None or record.trace[0].scope != at_base.entry:
         return False
-    root = record.evidence[0]
-    if changed.has(root.file, root.line) or any(changed.has(step.file, step.line) for step in record.trace):
+    if len(record.evidence) > at_base.places or any(changed.has(each.file, each.line) for each in record.evidence):
+        return False
+    if any(changed.has(step.file, step.line) for step in record.trace):
         return False
     if not isinstance(record, Confirmed):
         return True

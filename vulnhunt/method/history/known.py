@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from vulnhunt.formats.records import Record, Rejected
 from vulnhunt.formats.run import Anchor, Detail, Earlier, Triage
 from vulnhunt.method.history import diffs, triage
-from vulnhunt.method.state.rows import Recalled
+from vulnhunt.method.state.rows import Located, Recalled
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Diff
 
@@ -20,12 +20,14 @@ class Known:
         self._decisions, self._today = decisions, today
         self._edited = Lines(Lines(diff.moved).lacks(diff.changed) if diff else ())
 
-    def detail(self, record: Record, detail: Detail) -> Detail:
+    def detail(self, record: Record, detail: Detail, other_ways: Iterable[Located]) -> Detail:
+        """A way in that the change has edited makes it count, even if the record shows another."""
         if isinstance(record, Rejected):
             return detail
         recalled = self._recalled.get(detail.fingerprint)
         decision, is_new_again = self._decided(detail.fingerprint, detail.anchor)
         is_old = diffs.predates(record, recalled.at_base if recalled else None, self._edited)
+        is_old &= not any(self._edited.has(*cite.place) for way in other_ways for cite in way.claim.trace)
         return replace(detail, triage=decision, predates_change=is_old and not is_new_again)
 
     def earlier(self, earlier: Earlier) -> Earlier:

@@ -29,8 +29,8 @@ def locate(claim: Claim, text: Texts, target: Target, history: History, masker: 
     recognised = recognise(anchor, neighbours, history.anchors, target.has)
     fingerprint = recognised or history.unanchored.get((anchor.file, anchor.line))
     earlier = history.by_fingerprint.get(fingerprint) if fingerprint else None
-    places = dict.fromkeys((cite.file, cite.line) for cite in claim.cites)
-    return Located(
+    places = dict.fromkeys(cite.place for cite in claim.traced)
+    located = Located(
         claim=masker.struct(claim),
         fingerprint=fingerprint or fingerprint_of(anchor),
         anchor=replace(anchor, trace_code=trace_code(claim, target)),
@@ -40,6 +40,18 @@ def locate(claim: Claim, text: Texts, target: Target, history: History, masker: 
         disproved=earlier.disproof(claim) if earlier else None,
         reach=_reach(claim, target, masker),
     )
+    alone = (replace(claim, root_cause=cite, trace=(cite,), places=()) for cite in claim.places)
+    return with_places(located, [locate(each, text, target, history, masker) for each in alone])
+
+
+def with_places(located: Located, others: Iterable[Located]) -> Located:
+    """With these as its other places, and no more. Of two on one line, the first counts."""
+    by_line = {each.claim.root_cause.place: each for each in reversed((located, *others))}
+    places = tuple(each for _, each in sorted(by_line.items()) if each is not located)
+    claim = replace(located.claim, places=tuple(each.claim.root_cause for each in places))
+    excerpts = {(each.file, each.line): each for owner in (*places, located) for each in owner.excerpts}
+    cited = dict.fromkeys(cite.place for cite in claim.cites)
+    return replace(located, claim=claim, places=places, excerpts=tuple(excerpts[each] for each in cited))
 
 
 def _reach(claim: Claim, target: Target, masker: Masker) -> Reach | None:

@@ -1,13 +1,14 @@
 """Where the files and lines that an earlier record cites are today."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from vulnhunt.formats.records import Record, Step
+from vulnhunt.formats.records import Evidence, Record, Step
 from vulnhunt.formats.run import Anchor, Detail, FileCoverage
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.fingerprints import MODULE, line_of, name_at
+from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.survey import TargetFile
 
@@ -54,13 +55,26 @@ def root_cause_now(anchor: Anchor, lines: Sequence[str], target: Target) -> int 
     return next(filter(None, (line_of(anchor, lines, symbols, name) for name in dict.fromkeys(names))), None)
 
 
+def places_now(cause: Record, detail: Detail, renamed: Mapping[str, str], text: Texts) -> Iterator[Evidence]:
+    """Its other places, each on the nearest line that reads as its own did. Twins keep a line each."""
+    taken = {(renamed.get(each.file, each.file), each.line) for each in cause.evidence[:1]}
+    for place in cause.evidence[1:]:
+        path = renamed.get(place.file, place.file)
+        alike = _alike(place, detail, text.get(path, ()))
+        if line := min(alike, key=lambda n: ((path, n) in taken, abs(n - place.line)), default=None):
+            taken.add((path, line))
+            yield replace(place, file=path, line=line)
+
+
+def _alike(cited: Step | Evidence, detail: Detail, lines: Sequence[str]) -> list[int]:
+    """The lines that read as the cited one did, as far as its excerpt shows it."""
+    own = (each for each in detail.excerpts if (each.file, each.line) == (cited.file, cited.line))
+    old = [line.strip() for each in own for line in each.lines[each.line - each.first :][:1]]
+    return [number for number, line in enumerate(lines, 1) if line.strip() in old]
+
+
 def step_now(step: Step, path: str, detail: Detail, lines: Sequence[str], target: Target) -> Step | None:
     """The step on the nearest line of `path` that reads as its own did."""
-    for excerpt in detail.excerpts:
-        if (excerpt.file, excerpt.line) == (step.file, step.line):
-            old = [each.strip() for each in excerpt.lines[excerpt.line - excerpt.first :][:1]]
-            alike = (number for number, line in enumerate(lines, 1) if line.strip() in old)
-            symbols = target.symbols(path)
-            line = min(alike, key=lambda n: (name_at(symbols, n) != step.scope, abs(n - step.line)), default=None)
-            return replace(step, file=path, line=line) if line else None
-    return None
+    symbols, alike = target.symbols(path), _alike(step, detail, lines)
+    line = min(alike, key=lambda n: (name_at(symbols, n) != step.scope, abs(n - step.line)), default=None)
+    return replace(step, file=path, line=line) if line else None

@@ -79,6 +79,7 @@ class Cause(Struct, frozen=True, kw_only=True):
             recorded_in=self.run_id,
             urgency=None if self.severity else self.urgency,
             cwe=self.detail.cwe if self.detail else None,
+            places=record.evidence[1:] if self.detail else (),
         )
 
     @property
@@ -108,7 +109,14 @@ class Cause(Struct, frozen=True, kw_only=True):
             ends = [(step.file, step.line) for step in (self.record.trace[0], self.record.trace[-1])]
             # So today's finder has been served every file that the record cites.
             same_files = set(cited_files(self.record)) == {cite.file for cite in claim.cites}
-            if same_files and ends == [(cite.file, cite.line) for cite in (claim.trace[0], claim.trace[-1])]:
+            same_places = {each.place for each in claim.places} <= {
+                (each.file, each.line) for each in self.record.evidence
+            }
+            if (
+                same_files
+                and same_places
+                and ends == [(cite.file, cite.line) for cite in (claim.trace[0], claim.trace[-1])]
+            ):
                 return self.record, self.detail
         return None
 
@@ -186,7 +194,7 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
             causes[key] = _inherit(new, causes[key], hashes) if key in causes else new
             if saw_base:
                 code = new.detail.anchor.trace_code if new.detail else ""
-                known = AtBase(new.severity, new.record.trace[0].scope, code)
+                known = AtBase(new.severity, new.record.trace[0].scope, code, len(new.record.evidence))
                 at_base = None if isinstance(new.record, Rejected) else known
                 causes[key] = replace(causes[key], at_base=at_base)
         for each in run.metadata.earlier:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.run import Anchor, Earlier, Triage
 from vulnhunt.method.contract.submissions import Claim
-from vulnhunt.method.state.rows import Recalled
+from vulnhunt.method.state.rows import Located, Recalled
 from vulnhunt.method.target.fingerprints import digest
 from vulnhunt.method.target.lookup import Target
 from vulnhunt.method.target.survey import Use
@@ -19,6 +19,12 @@ def trace_code(claim: Claim, target: Target) -> str:
     if family_of(claim.cwe) == SECRET:
         return ""
     return digest(*sorted(each.code for each in rests_on(claim, target)))
+
+
+def whole_code(located: Located) -> str:
+    """With the code around its other places, so that a decision does not cover a new one."""
+    own = located.anchor.trace_code
+    return digest(own, *sorted(each.anchor.code for each in located.places)) if located.places else own
 
 
 def as_of(decision: Triage, now: Anchor | Earlier, recalled: Recalled | None, today: str) -> Triage:

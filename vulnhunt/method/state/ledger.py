@@ -55,6 +55,11 @@ def checks_of(agent_id: str, checked: Iterable[Checked]) -> tuple[Check, ...]:
     )
 
 
+def joined(checks: Iterable[Check]) -> tuple[Check, ...]:
+    """No two checks of a unit may have one artifact, once it is archived."""
+    return tuple({check.artifact or check: check for check in checks}.values())[:_LIST_MAX]
+
+
 def assign(work: Work, agent_id: str, wave: int) -> Work:
     if work.unit.status != "planned" or work.unit.wave > wave:
         raise Illegal(f"unit {work.handle} is {work.unit.status}, not planned for wave {wave}", "ownership")
@@ -139,6 +144,11 @@ def attach(work: Work, agent_id: str, checks: Sequence[Check], fingerprints: Ite
         kept = [kept[0], *(check for check in kept[1:] if check.artifact)]
     unresolved = () if work.excuse == "carried" else unit.unresolved
     return answer(work, "candidate", kept, (*unit.result_fingerprints, *fingerprints), unresolved)
+
+
+def rename(work: Work, old: str, new: str) -> Work:
+    fingerprints = (new if each == old else each for each in work.unit.result_fingerprints)
+    return _with(work, result_fingerprints=distinct(fingerprints))
 
 
 def was_examined(work: Work) -> bool:

@@ -55,6 +55,7 @@ class AtBase(Struct, frozen=True):
     severity: Level | None
     entry: str  # the symbol where its trace began
     trace_code: str = ""  # as in its anchor
+    places: int = 1
 
 
 class Recalled(Struct, frozen=True, kw_only=True):
@@ -138,12 +139,15 @@ class Located(Struct, frozen=True, kw_only=True):
     prior_status: PriorStatus = "none"
     disproved: tuple[Record, run.Detail] | None = None  # an earlier rejection of this claim on this same source
     reach: Reach | None = None
+    places: tuple["Located", ...] = ()  # each of the claim's, as a claim of its own
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
     located: Located
     units: tuple[str, ...]  # handles
-    stage: Literal["proposed", "validating", "drafted", "reviewing", "final", "abandoned"] = "proposed"
+    stage: Literal["proposed", "validating", "drafted", "reviewing", "final", "abandoned", "merged"] = "proposed"
+    merged_into: str = ""  # the fingerprint of the candidate of which it is a place
+    other_ways: tuple[Located, ...] = ()  # claims of this root cause from other entry points, or by other attackers
     finders: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()
@@ -261,7 +265,9 @@ class Audit:
             progress=self.progress,
             account=self.account(),
             works=tuple(self.works.values()),
-            candidates=tuple(candidate for _, candidate in sorted(self.candidates.items())),
+            candidates=tuple(
+                candidate for _, candidate in sorted(self.candidates.items()) if candidate.stage != "merged"
+            ),
             tickets=tuple(self.tickets.values()),
         )
 

@@ -1,11 +1,14 @@
 """From a claim and a verdict to a record, and when a replacement needs yet another pair of eyes."""
 
+from msgspec.structs import replace
+
 from vulnhunt.formats import records
 from vulnhunt.formats.records import Record
 from vulnhunt.formats.run import Detail
 from vulnhunt.method.contract.submissions import Claim, Confirm, Reject, Suspect, Verdict
 from vulnhunt.method.contract.trust import in_words, is_id
 from vulnhunt.method.grouping import distinct
+from vulnhunt.method.history.triage import whole_code
 from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import Candidate, Located
 
@@ -45,7 +48,7 @@ def record_of(located: Located, verdict: Verdict) -> Record:
         )
         for index, (cite, scope) in enumerate(zip(claim.trace, located.scopes, strict=True))
     )
-    evidence = (records.Evidence(cause.file, cause.line, cause.description),)
+    evidence = tuple(records.Evidence(each.file, each.line, each.description) for each in claim.causes)
     head = (located.fingerprint, claim.title, claim.description, distinct(trace), evidence)
     match verdict:
         case Reject():
@@ -96,7 +99,7 @@ def finding_of(candidate: Candidate) -> tuple[Record, Detail]:
     return record, Detail(
         fingerprint=located.fingerprint,
         cwe=located.claim.cwe,
-        anchor=located.anchor,
+        anchor=replace(located.anchor, trace_code=whole_code(located)),
         attacker=located.claim.attacker,
         affected=located.claim.affected,
         excerpts=located.excerpts,

@@ -20,7 +20,7 @@ _VERBATIM = frozenset(
         *("file", "file_name", "path", "paths", "files", "valuable", "reviewed_paths", "artifact", "replaced"),
         *("symbol", "attack_class", "domain", "unit", "units", "facts", "kind", "status", "agent_id"),
         *("reproduction", "command", "input_sha256", "file_sha256", "snapshot", "toolchain", "ending"),
-        *("score", "overall_severity", "access", "ground", "rests_on"),
+        *("score", "overall_severity", "access", "ground", "rests_on", "merge"),
     }
 )
 _LEAD_IN_CHARS = 6

@@ -79,6 +79,11 @@ def family_of(cwe: int | None) -> str:
     return _BY_CWE.get(cwe or 0, OTHER)
 
 
+def kind_of(cwe: int | None) -> str:
+    """Its family, or itself if it has none."""
+    return _BY_CWE.get(cwe or 0, f"CWE-{cwe}")
+
+
 def class_of(family: str) -> str:
     """The ordinary attack class under which this family is usually found."""
     return _FAMILIES[family][0] if family in _FAMILIES else classes.WILDCARD
