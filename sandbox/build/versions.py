@@ -65,7 +65,8 @@ class Chooser:
         releases.look_up(self._required)
         self._ranges = {name: self._agreed(name, wishes) for name, wishes in self._wishes.items()}
         self.before = before or self._latest_pin()
-        self._dates: dict[str, datetime | None] = {}  # exceptions to `before`
+        # Exceptions to `before`. What we add ourselves is of no project's time.
+        self._dates: dict[str, datetime | None] = {_name(want): None for want in wants.required if want.origin == OURS}
         self._forced: dict[str, str] = {}  # why their range holds, whatever other packages need
         self._left_out: dict[str, str] = {}  # why; empty where a twin stands in
         self._built: dict[tuple[str, Version], str | None] = {}  # why it failed

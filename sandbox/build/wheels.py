@@ -11,7 +11,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
@@ -29,6 +29,8 @@ from sandbox.build.versions import Chooser
 from sandbox.interface import SandboxError
 
 TOTAL_BYTES_MAX, BUILDS_MAX, _NESTED_MAX = 4 << 30, 100, 3
+# The setuptools of this day still has what old builds use, and earlier ones fail on Python 3.9 and later.
+_OLDEST_TOOLS = datetime(2020, 3, 1, tzinfo=UTC)
 _LEGACY = {"requires": ["setuptools>=40.8", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
 
 
@@ -138,7 +140,7 @@ class Installer:
         except SandboxError:
             if (then := release.uploaded) and then + timedelta(days=365) < datetime.now(then.tzinfo):
                 with suppress(SandboxError):
-                    return self._make_wheel(archive, then + timedelta(days=365))
+                    return self._make_wheel(archive, max(then + timedelta(days=365), _OLDEST_TOOLS))
             raise
 
     def _make_wheel(self, archive: Path, before: datetime | None) -> tuple[str, bytes]:
