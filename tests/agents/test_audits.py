@@ -291,7 +291,7 @@ def test_source_that_was_skipped_makes_the_pass_partial_and_coverage_not_clean(a
         path.write_text("x = 1\n")
     metadata = audit(Auditor()).metadata
     assert (metadata["partial"], metadata["coverage_clean"]) == (True, False)
-    assert metadata["partial_reasons"] == ["some source could not be read: aux.py, con/"]
+    assert sorted(path for each in metadata["unexamined"] for path in each["paths"]) == ["aux.py", "con/"]
 
 
 def test_a_model_that_is_lost_in_reconnaissance_leaves_the_surveys_units_deferred(audit):

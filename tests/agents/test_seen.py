@@ -5,10 +5,13 @@ import re
 from dataclasses import replace
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
 from bench.model_server import Answer, Call
 from bench.scripted_model import Auditor, Defect, View, submit
-from tests.agents.test_audits import CHECKS, INJECTION, LEAD, audit, lying, reproduction
+from tests.agents.test_audits import APP, CHECKS, INJECTION, LEAD, audit, lying, reproduction
+from vulnhunt.cli import replay
 
 __all__ = ["audit"]
 
@@ -138,3 +141,19 @@ def test_verifiers_see_the_hunters_script_short_receipts_and_other_findings_but_
     ]
     receipts = told["reviewer", 89].partition("# Receipt of")[2].partition("\n# Other")[0].partition("\n# Source")[0]
     assert "('salaries',)" in receipts and len(receipts) < 3000
+
+
+@pytest.mark.docker
+def test_replay_does_not_call_a_record_fixed_while_another_place_is_as_it_was(audit, tmp_path):
+    def twice(view, result):
+        for claim in (each["claim"] for each in result["candidates"]):
+            claim["places"] = [claim["root_cause"] | {"line": 13, "quote": "int(limit)"}]
+        return result
+
+    run, app = audit(script(INJECTION, hunter=twice), sandbox=True), typer.Typer()
+    app.command()(replay.command)
+    bound = APP.replace("""'{words}'")""", """?", [words])""")
+    for source, expected in ((bound, "could_not_run"), (bound.replace("{int(limit)}", "9"), "fixed")):
+        (tmp_path / "target" / "app.py").write_text(source)
+        said = CliRunner().invoke(app, [str(run.folder), "--against", str(tmp_path / "target"), "--json"]).stdout
+        assert [each["result"] for each in json.loads(said)["results"]] == [expected]

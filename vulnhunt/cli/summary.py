@@ -47,6 +47,7 @@ def leads_of(run: Run) -> list[dict[str, object]]:
             "title": entry.record.title,
             "file": entry.record.evidence[0].file,
             "line": entry.record.evidence[0].line,
+            "places": [{"file": each.file, "line": each.line} for each in entry.record.evidence[1:]],
             "cwe": entry.detail.cwe,
             "suppressed": entry.suppressed,
             **msgspec.to_builtins(entry.urgency),
@@ -89,6 +90,8 @@ def _entries(title: str, entries: Sequence[Entry], console: Console) -> Iterator
             _place(first.where),
             f" and {len(others):,} more" if others else "",
         )
+        if first.places:
+            yield from _wrapped(console, f"Same cause at {some(first.places, 5)}", indent=" " * (label_width + 4))
         if first.urgency and not first.suppressed and number < POINTS_MAX:
             way_in = f"From {cut(first.way_in, 120)}. " if first.way_in else ""
             for text in (way_in + first.urgency.reason, f"Fix: {first.urgency.advice}"):

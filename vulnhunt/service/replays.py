@@ -19,7 +19,7 @@ from sandbox.interface import (
     Watch,
 )
 from vulnhunt.analyst.proof.unpinning import mishap, unpinned
-from vulnhunt.audit.context import masker_of
+from vulnhunt.audit.context import masker_of, text_of
 from vulnhunt.formats.records import Confirmed
 from vulnhunt.formats.run import Detail, Run
 from vulnhunt.method.contract import proof, replaying
@@ -97,6 +97,10 @@ class Replayer:
         receipts += await self._run(record, reproduction, replace(emptying, input=reproduction.benign_input))
         if not replaying.shows_target_ran(benign, receipts[-1]):
             return "could_not_run", "It goes the same way with the traced files emptied, so it no longer runs them."
+        text = await text_of(self._source, traced)
+        if standing := [f"{each.file}:{each.line}" for each in moves.places_now(record, detail, renamed, text)]:
+            places = ", ".join(standing)
+            return "could_not_run", f"Its first place is fixed. These are as they were, and have no trial: {places}."
         return result, reason
 
     async def _watch(self, record: Confirmed, detail: Detail, renamed: Mapping[str, str]) -> Watch | None:
