@@ -23,6 +23,7 @@ from vulnhunt.source.lowering import tree
 if TYPE_CHECKING:
     pass
 
+_TELLING = ("<", "?[]", "request", "response", "context", "os.", "subprocess", "child_process", "eval", "exec")
 BOUND = "<bound>"  # the field in which a function holds the arguments that were given to it beforehand
 
 
@@ -91,6 +92,16 @@ def widened(value: Value) -> Value:
             (key, each) for key, each in value.fields if _matters(each) or value.shape == "list"
         )
     return value if isinstance(value.constant, bool) else UNKNOWN
+
+
+def anonymous(value: Value) -> Value:
+    """Without the names of the library objects in it either, but for those that carry or judge input."""
+    if value.taints or isinstance(value.constant, bool):
+        return value
+    kept = tuple(each for each in value.referents if not isinstance(each, str) or each.startswith(_TELLING))
+    return widened(
+        Value(referents=kept, shape=value.shape).holding((key, anonymous(each)) for key, each in value.fields)
+    )
 
 
 def _matters(value: Value) -> bool:

@@ -11,7 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import schemas
-from vulnhunt.analyst.flow.arguments import BOUND, bound, carries_input, gives_closure, passed_on, spread, widened
+from vulnhunt.analyst.flow.arguments import (
+    BOUND,
+    anonymous,
+    bound,
+    carries_input,
+    gives_closure,
+    passed_on,
+    spread,
+    widened,
+)
 from vulnhunt.analyst.flow.guards import Proved, trusted
 from vulnhunt.analyst.flow.interpreter import Frame, written
 from vulnhunt.analyst.flow.library import Effects, Site, item
@@ -38,7 +47,7 @@ if TYPE_CHECKING:
 DEPTH_MAX = 24
 BROWSER_DEPTH_MAX = 10
 IDLE_DEPTH_MAX = 3  # calls in a row that are given no input are followed only to learn what they return
-SHAPES_MAX = 12  # past this many summaries of one function, its arguments' constants are forgotten
+SHAPES_MAX = 12  # past this many summaries of one function, its arguments' constants are forgotten, and later more
 
 
 class Summary(Struct, frozen=True):
@@ -237,7 +246,7 @@ class Calls:
 
         shape = arguments.changing(lambda value: value.changing(placeholder))
         if (target, shape) not in self._summaries and self._shapes[id(definition)] >= SHAPES_MAX:
-            shape = shape.changing(widened)
+            shape = shape.changing(widened if self._shapes[id(definition)] < 2 * SHAPES_MAX else anonymous)
         summary = self._summaries.get((target, shape))
         if summary is None or (summary.cut_at and (self._idle_depth, self._depth) < summary.cut_at):
             summary = self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
