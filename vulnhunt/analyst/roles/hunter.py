@@ -17,7 +17,7 @@ _CANDIDATES_MAX = 500
 _PATHS_MAX = 1000
 _UNRESOLVED_MAX = 20
 _DOUBTS_MAX = 10
-_LIMITS = "Defects that no rule describes were not looked for. Rules that follow input follow it from the network only."
+_LIMITS = "Defects that no rule describes were not looked for. Input is followed mainly from the network."
 
 
 def no_rules(source: Source, unit: UnitBrief) -> str:
