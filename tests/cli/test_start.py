@@ -39,7 +39,8 @@ def vulnhunt(*arguments):
 
 @pytest.fixture
 def target(tmp_path):
-    return write_tree(tmp_path / "target", {"server.py": SERVER})
+    # The password is also a word in the harness, which must not keep a reproduction from being accepted.
+    return write_tree(tmp_path / "target", {"server.py": SERVER, "compose.yml": "DB_PASSWORD: password2\n"})
 
 
 @pytest.mark.docker

@@ -12,7 +12,7 @@ from actors import Address
 from sandbox.interface import Execution, File, Receipt
 from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError
 from vulnhunt.agents.serving import Serving
-from vulnhunt.analyst.proof.bundle import completed
+from vulnhunt.analyst.proof.bundle import completed, shipped
 from vulnhunt.audit.agent_sandbox import AgentSandbox
 from vulnhunt.audit.asking import insist
 from vulnhunt.audit.bank import BankMessage, Hold, Post, Unfunded
@@ -134,6 +134,7 @@ class Toolbox(Serving):
             masker=self._masker,
             no_sandbox=self.briefing.no_sandbox,
             trust=dict(self.briefing.trust),
+            shipped=shipped() if isinstance(submission, Validation | Review) else (),
             changed=Lines(diff.changed if diff and isinstance(submission, Recon) else ()),
         )
         if problems := list(islice(evidence.problems(self._assignment, submission, witness), _PROBLEMS_MAX)):

@@ -43,6 +43,14 @@ def harness(name: str) -> File:
     return File(path, text.removeprefix("# mypy: ignore-errors\n"))
 
 
+@functools.cache
+def shipped() -> frozenset[str]:
+    """The text of each."""
+    top = files(__package__).joinpath("harness")
+    paths = (*(each.name for each in top.iterdir()), *(f"inside/{each.name}" for each in (top / "inside").iterdir()))
+    return frozenset(harness(path.removesuffix(".py")).content for path in paths if path.endswith((".py", ".js")))
+
+
 def starting_files(start: Start, state: str) -> tuple[File, ...]:
     """What is particular to the application comes first."""
     inside = (*_FOR_PYTHON, *(["vulnhunt_serve"] if start.app else []))

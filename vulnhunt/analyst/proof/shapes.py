@@ -101,8 +101,9 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
 
 def _carriers(given: Input, guesses: list[str]) -> list[Input]:
     """Where the value may go. A file's content is the channel `body` with a name."""
-    is_whole = given.channel == "argument" and given.name in ("request", "req")  # its type was not recognised
-    names = [given.name] if given.name and not is_whole else guesses
+    if given.channel in ("argument", "path") and given.name in ("request", "req"):  # its type was not recognised
+        given = Input("argument")
+    names = [given.name] if given.name else guesses
     match given.channel:
         case "url":
             return [*(Input("query", name) for name in names), Input("url")]

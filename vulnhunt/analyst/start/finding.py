@@ -122,7 +122,9 @@ class Finder:
         self._entries = (await applications(self._drafter, source.survey.entry_points))[application]
         self._given = self._drafter.given_for(self._entries[0])
         secrets = source.survey.secrets
-        self._masker = Masker().with_secrets(secrets, {each.path: await source.lines(each.path) for each in secrets})
+        self._masker = Masker.among(source.files).with_secrets(
+            secrets, {each.path: await source.lines(each.path) for each in secrets}
+        )
         return self._entries
 
     async def _open_mender(self) -> Mender:

@@ -38,6 +38,7 @@ class Witness:
     no_sandbox: str
     trust: Mapping[str, said.Trust] = field(default_factory=dict)
     changed: Lines = field(default_factory=Lines)  # by the diff under review
+    shipped: Collection[str] = ()  # the texts of our own harness, whose words are no secret of the target's
 
 
 def claims_in(submission: said.Submission) -> list[said.Claim]:
@@ -250,5 +251,6 @@ def _confirmation(confirm: said.Confirm, witness: Witness) -> Iterator[str]:
         yield f"The reproduction is longer than {_REPRODUCTION_CHARS_MAX} characters."
     if not all(map(is_prose, (made.command, made.ran_text, made.failure_text))):
         yield "The reproduction's command, ran_text and failure_text must not be blank."
-    if witness.masker.holds_distinctive(whole):
+    written = (file.content for file in made.files if file.content not in witness.shipped)
+    if witness.masker.holds_distinctive("\n".join((*texts, *written))):
         yield "The reproduction holds a secret from the source. Have it read the value from the target instead."

@@ -209,6 +209,8 @@ class Page(HTMLParser):
                 self.token_fields.add(name)
         else:
             plain = kind in ("text", "email", "password", "search") and not re.search("site|url", name)
+            if self.account is INSTALLER and "required" not in field:  # a dummy would be a bad setting
+                plain = plain and re.search("name|user|login|mail|pass|title", f"{name} {kind}", re.IGNORECASE)
             needed = "1" if "required" in field else ""
             form["fields"][name] = dummy_for(f"{name} {kind}", self.account) if plain else needed
             if kind == "password":
