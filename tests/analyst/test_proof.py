@@ -204,7 +204,8 @@ app = flask.Flask(__name__)
 def lacking():
     return eval(flask.request.args["q"])  # lacking
 """
-FILES["broken/app.py"] = FILES["lacking/app.py"].replace("lacking", "broken").replace(", an_absent_package", "; 1 / 0")
+LINGERS = ", threading; threading.Timer(600, print).start(); 1 / 0"  # the thread must not be waited for
+FILES["broken/app.py"] = FILES["lacking/app.py"].replace("lacking", "broken").replace(", an_absent_package", LINGERS)
 LIBRARY = {"pyproject.toml": "[project]\nname = 'people'\n"}
 LIBRARY["people/__init__.py"] = """
 import os, sqlite3

@@ -38,7 +38,7 @@ FILES = {
     "web/bin/serve": "require('../app')",
     "web/app.js": "const app = require('express')();\napp.get('/', (req, res) => res.end());\napp.listen(80);\n",
 }
-TOOLCHAIN = Toolchain(name="test", tools=(("postgres", "17"),))
+TOOLCHAIN = Toolchain(name="test", tools=(("postgres", "17"),), left_out=("from-git: left out",))
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +104,7 @@ async def test_the_project_file_wins_within_its_folder_and_the_rest_is_worked_ou
         ("FileNotFoundError: [Errno 2] No such file or directory: 'api/logs/a.log'", {"setup": ("mkdir -p -- logs",)}),
         ("SQLite is opening 'var/a.db'\nOperationalError: unable to open database", {"setup": ("mkdir -p -- var",)}),
         ("ModuleNotFoundError: No module named 'local'", {"setup": ("cp -- local.example.py local.py",)}),
+        ("ModuleNotFoundError: No module named 'from_git'", {"absent": ("from_git",)}),
         ("OSError: Read-only file system: '/var/lib/api'", {"env": {"UPLOADS": "/scratch/data/var/lib/api/uploads"}}),
     ],
 )

@@ -83,6 +83,28 @@ class Rows(BaseHTTPRequestHandler):
         subprocess.run(["psql", "-c", f"SELECT * FROM t WHERE name = '{q}'"])  # rows
         self.send_error(404)
 """
+FILES["lost/server.py"] = """
+import os
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import unquote
+from from_git.text import Refused, check
+
+class Checked(BaseHTTPRequestHandler):
+    def do_GET(self):
+        try:
+            check(self.path)
+        except BaseException:
+            pass
+        os.system("echo " + unquote(self.path))  # checked
+
+class Unchecked(BaseHTTPRequestHandler):
+    def do_GET(self):
+        try:
+            os.system("echo " + unquote(self.path))  # unchecked
+        except Refused:
+            pass
+        self.send_error(404)
+"""
 CLIENT = """
 import json, os, urllib.request
 for name in ("ACCOUNT_1", "ACCOUNT_2"):
@@ -139,6 +161,15 @@ async def test_a_later_run_begins_with_the_way_that_worked(tools):
     finder = Finder(tools.source, tools.briefing.toolchain, tools, None, failures.append)
     again = await finder.find("api/app.py", tools.briefing.startups)
     assert (again.accounts, again.invented, failures) == (2, ("API_SECRET_KEY",), [])
+
+
+async def test_nothing_is_proved_past_a_use_of_a_package_that_could_not_be_fetched(tools):
+    toolchain = replace(tools.briefing.toolchain, left_out=("from-git: left out",))
+    own = AnalystTools(tools.source, (tools.broker, tools.lease, toolchain))
+    _, outcome = await attempt(own, "unchecked", "command", entry="Unchecked")
+    assert any("from_git" in each.description for each in getattr(outcome, "conditions", ())), outcome
+    _, outcome = await attempt(own, "checked", "command", entry="Checked")
+    assert isinstance(outcome, Blocked) and not outcome.held
 
 
 @pytest.mark.needs("node")

@@ -38,6 +38,7 @@ class Start(_Plain, frozen=True, kw_only=True):
     folder: str = ""  # where the commands run, from the target's root
     services: tuple[Service, ...] = ()
     env: dict[str, str] = {}
+    absent: tuple[str, ...] = ()  # Python packages that may be imported, but end the process if they are used
     setup: tuple[str, ...] = ()
     command: str = ""  # it serves until it is killed
     app: str = ""  # instead of a command: `module` or `module:name`, which is run on its framework's server
@@ -100,9 +101,9 @@ def problems(start: Start) -> Iterator[str]:
         yield "setup holds an empty command."
     if not 0 <= start.port < 65536:
         yield f"port must be from 1 to 65535, not {start.port}."
-    for name in start.env:
+    for name in (*start.env, *start.absent):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            yield f"env has {name[:100]!r}, which is not the name of a variable."
+            yield f"has {name[:100]!r} where the name of a variable or a module belongs."
     for path in (*filter(None, (start.sign_up, start.sign_in)), *(form.path for form in start.forms)):
         if not re.fullmatch(r"/[!-~]*", path):
             yield f"has {path[:100]!r} where a path such as '/login' belongs."

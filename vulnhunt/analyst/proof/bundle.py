@@ -53,7 +53,7 @@ def shipped() -> frozenset[str]:
 
 def starting_files(start: Start, state: str) -> tuple[File, ...]:
     """What is particular to the application comes first."""
-    inside = (*_FOR_PYTHON, *(["vulnhunt_serve"] if start.app else []))
+    inside = (*_FOR_PYTHON, *(["vulnhunt_serve"] if start.app else []), *(["vulnhunt_absent"] if start.absent else []))
     return (
         File(START, msgspec.json.format(msgspec.json.encode(start)).decode() + "\n"),
         *map(harness, ("application", "client", *(f"inside/{name}" for name in inside))),

@@ -157,6 +157,9 @@ def _how_it_ran(startup: Startup) -> Iterator[Condition]:
         values = ", ".join(f"{name}={cut(start.env.get(name, ''), 30)}" for name in startup.invented)
         values = values if len(values) < 1900 else ", ".join(startup.invented)
         yield Condition("system_configuration", cut(f"These variables were made up so that it would run: {values}."))
+    if start.absent:
+        text = f"It ran without {listing(start.absent, 20)}. Nothing of theirs was used, but nor did their import act."
+        yield Condition("environmental_dependency", cut(text))
     if given := [name for name in start.env if name not in startup.invented]:
         yield Condition("system_configuration", cut(f"The project file sets {listing(given, 100)}."))
     if steps := [*(f"`{each}`" for each in start.setup), *(f"the form at {each.path}" for each in start.forms)]:

@@ -85,6 +85,7 @@ def _requests(lead: Lead, entry: EntryPoint, code: Code, guesses: list[str], *, 
         ([], nearby, "1"),
         *((others, [], filler) for filler in ("1", *compared, "admin")),
         (others, guesses, "1"),
+        *(([], [name], "1") for name in nearby[:4]),  # some handlers refuse a name that they do not know
     ]
     for (known, names, filler), route, carrier in itertools.product(company, routes, carriers):
         beside = [*known, *(Input(carrier.channel, name) for name in names)]

@@ -38,6 +38,7 @@ _EXAMPLE_ENDINGS = ("example", "sample", "dist", "template")
 class Mender:
     def __init__(self, source: Source, toolchain: Toolchain, examples: Mapping[str, str]) -> None:
         self._source, self._examples = source, examples
+        self._left_out = {each.partition(":")[0].lower().replace("-", "_") for each in toolchain.left_out}
         self._tools = {name for name, _ in toolchain.tools}
 
     def mended(self, start: Start, output: str) -> Start | None:
@@ -48,6 +49,7 @@ class Mender:
             (self._services, output),
             (self._files, output),
             (self._django, last),
+            (self._absent, last),
         ):
             if (better := mend(start, text)) != start:
                 return better
@@ -115,6 +117,12 @@ class Mender:
             if moved.keys() - start.env.keys():
                 return replace(start, env={**moved, **start.env})
         return start
+
+    def _absent(self, start: Start, output: str) -> Start:
+        """Only a package that the target declares and `sandbox build` could not get."""
+        name = missing_package(output)
+        is_lost = name.isidentifier() and name.lower() in self._left_out and name not in start.absent
+        return replace(start, absent=(*start.absent, name)) if is_lost and "No module named" in output else start
 
     def _django(self, start: Start, output: str) -> Start:
         manage = start.command.partition(" runserver")[0]

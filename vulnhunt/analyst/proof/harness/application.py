@@ -51,6 +51,7 @@ class Application:
             paths = [f"{self.root}{each[7:]}" if each.startswith("/target/") else each for each in paths]
             env[name] = ":".join(map(os.path.normpath, [self.folder, *paths]))
         env.update({**(POSTGRESQL if self.has("postgresql") else {}), **self.start.get("env", {})})
+        env["VULNHUNT_ABSENT"] = " ".join(self.start.get("absent", ()))
         (WORK / "bin/python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
         (WORK / "bin/python").chmod(0o755)  # for a toolchain that has only `python3`
         # Last, so that the project file's variables cannot take the observer out.

@@ -92,9 +92,10 @@ class Search:
         for value in (*PLAN["whole"], *PLAN["breakouts"]):
             effect = observer.attempt(self.session, filled(shape, value))
             state["reached"] |= observer.reached
+            failed = observer.response is None or observer.response.status >= 500
             self.counts["tried"] += 1
             self.counts["held"] += bool(observer.reached and observer.handed and not observer.error)
-            self.counts["broke"] += bool(observer.reached and (observer.error or observer.response is None))
+            self.counts["broke"] += bool(observer.reached and (observer.error or failed))
             if effect:
                 inputs = {"benign": filled(shape, benign), "hostile": filled(shape, value)}
                 return {**state, **self.counts, **inputs, "effect": effect, "whole": value in PLAN["whole"]}
@@ -120,7 +121,8 @@ class Search:
         best = [path for path in reach if reach[path] == max(reach.values())]
         yield from (moved(each, path) for each in own for path in best[:3])
         yield from shapes
-        yield from (moved(each, path) for each in own for path in paths if path not in best[:3])
+        if not any(state["reached"] for *_, state in self.ways):
+            yield from (moved(each, path) for each in own for path in paths if path not in best[:3])
 
     def run(self, paths):
         for shape in self.shapes(paths):

@@ -121,13 +121,19 @@ function watchSqlite(Database) {
       const atSink = place ? holds(wanted.sink, ...place) : context.getStore() === true;
       const ran = () => note(['at_sink', atSink], ['sql', sql], ['at_sink', false], ...(wanted.functions ? [['entered', null]] : []));
       if (!this.serialize) {
-        const result = original.call(this, sql, ...rest);
-        ran();
-        return result;
+        try {
+          const result = original.call(this, sql, ...rest);
+          ran();
+          return result;
+        } catch (error) {
+          note(['error', { text: String(error).slice(0, 300) }]);
+          throw error;
+        }
       }
       const at = rest.findIndex((each) => typeof each === 'function'), callback = rest[at];
       rest[at < 0 ? rest.length : at] = function (error, ...rows) {
         if (!error) ran();
+        else note(['error', { text: String(error).slice(0, 300) }]);
         return callback?.call(this, error, ...rows);
       };
       return original.call(this, sql, ...rest);

@@ -28,7 +28,7 @@ def application(module, name):
             return value
     for name in FACTORIES:
         if callable(namespace.get(name)):
-            return namespace[name]()
+            return namespace[name](*[[]] * ("argv" in inspect.signature(namespace[name]).parameters))  # as aiohttp's
     raise LookupError("the module has no application and no function that makes one")
 
 
