@@ -28,6 +28,7 @@ _RESULT = "/scratch/trial/result.json"
 _RESULT_BYTES_MAX = 1 << 20
 _STATE_BYTES_MAX = 40 << 20
 _OUTPUT_CHARS = 2000
+_HOLDS_SECRET = "[start] holds a secret of the source, so no reproduction will be accepted. Set a dummy one in `setup`."
 _ERROR_LINE = re.compile(r"(?m)^(?:[\w.]*(?:Error|Exception|Configured)\b.*|.*: not found)$")
 
 
@@ -201,6 +202,7 @@ class Finder:
             found,
             answer=cut(result.answer, 100) or "it answered",
             accounts=result.accounts,
+            advice=_HOLDS_SECRET * self._masker.holds_distinctive(msgspec.json.encode(start).decode()),
             routes=_unforeseen(result.routes or (), self._entries),
             state=result.state if _is_shareable(result.state, self._masker) else "",
         )

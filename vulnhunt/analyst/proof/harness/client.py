@@ -26,7 +26,7 @@ class Session:
     def __init__(self, address, start):
         self.address, self.start = address, start
         self.cookies, self.headers = {}, {"Host": start.get("host") or "localhost"}
-        self.token, self.token_fields = "", set()  # against cross-site requests
+        self.token, self.token_before, self.token_fields = "", "", set()  # against cross-site requests
 
     def send(self, request):
         headers, form, body = {}, request.get("form"), request.get("body")
@@ -35,6 +35,7 @@ class Session:
             for path in filter(None, (self.start.get("sign_in"), "/")):
                 if not self.token:
                     self.page(path, INSTALLER)
+            self.token = self.token or self.token_before
             form = {**dict.fromkeys(self.token_fields, self.token), **fields, **(form or {})}
             headers = dict.fromkeys(TOKEN_HEADERS if self.token else (), self.token)
         headers = {**self.headers, **headers, **request.get("headers", {})}
@@ -110,7 +111,7 @@ class Session:
         for response in self.offers(self.start["sign_in"], account):
             refused = SIGN_IN.search(response.location) if response.redirects else Page(response).has_password
             if response.status < 400 and not refused and (self.cookies or "Authorization" in self.headers):
-                self.token = ""  # signing in often changes it
+                self.token, self.token_before = "", self.token  # signing in often changes it
                 return True
         return False
 
