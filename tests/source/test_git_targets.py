@@ -174,8 +174,11 @@ async def test_a_redirect_is_not_followed_but_the_git_ending_is_tried(served, tm
 async def test_a_users_password_comes_from_a_helper_that_reads_the_environment(served, tmp_path, monkeypatch, way):
     monkeypatch.setenv("GH_TOKEN", "p@ss-7f3a")
     monkeypatch.setenv("MODEL_API_KEY", "spoils the password")
+    monkeypatch.setenv("VULNHUNT_MODEL_KEY", "so does this")
     monkeypatch.setenv("GIT_OBJECT_DIRECTORY", str(tmp_path / "elsewhere"))
-    helper = program(tmp_path / "helper", 'grep -qx username=ci && echo "password=$GH_TOKEN$MODEL_API_KEY"')
+    helper = program(
+        tmp_path / "helper", 'grep -qx username=ci && echo "password=$GH_TOKEN$MODEL_API_KEY$VULNHUNT_MODEL_KEY"'
+    )
     if way == "helper":
         write(tmp_path, {"config": f"[credential]\nhelper = {helper}\n"})
         monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))

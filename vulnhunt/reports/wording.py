@@ -44,8 +44,8 @@ ENDINGS: dict[Reason, tuple[str, str]] = {
         "Check the model's name, address and key with vulnhunt doctor, then run again.",
     ),
     "agent_failures": (
-        "Some work was lost to refusals, timeouts or malformed answers.",
-        "Run again. If the same work fails, try another --model.",
+        "Some work was lost to refusals, timeouts, crashes or malformed answers.",
+        "Run again. If the same work fails, try another --model, or --exclude the file.",
     ),
     "cancelled": ("The run was cancelled.", "Run again: a later run starts with what this one left."),
     "internal_error": (

@@ -39,7 +39,7 @@ _SETTINGS = {
 # print a password; and a model's key is no business of git's.
 _WITHHELD = re.compile(
     r"GIT_(\w*(DIR|DIRECTORY|DIRECTORIES|_FILE|PATHSPECS)|WORK_TREE|NAMESPACE|PREFIX|QUARANTINE_PATH|DEFAULT_\w+"
-    r"|CONFIG|CONFIG_PARAMETERS|TRACE\w*|CURL_VERBOSE)|\w+_API_KEY"
+    r"|CONFIG|CONFIG_PARAMETERS|TRACE\w*|CURL_VERBOSE)|\w+_API_KEY|(ANTHROPIC|OPENAI|VULNHUNT)_\w+"
 )
 _REDIRECTED = re.compile(r"returned error: 30[12378]")
 _NO_PASSWORD = re.compile(r"could not read Password|unable to get password|Authentication failed")
