@@ -4,7 +4,7 @@ The names here are the public Python interface: a client of the daemon. Every ot
 Type checkers read them from `__init__.pyi`.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "sandbox.interface": "SandboxError",
