@@ -64,6 +64,7 @@ class _Agent:
     def __init__(self, team, model):
         self._team = team
         self._model = model
+        self._shown = defaultdict(Lines)  # by invocation
         self.capacity = Capacity(units=team.units_per_hunter, source_bytes=10_000)
 
     async def declines(self, source, units):
@@ -114,16 +115,23 @@ class _Agent:
                 run, _ = await tools.run("true")
             except ToolError:
                 run = None
-        for unit in assignment.units:
-            if team.slips() and team.slips():
-                answers.append(said.Answer(units=(unit.handle,), status="not_reached"))
-                continue
-            claims = []
+        reached = [unit for unit in assignment.units if not (team.slips() and team.slips())]
+        for unit in reached:
             for each in () if team.slips() and team.slips() else unit.ranges:
                 team.read[run_id].add(each)
-                for line, text in enumerate(await tools.read(each), each.first):
-                    if "defect" in text and unit.attack_class.endswith("#Injection"):
-                        claims.append(claim_on(each.path, line, text))
+                self._shown[tools].add(each)
+                await tools.read(each)
+        for unit in assignment.units:
+            if unit not in reached:
+                answers.append(said.Answer(units=(unit.handle,), status="not_reached"))
+                continue
+            # It may lie about what it read, but overlooks nothing that it was shown: no rule could catch that.
+            claims = [
+                claim_on(each.path, line, text)
+                for each in self._shown[tools].within(unit.ranges)
+                for line, text in enumerate(tools.source.text[each.path][each.first - 1 : each.last], each.first)
+                if "defect" in text and unit.attack_class.endswith("#Injection")
+            ]
             found += [said.Found((unit.handle,), claim) for claim in claims]
             blocked = not claims and team.slips() and team.slips()
             answers.append(

@@ -116,7 +116,7 @@ def ledger(story, status, run, world):
     assert current | archived == recorded | unvalidated
     if run.metadata.run_status == "complete" and story.source:
         for unit in run.ledger:
-            if unit.status == "covered" and unit.attack_class == "Injection" and not world.agents.mischief:
+            if unit.status == "covered" and unit.attack_class == "Injection":
                 lines = story.source.text
                 ranges = world.observer.ranges[story.run_id, unit.coverage_id]
                 assert not any(

@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 
+from tests.simulation import workers
 from tests.simulation.fleet import Simulation, analysts_story, story
 from vulnhunt.method import gate, settlement
 from vulnhunt.method.contract import proof
@@ -88,7 +89,14 @@ async def without_failures(function, items, root, readers, timeout_s):
     ids=["damage is not seen", "a killed worker found nothing", "leads pass", "unexamined code passes"],
 )
 def test_a_planted_bug_that_opens_the_gate_is_caught(kind, owner, name, bug):
-    with mock.patch.object(owner, name, bug), pytest.raises(AssertionError) as caught:
+    def flip_a_bit_of_the_sink(folder, dice):  # chance takes a hundred seeds to hit it
+        (folder / "tree/views.py").write_text(workers.TARGETS[kind]["views.py"].replace("system", "systel"))
+
+    with (
+        mock.patch.object(owner, name, bug),
+        mock.patch.object(workers, "damage", flip_a_bit_of_the_sink),
+        pytest.raises(AssertionError) as caught,
+    ):
         for seed in range(SEEDS):
             each = analysts_story("run", kind)
             each.damaged = owner is reader

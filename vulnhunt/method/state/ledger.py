@@ -147,8 +147,13 @@ def attach(work: Work, agent_id: str, checks: Sequence[Check], fingerprints: Ite
 
 
 def rename(work: Work, old: str, new: str) -> Work:
-    fingerprints = (new if each == old else each for each in work.unit.result_fingerprints)
-    return _with(work, result_fingerprints=distinct(fingerprints))
+    """In its archived attempts too, or they would name a candidate that has no record."""
+
+    def renamed(fingerprints: Iterable[str]) -> tuple[str, ...]:
+        return distinct(new if each == old else each for each in fingerprints)
+
+    attempts = (replace(each, result_fingerprints=renamed(each.result_fingerprints)) for each in work.unit.attempts)
+    return _with(work, result_fingerprints=renamed(work.unit.result_fingerprints), attempts=tuple(attempts))
 
 
 def was_examined(work: Work) -> bool:
