@@ -10,7 +10,7 @@ def test_the_summary_has_findings_leads_gaps_and_the_report_in_that_order():
     text = terminal_text(runs.make_run())
     parts = [
         "F1  critical  SQL injection in GET /users  notes/views/users.py:9",
-        "L1  Possible SQL injection in GET /exports  notes/views/exports.py:9",
+        "L1  P1  Possible SQL injection in GET /exports  notes/views/exports.py:9",
         "Not looked at: 6 of 34 units; 2 more looked at but not settled",
         "Report: /runs/run-1/REPORT.md",
         "/runs/run-1/report.html",

@@ -120,11 +120,14 @@ def test_the_id_of_a_removed_run_says_that_its_files_are_gone(home, audit, tmp_p
 def test_nothing_that_is_stored_has_a_limit_that_could_be_tightened():
     bounds = ("gt", "ge", "lt", "le", "min_length", "max_length", "pattern")
 
+    met = {}  # a type may hold itself
+
     def limits(node, path):
         if isinstance(node, tuple):
             return [found for each in node for found in limits(each, path)]
-        if not isinstance(node, inspect.Type | inspect.Field):
+        if not isinstance(node, inspect.Type | inspect.Field) or id(node) in met:
             return []
+        met[id(node)] = node
         own = [path] * any(getattr(node, each, None) is not None for each in bounds)
         return own + limits(msgspec.structs.astuple(node), f"{path}.{node.name}" if hasattr(node, "name") else path)
 

@@ -73,7 +73,7 @@ def _status(report: Digest, console: Console) -> Iterator[Text]:
 
 
 def _entries(title: str, entries: Sequence[Entry], console: Console) -> Iterator[Text]:
-    """One line each. When they do not fit, those of one title and level share a line. The first leads say more."""
+    """One line each. When they do not fit, those of one title and level share a line. A few leads say more."""
     if not entries:
         return
     yield Text(title, "bold")
@@ -90,9 +90,9 @@ def _entries(title: str, entries: Sequence[Entry], console: Console) -> Iterator
             _place(first.where),
             f" and {len(others):,} more" if others else "",
         )
-        if first.places:
+        if first.places and apart:
             yield from _wrapped(console, f"Same cause at {some(first.places, 5)}", indent=" " * (label_width + 4))
-        if first.urgency and not first.suppressed and number < POINTS_MAX:
+        if first.urgency and not first.suppressed and apart and number < POINTS_MAX:
             way_in = f"From {cut(first.way_in, 120)}. " if first.way_in else ""
             for text in (way_in + first.urgency.reason, f"Fix: {first.urgency.advice}"):
                 yield from _wrapped(console, text, indent=" " * (label_width + 4), style="dim")
