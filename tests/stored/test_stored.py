@@ -15,6 +15,7 @@ from tests.support.repositories import vulnhunt
 from tests.support.stores import writers
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service import config
+from vulnhunt.service.projects import parse_project
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
@@ -66,3 +67,5 @@ def test_a_newer_database_is_refused_and_left_alone(restored):
 def test_the_configuration_loads(stored, monkeypatch):
     monkeypatch.setenv("VULNHUNT_CONFIG", str(stored / "config.toml"))
     assert config.load().access.operators
+    for file in stored.glob("project.toml"):
+        assert parse_project(file.read_bytes(), file.name).exclude == {"legacy/": "Retired."}
