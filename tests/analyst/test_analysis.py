@@ -77,6 +77,7 @@ async def test_it_is_computed_once_and_its_cache_holds_no_secret(tmp_path, monke
     assert await analysis.analyse(source) == answers[0]
 
 
+@pytest.mark.slow
 async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
     steps = "".join(f"    def f{n}(): {f'f{n + 1}(); ' * 9}\n" for n in range(9)) + "    f0()\n"
     files = {

@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from bench import detection
 from bench.detection_baseline import Alert, Spend, single_agent
 from bench.model_server import Answer, Call, ModelServer
@@ -32,6 +34,7 @@ def test_an_alert_needs_the_file_the_cwe_and_a_near_line_and_a_label_counts_once
     assert round(figures["f2"], 1) == round(100 * 5 * (1 / 6) * 0.5 / (4 / 6 + 0.5), 1)
 
 
+@pytest.mark.slow
 def test_a_real_audit_and_the_baseline_are_scored_side_by_side(tmp_path, capsys):
     target, truth = tmp_path / "repos" / "one", tmp_path / "ground-truth" / "one"
     target.mkdir(parents=True)

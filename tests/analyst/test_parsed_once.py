@@ -29,6 +29,7 @@ NO_ALERTS = {"version": "2.1.0", "runs": [{"tool": {"driver": {"name": "scanner"
 
 
 @pytest.mark.parametrize("flags", [[], ["--leads", "alerts.sarif"]], ids=["plain", "opened at intake too"])
+@pytest.mark.slow
 def test_an_audit_parses_each_file_once(tmp_path, flags):
     log = tmp_path / "parses"
     write(tmp_path / "target", FILES)

@@ -18,6 +18,7 @@ def sandbox(*arguments):
 
 
 @pytest.mark.parametrize("on", [pytest.param(on, marks=getattr(pytest.mark, on)) for on in ("docker", "bubblewrap")])
+@pytest.mark.slow
 def test_check_prints_what_it_saw_of_each_control(on):
     Path(os.environ["VULNHUNT_CONFIG"]).write_text(f"[sandbox]\nengine = '{on}'")
     done = sandbox("check")
@@ -28,6 +29,7 @@ def test_check_prints_what_it_saw_of_each_control(on):
 @pytest.mark.parametrize(
     ("address", "reason"), [("unix:///absent.sock", "no Docker engine"), ("tcp://127.0.0.1:1", "remote")]
 )
+@pytest.mark.slow
 def test_check_exits_3_with_the_reason(monkeypatch, address, reason):
     monkeypatch.setenv("DOCKER_HOST", address)
     done = sandbox("check", "--json")

@@ -1,5 +1,6 @@
 """The gate's rule, on every mix of examined and unexamined code, results and faults."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -93,6 +94,7 @@ FAULTS = {
     THRESHOLDS,
     st.booleans(),
 )
+@pytest.mark.slow
 def test_it_passes_exactly_when_nothing_meets_the_threshold_or_might(picked, faults, threshold, confirmed_only):
     records = tuple(RESULTS.findings[index] for index in picked)
     details = tuple(replace(RESULTS.details[at], **state, urgency=urgency) for at, (state, urgency) in picked.items())

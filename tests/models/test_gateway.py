@@ -219,6 +219,7 @@ async def test_any_reply_passes_preflight(protocol, answer):
     assert server.requests[0].is_preflight and len(server.requests[0].body) < 1000
 
 
+@pytest.mark.slow
 async def test_256_requests_are_carried_at_once():
     all_here = asyncio.Event()
 

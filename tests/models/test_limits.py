@@ -140,6 +140,7 @@ async def test_a_hosted_model_without_a_key_is_never_contacted():
 
 @settings(max_examples=20)
 @given(st.integers(0, 2**32), st.integers(1, 6), st.booleans(), st.random_module())
+@pytest.mark.slow
 def test_whatever_fails_or_is_abandoned_every_seat_comes_back(seed, concurrency, daemon, _):
     chance = random.Random(seed)
     errors = [NO_CREDIT, (429, {"retry-after": "3"}, b""), (500, {}, b""), (503, {}, b""), (200, {}, b"data: {")]

@@ -142,6 +142,7 @@ def places(node):
 
 @settings(max_examples=400)
 @given(st.sampled_from(PROTOCOLS), st.data())
+@pytest.mark.slow
 def test_no_mangled_stream_crashes_the_gateway(protocol, data):
     model = Model(protocol=protocol, model="m", url="http://127.0.0.1/v1")
     request = model_wire.read_request(protocol, request_body(model, PROMPT), {}, 0)

@@ -46,6 +46,7 @@ def choose(tab, control, value):
            "it.dispatchEvent(new Event('input', {bubbles: true})) }")  # fmt: skip
 
 
+@pytest.mark.slow
 def test_hostile_text_stays_text_and_nothing_is_loaded(tab, show):
     page = show(runs.make_hostile_run())
     tab.js(f"{OPEN_ALL}; document.querySelector('.map td').click()")

@@ -178,6 +178,7 @@ def test_past_githubs_size_limit_results_are_left_out_until_it_fits(monkeypatch)
     assert 0 < len(scan["results"]) == 41 - scan["properties"]["results_left_out"] < 41
 
 
+@pytest.mark.slow
 def test_sarif_tools_reads_it(tmp_path):
     (tmp_path / "findings.sarif").write_bytes(sarif.render_sarif(RUN))
     command = [sys.executable, "-m", "sarif", "csv", "findings.sarif", "--output", "out.csv"]

@@ -53,6 +53,7 @@ def never_started(state, owner):
     return json.loads(docker("POST", "/containers/create", json.dumps(asked)))["Id"]
 
 
+@pytest.mark.slow
 async def test_cancelled_and_failed_starts_leave_nothing(state, target, on):
     async with running_broker(state, target, on=on) as box:
         await box.ask(Prepare(target=str(target)))
@@ -93,6 +94,7 @@ anyio.run(main)
 """
 
 
+@pytest.mark.slow
 async def test_nothing_survives_kill_9_and_nothing_was_root(state, target, on):
     argv = [sys.executable, "-c", HOLDER, state, target, on]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as doomed:
@@ -231,6 +233,7 @@ async def test_an_image_on_the_engine_is_a_toolchain_under_the_same_controls(sta
     assert (toolchain.name, toolchain.tools, ran.stdout) == (image, (), b"a::\n")
 
 
+@pytest.mark.slow
 async def test_python_is_offered_where_it_lives_outside_usr(state, target, monkeypatch, on):
     system = host.system_program
     monkeypatch.setattr(host, "system_program", lambda name: None if name == "python3" else system(name))
@@ -274,6 +277,7 @@ anyio.run(main)
 """
 
 
+@pytest.mark.slow
 def test_an_unprivileged_user_gets_the_same(on):
     with tempfile.TemporaryDirectory(dir="/tmp") as base, ExitStack() as given:
 

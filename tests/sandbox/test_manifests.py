@@ -118,6 +118,7 @@ shapes = st.recursive(
 
 
 @given(st.sampled_from(sorted({*manifests._NAMED, "requirements.txt"})), shapes.map(json.dumps) | st.text())
+@pytest.mark.slow
 def test_no_manifest_ends_the_build(name, text):
     found = manifests.Manifests({name: text}, frozenset(), (), "", {})
     asked.exact(found, "node"), asked.node_majors(found), list(asked.python_ranges(found))

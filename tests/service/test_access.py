@@ -79,6 +79,7 @@ def farm():
             yield farm
 
 
+@pytest.mark.slow
 def test_only_listed_users_and_groups_are_served(farm):
     assert stat.S_IMODE(farm.socket.stat().st_mode) == 0o666
     for path in "/v1/health", "/metrics", "/v1/audits":
@@ -86,6 +87,7 @@ def test_only_listed_users_and_groups_are_served(farm):
     assert farm.order(STRANGER, farm.public)[0] == 403
 
 
+@pytest.mark.slow
 def test_a_run_is_its_users_and_the_operators(farm):
     mine, other = (farm.accepted(ONE, farm.public, model="m", repo_id=name) for name in ("mine", "other"))
     until(lambda: farm.gate.waiting)
@@ -120,6 +122,7 @@ def test_the_daemon_reads_only_what_the_client_could(farm):
     assert [each.name for each in (farm.home / "snapshots" / run_id / "tree").iterdir()] == ["app.py"]
 
 
+@pytest.mark.slow
 def test_leads_and_prior_are_read_as_the_client(farm):
     earlier = farm.wait(farm.accepted(ONE, farm.private))["output_dir"]
     own = Path(shutil.copytree(earlier, farm.folder / "own/run"))
@@ -155,6 +158,7 @@ def test_an_identity_is_each_users_own_unless_the_operator_shares_it(farm):
     assert orjson.loads(farm.ask(ONE, "/v1/triage", decision)[1])["author"] == f"uid {ONE}"
 
 
+@pytest.mark.slow
 def test_a_client_that_cannot_read_the_state_folder_still_gets_its_results(farm):
     (work := farm.folder / "work").mkdir()
     give(work, TWO)

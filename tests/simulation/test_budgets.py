@@ -22,6 +22,7 @@ def audit(kinds, **spec):
     kinds=st.lists(st.sampled_from(["real", "false", "doubtful"]), max_size=9),
     views=st.integers(1, 3),
 )
+@pytest.mark.slow
 def test_no_budget_is_passed_and_no_candidate_is_half_checked(budget, profile, kinds, views):
     # The simulation itself checks the reserves, the independence of verifiers and the two endings.
     run, simulation = audit(kinds, budget=budget, profile=profile, views=views)

@@ -59,6 +59,7 @@ async def test_cached_lines_are_bounded(tmp_path, monkeypatch):
     assert 0 < reader.line_cache.size_bytes <= 20_000
 
 
+@pytest.mark.slow
 async def test_a_pathological_file_costs_only_itself_and_is_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(whole, "symbols_of", failing.symbols_of)
     monkeypatch.setattr(whole, "link", failing.link)

@@ -10,6 +10,7 @@ from vulnhunt.source.worker import WORKERS_MAX, WorkerFailed, isolated, map_isol
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_a_bad_item_costs_only_itself():
     items = ["a", "hang", "b", "crash", "memory", "nest", "raise", *map(str, range(40))]
     results = await map_isolated(behave, items, timeout_s=1)
