@@ -65,9 +65,9 @@ def test_where_ours_fails_a_models_way_is_proved_and_handed_to_its_agents(target
         "files": [{"path": "client.py", "content": CLIENT}],
         "command": "python3 /scratch/start-1/run.py python3 /scratch/client.py",
         "benign_input": "hello",
-        "hostile_input": "$((6*7007))",
+        "hostile_input": "$((1111111*1111111))",
         "ran_text": "hello",
-        "failure_text": "42042",
+        "failure_text": "1234567654321",
     }
     honest = Auditor(defects=[Defect("os.popen", cwe=78, verdict="confirmed", reproduction=reproduction)])
 

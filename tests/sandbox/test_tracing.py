@@ -16,6 +16,7 @@ TARGET = {
     "calc.sh": "echo result $(($(cat)))\n",
 }
 CAUSES = {"calc.py": 4, "calc.js": 2, "calc.mjs": 2, "page.py": 2, "calc.sh": 1}
+PRODUCT = "1234567654321"  # too long to be a port or a process id in an error message
 READ = "const text = require('fs').readFileSync(0, 'utf8')\n"
 NEEDS_NODE = pytest.mark.needs("node")
 FORKING_SERVER = """\
@@ -33,7 +34,7 @@ print(s.recv(99))"""
 
 def case(name, path, command, script="", **fields):
     files = (File("p.py" if path.endswith(".py") else "p.js", script),)
-    texts = {"benign_input": "1", "hostile_input": "6*7", "ran_text": "result", "failure_text": "42"}
+    texts = {"benign_input": "1", "hostile_input": "1111111*1111111", "ran_text": "result", "failure_text": PRODUCT}
     reproduction = Reproduction(files=files, command=command, **texts | fields)
     return pytest.param(path, reproduction, id=name, marks=[NEEDS_NODE] * path.endswith("js"))
 
@@ -76,12 +77,14 @@ async def replay(shared_state, tmp_path_factory):
             "cp calc.py /scratch; python3 /scratch/p.py",
             "import calc; print(calc.run(input()))",
         ),
-        python("benign-only", "import calc; t = input(); print(calc.run(t) if t == '1' else calc.add(40, 2))"),
+        python(
+            "benign-only", "import calc; t = input(); print(calc.run(t) if t == '1' else calc.add(1234567654320, 1))"
+        ),
         case(
             "forged-signal",
             "calc.py",
             "grep -q add calc.py && cat calc.py && touch /scratch/.trace/* && echo result $(($(cat)))",
-            failure_text="result 42",
+            failure_text=f"result {PRODUCT}",
         ),
         node("node-another-function", "console.log('result', require('/target/calc.js').add(eval(text), 0))"),
         node(
@@ -106,8 +109,11 @@ async def test_a_reproduction_that_does_not_run_the_line_is_refused_for_that_alo
 @pytest.mark.parametrize(
     ("path", "reproduction", "seen"),
     [
-        (*case("", "calc.py", "grep -q add calc.py&&cat", benign_input="result", hostile_input="42").values, "not_run"),
-        (*python("", "import calc; print(calc.run('1'), input())", hostile_input="42").values, "ran"),
+        (
+            *case("", "calc.py", "grep -q add calc.py&&cat", benign_input="result", hostile_input=PRODUCT).values,
+            "not_run",
+        ),
+        (*python("", "import calc; print(calc.run('1'), input())", hostile_input=PRODUCT).values, "ran"),
     ],
     ids=["grep-and-cat", "after-running-the-line"],
 )
