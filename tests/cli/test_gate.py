@@ -71,10 +71,30 @@ def test_a_submodule_is_named_and_its_bump_does_not_pass(repository, path):
 @pytest.mark.slow
 def test_a_link_counts_unless_its_name_shows_that_it_is_no_code(repository):
     for name in ("handlers.py", "plugins", "lib.v2", "LICENSE", "CHANGES.md", ".editorconfig", "settings.yaml"):
-        os.symlink("../elsewhere", repository.root / name)
+        os.symlink(f"../elsewhere/{name}", repository.root / name)
     audited = repository.audit("--fail-on", "lead")
     assert (audited.code, unexamined(audited)) == (4, ["handlers.py", "lib.v2", "plugins"])
     assert gated(repository).code == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--ref", "HEAD")])
+def test_a_link_with_a_harmless_name_counts_if_it_leads_to_code_that_is_not_audited(repository, flags):
+    repository.first = repository.commit({"tests/hidden/run.py": "import os\n", "docs/index.md": "Read.\n"})
+    hiding = {"API": "../api", ".plugins": "tests/hidden", "docs/app": "/srv/app", "notes.md": ".plugins"}
+    for name, end in (hiding | {"docs/tools": "../tools", ".manual": "docs", "README.md": "docs/index.md"}).items():
+        os.symlink(end, repository.root / name)
+    repository.commit({})
+    audited = gated(repository, *flags)
+    assert (audited.code, sorted(unexamined(audited))) == (4, sorted(hiding))
+
+
+@pytest.mark.slow
+def test_a_nested_repository_that_is_not_committed_is_part_of_the_change(repository):
+    git(repository.root, "init", "--quiet", "plugins")
+    (repository.root / "plugins/run.py").write_text("import os\n")
+    audited = gated(repository)
+    assert (audited.code, unexamined(audited)) == (4, ["plugins/"])
 
 
 @pytest.mark.slow

@@ -22,7 +22,8 @@ from vulnhunt.source.git import Repository, find_repository
 from vulnhunt.source.imports import Location
 from vulnhunt.source.integrity import Damaged
 from vulnhunt.source.production import by_use
-from vulnhunt.source.tree import Tree, shown
+from vulnhunt.source.skipped import with_links_judged
+from vulnhunt.source.tree import NOT_SOURCE, Tree, shown
 from vulnhunt.source.urls import is_git_url, parse_git_url, without_credentials
 from vulnhunt.source.walk import GITLINK, Walk, copy_commit
 
@@ -166,7 +167,9 @@ def _take(
     if start:
         before = repository.blobs(start)
         uncopied = {name for name in now.keys() - hashes.by_path.keys() if now[name] != before.get(name)}
-        changed = hashes.differing(before) | (uncopied - gone(uncopied))
+        left_out = {file.path.rstrip("/") for file in tree.files.values() if file.skipped not in (None, *NOT_SOURCE)}
+        uncommitted = left_out - now.keys() - hashes.by_path.keys()  # such as a nested repository
+        changed = hashes.differing(before) | (uncopied - gone(uncopied)) | uncommitted
         changes = describe(repository, tree, start, before, changed, gone(set(before)))
     dirty = bool(hashes.differing(now) or gone({name for name, blob in now.items() if blob.mode != GITLINK}))
     return _manifest(tree, repository, commit, dirty, changes), repository
@@ -191,7 +194,7 @@ def _manifest(
     tree: Tree, repository: Repository | None, commit: str | None, dirty: bool, diff: Diff | None
 ) -> Manifest:
     remote, prefix = (repository.remote, repository.prefix) if repository else (None, "")
-    files = tuple(tree.files[path] for path in sorted(tree.files))
+    files = tuple(with_links_judged(tree))
     digest = hashlib.sha256("".join(f"{file.path}\0{file.sha256}\0" for file in files if file.sha256).encode())
     source_ref = SourceRef(
         snapshot=digest.hexdigest(),

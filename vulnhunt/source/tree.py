@@ -20,6 +20,7 @@ COPY_BYTES_MAX = 64 * 2**20
 DEPTH_MAX = 64
 PATH_BYTES_MAX = 2048
 LINK = "a symbolic link, which is never followed"
+LINK_TO_CODE = "a symbolic link that may lead to a folder of code, and is never followed"
 SUBMODULE = "a submodule or nested repository; audit it as a target of its own"
 GITS_OWN = "git's own data"
 IGNORED = "ignored by git"
@@ -61,6 +62,7 @@ class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files: dict[str, TargetFile] = {}
+        self.links: dict[str, str] = {}  # where each leads, as it is written
         self.watch: Callable[[str, bytes], None] = lambda path, data: None
         self._bytes = 0
         self._folders = {""}

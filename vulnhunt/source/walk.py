@@ -18,6 +18,7 @@ from vulnhunt.source.tree import (
     LINK,
     OUR_OWN,
     PACKAGES,
+    PATH_BYTES_MAX,
     SPECIAL,
     SUBMODULE,
     Tree,
@@ -28,17 +29,20 @@ GITLINK = 0o160000
 
 
 def copy_commit(repository: Repository, blobs: Mapping[str, Blob], tree: Tree) -> None:
-    wanted = []
+    wanted, links = [], []
     for path, blob in blobs.items():
         if blob.mode == GITLINK:
             tree.skip(f"{path}/", SUBMODULE)
         elif reason := LINK if stat.S_ISLNK(blob.mode) else obstacle(path, blob.size):
             tree.skip(path, reason, blob.size)
+            links += [path] * (reason == LINK and blob.size <= PATH_BYTES_MAX)
         else:
             wanted.append(path)
     tree.admit(len(wanted), sum(blobs[path].size for path in wanted))
     for path, data in zip(wanted, repository.contents([blobs[path].oid for path in wanted]), strict=True):
         tree.add(path, data, blobs[path].mode)
+    for path, data in zip(links, repository.contents([blobs[path].oid for path in links]), strict=True):
+        tree.links[path] = os.fsdecode(data)
 
 
 class Walk:
@@ -113,7 +117,8 @@ class Walk:
         if stat.S_ISLNK(status.st_mode):
             parent, _, name = path.rpartition("/")
             with suppress(OSError), self.root.folder(parent) as folder:
-                self.tree.watch(path, folder.link(name))
+                self.tree.watch(path, destination := folder.link(name))
+                self.tree.links[path] = os.fsdecode(destination)
             return LINK
         if reason := obstacle(path, status.st_size if stat.S_ISREG(status.st_mode) else 0):
             return reason
