@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -37,6 +38,17 @@ def test_the_units_verify_without_a_warning(tmp_path):
 def test_the_exposure_is_at_most_3(name):
     report = output("systemd-analyze", "security", "--offline=true", UNITS / name)
     assert float(re.search(rf"exposure level for {name}: ([\d.]+)", report)[1]) <= 3.0
+
+
+def test_the_drop_in_for_docker_brings_it_below_2(tmp_path):
+    unit = tmp_path / "vulnhunt.service"
+    unit.write_text((UNITS / unit.name).read_text().replace("/opt/vulnhunt/bin/vulnhunt", sys.executable))
+    shutil.copy(UNITS / "vulnhunt.socket", tmp_path)
+    (tmp_path / "vulnhunt.service.d").mkdir()
+    shutil.copy(UNITS / "docker.conf", tmp_path / "vulnhunt.service.d")
+    assert "vulnhunt" not in output("systemd-analyze", "verify", unit)
+    report = output("systemd-analyze", "security", "--offline=true", unit)
+    assert float(re.search(r"exposure level for vulnhunt.service: ([\d.]+)", report)[1]) < 2.0
 
 
 def test_the_hardening_leaves_what_the_sandbox_needs():
