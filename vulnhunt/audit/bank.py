@@ -14,7 +14,7 @@ from actors import ActorError, Address, Inbox, Refused, Request
 from actors.mailbox import Asks
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.messages import Read
-from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside
+from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside, Spend
 from vulnhunt.formats.run import Reason, Role, Usage
 from vulnhunt.method.state import budget, events
 from vulnhunt.method.state.budget import Account
@@ -59,7 +59,7 @@ class Post(Request[None], frozen=True):
     event: events.Event
 
 
-BankMessage: TypeAlias = Accept | SetAside | Draw | Hold | Post
+BankMessage: TypeAlias = Accept | SetAside | Spend | Draw | Hold | Post
 
 # Keeping the run's turn this long makes its agents try a full disk one by one, and not all at once.
 _NO_ROOM_S = 1.0
@@ -84,6 +84,8 @@ class Bank:
                 case Accept():
                     inbox.start(letter.reply(message), self._ask, message)
                 case SetAside():
+                    inbox.start(letter.reply(message), self._ask, message)
+                case Spend():
                     inbox.start(letter.reply(message), self._ask, message)
                 case Draw():
                     inbox.start(letter.reply(message), self._draw, self._books[message.run_id], message)

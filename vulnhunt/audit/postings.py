@@ -24,6 +24,17 @@ class SetAside(Request[frozenset[str]], frozen=True):
     """Admit, oldest first, the held runs whose caps now fit under the daily ceiling. The answer is those still held."""
 
 
+class Spend(Request[bool], frozen=True, kw_only=True):
+    """Count money that belongs to no run for this day; less than none gives some back. Asking twice counts it twice.
+
+    What is `ahead` of a request must fit under the daily ceiling, and the answer says whether it did.
+    """
+
+    day: str
+    microusd: int
+    ahead: bool
+
+
 class Applied(Struct, frozen=True):
     account: Account
     ticket: str  # the one that the event issued
@@ -37,4 +48,4 @@ class Apply(Request[Applied], frozen=True):
     event: Event
 
 
-KeeperMessage: TypeAlias = KeeperRequest | Accept | SetAside | Apply
+KeeperMessage: TypeAlias = KeeperRequest | Accept | SetAside | Spend | Apply

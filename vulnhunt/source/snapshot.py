@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from anyio.lowlevel import RunVar
 
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import SourceRef
-from vulnhunt.method.target.survey import Diff, Manifest
+from vulnhunt.method.target.survey import Diff, Manifest, TargetFile
 from vulnhunt.source.access import Reader, open_folder
 from vulnhunt.source.changes import Hashes, describe, parse_diff
 from vulnhunt.source.git import Repository, find_repository
@@ -82,9 +82,7 @@ async def take_snapshot(
             manifest = msgspec.structs.replace(manifest, folder=_last_names(target))
             manifest = by_use(manifest, Location(folder / "tree", manifest.folder))
             then(manifest, repository)
-        encoded = msgspec.json.encode(manifest)
-        stored = _Stored(FORMAT_VERSION, msgspec.Raw(encoded), hashlib.sha256(encoded).hexdigest())
-        (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
+        write_manifest(folder, manifest)
         return manifest
 
     try:
@@ -195,15 +193,27 @@ def _manifest(
 ) -> Manifest:
     remote, prefix = (repository.remote, repository.prefix) if repository else (None, "")
     files = tuple(with_links_judged(tree))
-    digest = hashlib.sha256("".join(f"{file.path}\0{file.sha256}\0" for file in files if file.sha256).encode())
     source_ref = SourceRef(
-        snapshot=digest.hexdigest(),
+        snapshot=name_of(files),
         commit=commit,
         dirty=dirty,
         remote=remote and remote.encode(errors="replace").decode(),
         prefix=prefix.encode(errors="replace").decode(),
     )
     return Manifest(source_ref=source_ref, files=files, diff=diff)
+
+
+def name_of(files: Iterable[TargetFile]) -> str:
+    """A snapshot's, from every path and content."""
+    listed = "".join(f"{file.path}\0{file.sha256}\0" for file in files if file.sha256)
+    return hashlib.sha256(listed.encode()).hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """It blocks: call it in a thread."""
+    encoded = msgspec.json.encode(manifest)
+    stored = _Stored(FORMAT_VERSION, msgspec.Raw(encoded), hashlib.sha256(encoded).hexdigest())
+    (folder / "manifest.json").write_bytes(msgspec.json.encode(stored))
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -72,6 +72,9 @@ class RowWriter(RowReader, Protocol):
     def commit(self, updates: Sequence[Update], day: str) -> None:
         """What a run has cost since its last commit counts for `day`."""
 
+    def spend(self, day: str, microusd: int, ceiling: int | None) -> bool:
+        """Money that belongs to no run. False, with nothing changed, if it does not fit under the day's `ceiling`."""
+
     def decide(self, repo_folder: str, decision: Triage) -> None: ...
 
     def prune(self, before: str) -> None:

@@ -34,6 +34,9 @@ _PUT = """
 _SPEND = """
     INSERT INTO spending (day, microusd) SELECT :day, :cost - cost FROM runs WHERE run_id = :run_id AND cost != :cost
     ON CONFLICT (day) DO UPDATE SET microusd = microusd + excluded.microusd"""
+_SPEND_APART = """
+    INSERT INTO spending (day, microusd) VALUES (?, ?)
+    ON CONFLICT (day) DO UPDATE SET microusd = spending.microusd + excluded.microusd"""
 _UPDATE = """
     UPDATE runs SET run_status = :run_status, ended_at = :ended_at, cost = :cost, status = :status
     WHERE run_id = :run_id"""
@@ -177,6 +180,12 @@ class Writer(Reader):
             db.executemany(_UPDATE, statuses)
             # From here on the run's folder holds its ledger and findings.
             db.executemany("DELETE FROM state WHERE run_id = ? AND kind IN ('work', 'candidate')", ended)
+
+    def spend(self, day: str, microusd: int, ceiling: int | None) -> bool:
+        with self._transaction() as db:
+            if fits := ceiling is None or microusd <= self._room(day, ceiling):
+                db.execute(_SPEND_APART, (day, microusd))
+        return fits
 
     def decide(self, repo_folder: str, decision: Triage) -> None:
         with self._transaction() as db:

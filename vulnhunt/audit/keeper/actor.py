@@ -17,7 +17,7 @@ from vulnhunt.audit import messages
 from vulnhunt.audit.keeper import retention, writing
 from vulnhunt.audit.keeper.status_cache import StatusCache, Statuses, status_of
 from vulnhunt.audit.offloading import Offload, Threads, now
-from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside
+from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside, Spend
 from vulnhunt.audit.quotas import Quotas
 from vulnhunt.formats.run import Run
 from vulnhunt.method import transitions
@@ -84,7 +84,7 @@ class Keeper:
         self._cache.reset(reversed(await self._storing(self._rows.find, self._own)))
         async for first in inbox:
             for letter in (first, *inbox.drain(_BATCH_MAX)):
-                if isinstance(letter.message, SetAside | messages.Publish):
+                if isinstance(letter.message, SetAside | Spend | messages.Publish):
                     # These act on what is stored. A commit that breaks must crash the keeper, so it is not tried below.
                     await self._commit()
                 with _failing_alone(letter):
@@ -111,6 +111,9 @@ class Keeper:
                 self._start(letter.reply(message), self._withdraw, message.run_ids)
             case SetAside():
                 letter.reply(message).answer(await self._set_aside())
+            case Spend(day=day, microusd=microusd):
+                ceiling = self._quotas.daily_microusd if message.ahead else None
+                letter.reply(message).answer(await self._storing(self._rows.spend, day, microusd, ceiling))
             case messages.Unfinished():
                 letter.reply(message).answer(tuple(self._cache.live.values()))
             case messages.Conducted():
