@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from sandbox.bubblewrap import cgroups
 from sandbox.interface import SandboxError
+from tests.support.postgres import database_url, either_store, postgres  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -16,7 +17,7 @@ settings.load_profile("seeded")
 
 # No test may reach a real model or a real installation.
 for name in list(os.environ):
-    if name.startswith(("ANTHROPIC_", "OPENAI_", "OPENROUTER_", "VULNHUNT_", "CREDENTIALS_DIRECTORY")):
+    if name.startswith(("ANTHROPIC_", "OPENAI_", "OPENROUTER_", "VULNHUNT_", "PG", "CREDENTIALS_DIRECTORY")):
         del os.environ[name]
 
 

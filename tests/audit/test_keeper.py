@@ -64,7 +64,7 @@ def states(at, *run_ids):
     return [ticket.state for run_id in run_ids for ticket in at.rows.load(run_id).rows.tickets]
 
 
-async def test_what_is_answered_is_stored_and_what_is_refused_changes_nothing(home):
+async def test_what_is_answered_is_stored_and_what_is_refused_changes_nothing(home, either_store):
     async with keeping(home) as at:
         await with_an_agent(at, "a")
         before = at.rows.load("a")
@@ -81,7 +81,7 @@ async def test_what_is_answered_is_stored_and_what_is_refused_changes_nothing(ho
         assert [(each.run_id, each.agents_running) for each in await ask(at, messages.Unfinished())] == [("a", 1)]
 
 
-async def test_a_kept_file_may_have_the_longest_name(home):
+async def test_a_kept_file_may_have_the_longest_name(home, either_store):
     async with keeping(home) as at:
         folder = await with_an_agent(at, "a")
         await ask(at, Apply("a", settled("n" * 255)))
@@ -117,16 +117,16 @@ async def test_a_full_database_is_shown_until_the_write_succeeds(home):
     async with keeping(home) as at:
         await with_an_agent(at, "a")
         large = Apply("a", replace(settled(), result=Recon(summary="long " * 10_000)))
-        at.rows._db.execute("PRAGMA max_page_count = 1")
+        at.rows._db.run("PRAGMA max_page_count = 1")
         with pytest.raises(Full) as raised:
             await ask(at, large)
         assert at.statuses.get("a").waiting == at.statuses.full() == str(raised.value)
-        at.rows._db.execute("PRAGMA max_page_count = 100000")
+        at.rows._db.run("PRAGMA max_page_count = 100000")
         await ask(at, large)
         assert (states(at, "a"), at.statuses.full()) == (["done"], "")
 
 
-async def test_an_order_is_accepted_once_and_a_run_number_is_never_used_again(home):
+async def test_an_order_is_accepted_once_and_a_run_number_is_never_used_again(home, either_store):
     def again(run_id, **changes):
         return Accept(replace(admission(run_id), repo_folder="a", **changes))
 
@@ -156,7 +156,7 @@ async def test_reserved_places_count_and_only_runs_that_were_not_accepted_lose_t
         await ask(at, messages.Reserve(("c",)))
 
 
-async def test_runs_wait_in_order_for_room_under_the_daily_ceiling(home):
+async def test_runs_wait_in_order_for_room_under_the_daily_ceiling(home, either_store):
     async with keeping(home, daily_microusd=100) as at:
         with pytest.raises(Unaffordable):
             await ask(at, Accept(admission("x", max_cost_microusd=101)))
@@ -171,7 +171,7 @@ async def test_runs_wait_in_order_for_room_under_the_daily_ceiling(home):
         assert await ask(at, SetAside()) == set()
 
 
-async def test_a_follower_waits_for_news_and_a_run_with_no_snapshot_claims_nothing(home):
+async def test_a_follower_waits_for_news_and_a_run_with_no_snapshot_claims_nothing(home, either_store):
     async with keeping(home) as at:
         await with_an_agent(at, "a")
         last = (await ask(at, messages.Follow("a", 0)))[-1].seq

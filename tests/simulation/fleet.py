@@ -47,8 +47,8 @@ from vulnhunt.source import reader
 from vulnhunt.store.home import Home
 from vulnhunt.store.interface import Full, StoreError
 from vulnhunt.store.rows import Admission, Selection
-from vulnhunt.store.sqlite import Writer
 from vulnhunt.store.sqlite_file import in_memory
+from vulnhunt.store.tables import Writer
 
 HOME = Home(Path("/nowhere"))
 DEADLINE_S = 50_000
@@ -168,7 +168,7 @@ class Simulation:
         self._crash_rate, self._disk_rate = rate(0.003, 0.02), rate(0, 0.01)
         self._faults_left = 8  # fewer than a supervisor tolerates, so no run has an excuse for `internal_error`
         self._kills = sorted(dice.uniform(0, 40) for _ in range(rate(0, 1, 3)))
-        self._store = Writer(in_memory(), HOME.database)
+        self._store = Writer(in_memory())
         self._store.commit = functools.partial(self._commit, self._store.commit)
         # While the analyst works, which takes it a few seconds.
         soon = [each.submit_at + dice.uniform(0, 4) for each in self.stories if each.on_disk and not calm]

@@ -20,6 +20,7 @@ from vulnhunt.store.home import Home
 from vulnhunt.store.interface import Outdated, Passing, StoreError
 from vulnhunt.store.readers import open_readers
 from vulnhunt.store.rows import Selection, Stored
+from vulnhunt.store.sqlite_file import SqliteDatabase
 
 
 @pytest.fixture
@@ -34,7 +35,16 @@ def sql(home, script):
 
 
 def as_released(home):
-    sql(home, "DROP TABLE repositories; PRAGMA user_version = 1")
+    """The same rows, in the tables of the first format."""
+    later = Home(home).database.rename(home / "later.db")
+    with closing(SqliteDatabase(Home(home).database)) as db:
+        migrations.STEPS[0](db)
+        db.set_version(1)
+        db.run("ATTACH ? AS later", str(later))
+        for (table,) in db.rows("SELECT name FROM main.sqlite_master WHERE type = 'table'"):
+            columns = ", ".join(column[1] for column in db.rows(f"PRAGMA main.table_info({table})"))
+            db.run(f"INSERT INTO main.{table} SELECT {columns} FROM later.{table}")
+    later.unlink()
 
 
 def contents(home):
@@ -70,7 +80,7 @@ def test_damage_is_named_with_the_way_to_restore_and_nothing_is_deleted(home, au
 
 def test_only_a_lock_or_a_full_disk_is_worth_trying_again(home):
     with writers(home) as (rows, _), closing(sqlite3.connect(Home(home).database, isolation_level=None)) as other:
-        rows._db.execute("PRAGMA busy_timeout = 0")
+        rows._db.run("PRAGMA busy_timeout = 0")
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(Passing):
             rows.prune("2026")
@@ -84,8 +94,8 @@ def test_a_reader_makes_nothing_and_migrates_nothing(home, audit):
     with open_readers(Home(home)) as (rows, _):
         assert rows.find(Selection()) == () and not home.exists()
     audit()
-    with open_readers(Home(home)) as (rows, _), pytest.raises(sqlite3.OperationalError, match="readonly"):
-        rows._db.execute("DELETE FROM runs")
+    with open_readers(Home(home)) as (rows, _), pytest.raises(StoreError, match="readonly"):
+        rows._db.run("DELETE FROM runs")
     as_released(home)
     before = contents(home)
     with pytest.raises(Outdated), open_readers(Home(home)):
@@ -97,7 +107,7 @@ def test_a_migration_that_fails_leaves_the_earlier_format_whole(home, audit, mon
     audit()
     as_released(home)
     with monkeypatch.context() as patched:
-        patched.setattr(migrations, "STEPS", (*migrations.STEPS, lambda db: db.execute("not SQL")))
+        patched.setattr(migrations, "STEPS", (*migrations.STEPS, lambda db: db.run("not SQL")))
         with pytest.raises(StoreError), writers(home):
             pass
     assert len(vulnhunt("status", "--json").json) == 1

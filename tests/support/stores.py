@@ -3,20 +3,47 @@
 from contextlib import asynccontextmanager, closing, contextmanager
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from actors import Supervisor
+from tests.simulation.fleet import story
 from vulnhunt.audit.bank import Bank
 from vulnhunt.audit.keeper.actor import Keeper
 from vulnhunt.audit.quotas import Quotas
 from vulnhunt.reports.folder import render
+from vulnhunt.service import places
+from vulnhunt.service.config import Config
+from vulnhunt.store import tables
+from vulnhunt.store.databases import open_database
 from vulnhunt.store.home import Home
 from vulnhunt.store.locks import ProcessLock
+from vulnhunt.store.rows import Status
 from vulnhunt.store.writers import open_writers
+
+
+def home_at(root):
+    """On PostgreSQL if the test has a `database_url`."""
+    return Home(root, places.home(Config()).server)
 
 
 @contextmanager
 def writers(root, process="test"):
-    with closing(ProcessLock(Home(root), process)) as lock, open_writers(Home(root), lock, render) as both:
+    with closing(ProcessLock(Home(root), process)) as lock, open_writers(home_at(root), lock, render) as both:
         yield both
+
+
+@contextmanager
+def rows_at(root):
+    root.mkdir(exist_ok=True)
+    with closing(open_database(home_at(root), to_write=True)) as db:
+        yield tables.Writer(db)
+
+
+def accept(rows, run_id, *, process="test", cap=None, ceiling=None, **fields):
+    """A run with no files."""
+    admission = replace(story(run_id, [], max_cost_microusd=cap).admission, **fields)
+    status = Status(run_id=run_id, repo="r", target="t", user=admission.user, output_dir="r/run-1", started_at="2026")
+    return rows.accept(admission, status, process, "day", ceiling)
 
 
 async def at_once(function, *args):

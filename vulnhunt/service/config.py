@@ -63,6 +63,16 @@ class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     transcript_days: Days = 30
 
 
+class DatabaseSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """With no URL, the database is a SQLite file in the state folder."""
+
+    url: str | None = None
+    password_file: Word | None = None  # a full path, or the name of a systemd credential
+
+    def __repr__(self) -> str:
+        return "DatabaseSettings(...)"  # the URL may hold the password
+
+
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     default_model: str = msgspec.field(default="builtin", name="model")
@@ -79,6 +89,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     access: Access = Access()
     fleet: FleetSettings = FleetSettings()
     retention: Retention = Retention()
+    database: DatabaseSettings = DatabaseSettings()
 
 
 def path() -> Path | None:

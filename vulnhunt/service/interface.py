@@ -90,8 +90,9 @@ async def open_reading(*, local: bool = False) -> AsyncIterator[Reading]:
     else:
         from vulnhunt.service.stored_runs import open_stored_runs
 
+        home = places.home(config.load())
         try:
-            with open_stored_runs(places.home()) as stored:
+            with open_stored_runs(home) as stored:
                 needs_keeper = bool(await stored.abandoned())
         except Outdated:
             needs_keeper = True
@@ -100,7 +101,7 @@ async def open_reading(*, local: bool = False) -> AsyncIterator[Reading]:
         if needs_keeper:
             async with open_service(local=True):
                 pass
-        with open_stored_runs(places.home()) as stored:
+        with open_stored_runs(home) as stored:
             yield stored
 
 

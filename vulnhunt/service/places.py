@@ -3,20 +3,42 @@
 import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
 from vulnhunt.errors import InputError
 from vulnhunt.source.urls import is_git_url
 from vulnhunt.store.home import Home
+from vulnhunt.store.server import Server
+
+if TYPE_CHECKING:
+    from vulnhunt.service.config import Config
 
 SYSTEM_SOCKET = Path("/run/vulnhunt/vulnhunt.sock")
+_CREDENTIAL = "database-password"
 
 
-def home() -> Home:
-    """The state folder. It may not exist yet."""
+def home(config: "Config | None" = None) -> Home:
+    """The state folder, which may not exist yet. Opening the store takes the `config`, which says what database."""
     named = os.environ.get("VULNHUNT_HOME") or os.environ.get("STATE_DIRECTORY", "").split(":")[0]
-    return Home(Path(named).expanduser().absolute() if named else platformdirs.user_state_path("vulnhunt"))
+    root = Path(named).expanduser().absolute() if named else platformdirs.user_state_path("vulnhunt")
+    return Home(root, _server(config) if config else None)
+
+
+def _server(config: "Config") -> Server | None:
+    if not (url := (os.environ.get("VULNHUNT_DATABASE_URL") or config.database.url or "").strip()):
+        return None
+    name, credentials = config.database.password_file, os.environ.get("CREDENTIALS_DIRECTORY")
+    if name is None:
+        usual = Path(credentials, _CREDENTIAL) if credentials else None
+        return Server(url, usual if usual and os.path.exists(usual) else None)
+    if not os.path.isabs(file := os.path.expanduser(name)) and not credentials:
+        raise InputError(
+            f"In the configuration, database.password_file is relative ({name}), and systemd passed no credentials. "
+            "Give a full path."
+        )
+    return Server(url, Path(credentials or "/", file))
 
 
 def sockets() -> list[Path]:

@@ -106,7 +106,7 @@ def _lock(home: Home, process: str) -> ProcessLock:
 
 @asynccontextmanager
 async def open_runtime(config: Config, *, daemon: bool = False, model_url: str | None = None) -> AsyncIterator[Runtime]:
-    library, home = load_library(config.class_files), places.home()
+    library, home = load_library(config.class_files), places.home(config)
     quotas = Quotas(
         audits_at_once=config.fleet.audits_at_once,
         large_audits_at_once=config.fleet.large_audits_at_once,

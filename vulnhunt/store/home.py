@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from vulnhunt.store.server import Server
+
 
 @dataclass(frozen=True)
 class Home:
     root: Path
+    server: Server | None = None  # without one, the database is a file here
 
     @classmethod
     def around(cls, run_folder: Path) -> Self:

@@ -26,6 +26,10 @@ class Full(Passing):
     pass
 
 
+class Unreachable(Passing):
+    """There is no connection to the database. The next call tries to make one."""
+
+
 class Outdated(StoreError):
     """A reader met an earlier format, which only a writer migrates."""
 
@@ -64,7 +68,10 @@ class RowReader(Protocol):
 
 class RowWriter(RowReader, Protocol):
     def accept(self, admission: Admission, status: Status, process: str, day: str, ceiling: int | None) -> Status:
-        """The run is held if its cap does not fit under the day's `ceiling`, or if others are held before it."""
+        """The run is held if its cap does not fit under the day's `ceiling`, or if others are held before it.
+
+        Gives the earlier run instead, if the idempotency key has one.
+        """
 
     def set_aside(self, process: str, day: str, ceiling: int | None) -> list[Status]:
         """The runs that are no longer held. None overtakes another, so a large cap gets its turn."""

@@ -2,16 +2,16 @@
 
 import fcntl
 import os
+import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-
-import msgspec
-import orjson
+from typing import Any
 
 from vulnhunt.store import migrations
 from vulnhunt.store.interface import Full, Outdated, Passing, StoreError
+from vulnhunt.store.sql import Database
 
 _RESTORE = (
     "Stop vulnhunt, and restore it from a backup. Or move it and its -wal file away to start anew, which keeps the "
@@ -23,8 +23,6 @@ _RESTORE = (
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (msgspec.DecodeError, orjson.JSONDecodeError, UnicodeDecodeError) as error:
-        raise StoreError(f"The database {path} is damaged: a row cannot be read ({error}). {_RESTORE}") from None
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
@@ -42,13 +40,57 @@ def _is_full(path: Path) -> bool:
     return space.f_bavail * space.f_frsize < 1 << 20 or (space.f_files > 0 and not space.f_favail)
 
 
-def in_memory() -> sqlite3.Connection:
-    db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+class SqliteDatabase(Database):
+    shared = False
+    _unstorable = re.compile("[\ud800-\udfff\uffff]")
+    connection: sqlite3.Connection
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.connection = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+
+    def _execute(self, query: str, values: Sequence[object]) -> tuple[list[Any], int]:
+        with explained(self._path):
+            cursor = self.connection.execute(query, values)
+            return cursor.fetchall(), cursor.rowcount
+
+    def _execute_many(self, query: str, rows: Sequence[Sequence[object]]) -> None:
+        with explained(self._path):
+            self.connection.executemany(query, rows)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with explained(self._path):
+            self.connection.execute("BEGIN IMMEDIATE")
+            with self.connection:
+                yield
+
+    def define(self, statement: str) -> None:
+        self.run(statement)
+
+    def lock(self, name: str) -> None:
+        """A transaction has the whole file to itself."""
+
+    def version(self) -> int:
+        return int(self.rows("PRAGMA user_version")[0][0])
+
+    def set_version(self, number: int) -> None:
+        self.run(f"PRAGMA user_version = {number}")
+
+    def damaged(self, how: str) -> StoreError:
+        return StoreError(f"The database {self._path} is damaged: {how}. {_RESTORE}")
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+def in_memory() -> SqliteDatabase:
+    db = SqliteDatabase(Path(":memory:"))
     migrations.migrate(db)
     return db
 
 
-def connect(path: Path, *, to_write: bool) -> sqlite3.Connection:
+def connect(path: Path, *, to_write: bool) -> SqliteDatabase:
     """A reader makes and migrates nothing. To it, a database that does not exist yet is an empty one."""
     with explained(path):
         if not path.exists():
@@ -58,7 +100,7 @@ def connect(path: Path, *, to_write: bool) -> sqlite3.Connection:
         # Before SQLite sees it, which would take it for new and delete its log.
         if not path.stat().st_size:
             raise StoreError(f"The database {path} is damaged: the file is empty. {_RESTORE}")
-        db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+        db = SqliteDatabase(path)
         try:
             _prepare(db, path, to_write)
         except BaseException:
@@ -67,19 +109,19 @@ def connect(path: Path, *, to_write: bool) -> sqlite3.Connection:
     return db
 
 
-def _prepare(db: sqlite3.Connection, path: Path, to_write: bool) -> None:
-    db.execute("PRAGMA synchronous = FULL" if to_write else "PRAGMA query_only = ON")
-    version = migrations.version(db)
+def _prepare(db: Database, path: Path, to_write: bool) -> None:
+    db.run("PRAGMA synchronous = FULL" if to_write else "PRAGMA query_only = ON")
+    version = db.version()
     if version > len(migrations.STEPS):
         raise StoreError(f"The database {path} is of format {version}, and needs a newer vulnhunt.")
     if version < 1:
-        raise StoreError(f"The database {path} is damaged: it holds none of vulnhunt's tables. {_RESTORE}")
+        raise db.damaged("it holds none of vulnhunt's tables")
     if version < len(migrations.STEPS):
         if not to_write:
             raise Outdated(f"The database {path} is of format {version}, and has not been migrated yet.")
         migrations.migrate(db)
     if to_write:
-        db.execute("PRAGMA journal_mode = WAL")  # a restored copy may have lost it
+        db.run("PRAGMA journal_mode = WAL")  # a restored copy may have lost it
 
 
 def _create(path: Path) -> None:
@@ -92,9 +134,9 @@ def _create(path: Path) -> None:
             for left in (f"{name}{ending}" for name in (path, draft) for ending in ("", "-wal", "-shm")):
                 Path(left).unlink(missing_ok=True)
             draft.touch(mode=0o600)
-            with closing(sqlite3.connect(draft, isolation_level=None)) as db:
+            with closing(SqliteDatabase(draft)) as db:
                 migrations.migrate(db)
-                db.execute("PRAGMA journal_mode = WAL")
+                db.run("PRAGMA journal_mode = WAL")
             draft.rename(path)
             os.fsync(folder)
     finally:

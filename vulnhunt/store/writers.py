@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 
 from vulnhunt.formats.run import Run
-from vulnhunt.store import files, sqlite
+from vulnhunt.store import files, tables
+from vulnhunt.store.databases import open_database
 from vulnhunt.store.home import Home
 from vulnhunt.store.interface import FileWriter, RowWriter, StoreError
 from vulnhunt.store.locks import ProcessLock
-from vulnhunt.store.sqlite_file import connect
 
 
 @contextmanager
@@ -20,8 +20,8 @@ def open_writers(
         # These hold other people's source, and are private even where the operator made the state folder.
         for folder in (home.snapshots, home.transcripts, home.runs):
             folder.mkdir(exist_ok=True, mode=0o700)
-        db = connect(home.database, to_write=True)
+        db = open_database(home, to_write=True)
     except OSError as error:
         raise StoreError(f"Cannot use the state folder {home.root}: {error.strerror}. Set VULNHUNT_HOME.") from None
     with closing(db):
-        yield sqlite.Writer(db, home.database), files.Writer(home, lock, render)
+        yield tables.Writer(db), files.Writer(home, lock, render)

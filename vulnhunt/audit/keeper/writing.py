@@ -13,7 +13,7 @@ from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.source.integrity import Damaged
-from vulnhunt.store.interface import FileWriter, Passing, RowWriter, StoreError
+from vulnhunt.store.interface import FileWriter, KeyReused, Passing, RowWriter, StoreError
 from vulnhunt.store.rows import Admission, Selection, Status, Update
 
 log = logging.getLogger(__name__)
@@ -49,10 +49,13 @@ def accept(rows: RowWriter, files: FileWriter, admission: Admission, quotas: Quo
         max_cost_usd=metadata.max_cost_usd,
     )
     try:
-        return rows.accept(admission, status, process, day, quotas.daily_microusd)
-    except StoreError:
+        accepted = rows.accept(admission, status, process, day, quotas.daily_microusd)
+    except (StoreError, KeyReused):
         files.withdraw(status.output_dir)
         raise
+    if accepted.run_id != status.run_id:
+        files.withdraw(status.output_dir)
+    return accepted
 
 
 def commit(rows: RowWriter, files: FileWriter, runs: Sequence[Pending], day: str) -> dict[str, StoreError]:
