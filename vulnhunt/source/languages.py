@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from vulnhunt.source.imports import GoImports, Imports, PythonImports, ScriptImports
+from vulnhunt.source.imports import GoImports, Imports, Location, PythonImports, ScriptImports
 from vulnhunt.source.lowering.common import Lowering
 from vulnhunt.source.lowering.go import Go
 from vulnhunt.source.lowering.javascript import JavaScript
 from vulnhunt.source.lowering.python import Python
-from vulnhunt.source.surveying import chained_entries, python_entries
+from vulnhunt.source.surveying import chained_entries, java_entries, php_entries, python_entries, ruby_entries
 from vulnhunt.source.surveying.bindings import Bindings, GoBindings, PythonBindings, ScriptBindings
+from vulnhunt.source.surveying.declarations import Declarations
 from vulnhunt.source.surveying.outline import Grammar
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.routes import Entries
+from vulnhunt.source.surveying.terms import Module
 
 
 class FrontEnd(NamedTuple):
@@ -32,6 +34,20 @@ _FRONT_ENDS = {
     "python": FrontEnd(Python, PythonImports, PythonBindings, python_entries.find),
     "script": FrontEnd(JavaScript, ScriptImports, ScriptBindings, chained_entries.find_in_scripts),
     "go": FrontEnd(Go, GoImports, GoBindings, chained_entries.find_in_go),
+}
+
+
+class Routing(NamedTuple):
+    """What it takes to find the entry points of a language that has no front end."""
+
+    declarations: type[Declarations]
+    find_entry_points: Callable[[dict[str, Module], Location, Entries], None]
+
+
+ROUTINGS = {
+    "java": Routing(java_entries.Java, java_entries.find),
+    "php": Routing(php_entries.Php, php_entries.find),
+    "ruby": Routing(ruby_entries.Ruby, ruby_entries.find),
 }
 
 

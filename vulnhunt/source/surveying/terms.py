@@ -77,8 +77,8 @@ class Module(Struct, gc=False):
     calls: list[Term] = []
     imports: dict[str, list[str]] = {}  # as `Lowering.imports`
     stars: list[str] = []  # modules all of whose names it takes
-    on_server: list[Term] = []  # the functions that a "use server" directive lets a browser call
-    reads_address: bool = False  # as a page, it is run on the server and may use its address
+    on_server: list[Term] = []  # what a browser may run directly: "use server" functions, or a whole PHP file
+    reads_address: bool = False  # as a page, it is run on the server and may use the request
 
     def bind(self, scope: str, name: str, value: Term) -> None:
         self.values.setdefault(f"{scope}.{name}" if scope else name, []).append(value)
