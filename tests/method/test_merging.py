@@ -126,6 +126,6 @@ def test_a_way_in_that_a_diff_edits_counts_even_if_the_record_shows_another():
     run = audit(APP, finds=SINK, model="m")
     (cause,) = recall([("base", run)], Plan(APP).source.manifest).causes
     recalled = Recalled(earlier=cause.earlier, at_base=AtBase(None, "search"))
-    known = Known([recalled], {}, Diff(base="main", changed=(Range("app.py", 3, 3),)), "2026-03-02")
+    known = Known([recalled], {}, Diff(base="main", changed=(Range("app.py", 3, 3),)), audit(APP).metadata)
     judged = (known.detail(run.findings[0], run.details[0], [located(line)]) for line in (2, 3))
     assert [each.predates_change for each in judged] == [True, False]

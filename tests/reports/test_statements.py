@@ -201,7 +201,7 @@ def test_a_suppressed_finding_stays_visible_and_goes_last(show):
     critical = next(each for each in run.findings if each.title == "SQL injection in GET /users")
     triage = Triage(state="accepted", reason="internal only", author="ops", decided_at="2026-01-05T09:00:00Z")
     text = show(runs.with_detail(run, critical.fingerprint, triage=triage))
-    assert "2 confirmed findings (1 high, 1 suppressed)" in text
+    assert "1 confirmed finding (1 high)" in text and "That leaves out 1 dismissed result." in text
     assert text.index("SQL injection in GET /notes") < text.index("SQL injection in GET /users")
 
 
@@ -222,7 +222,7 @@ def test_triage_is_shown(show, verdict, changes, words):
     triage = Triage(state="false-positive", reason="dead code", author="ops", decided_at="2026-01-05T09:00:00Z")
     text = show(runs.with_detail(run, record.fingerprint, triage=replace(triage, **changes)))
     assert words in text
-    assert ("1 suppressed" in text) == words.startswith("Suppressed")
+    assert ("1 dismissed result" in text) == words.startswith("Suppressed")
 
 
 @in_reports

@@ -1,6 +1,7 @@
 """The project file: what a team knows of one repository."""
 
-from typing import Annotated, TypeAlias
+from datetime import date
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -9,9 +10,23 @@ from vulnhunt.formats.start import Start
 FORMAT_VERSION = 1
 BYTES_MAX = 1 << 20
 EXCLUSIONS_MAX = 200
+DISMISSALS_MAX = 5000
 
 Sentence: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1000)]
 Facts: TypeAlias = Annotated[dict[str, Sentence], Meta(max_length=50)]
+
+
+class Dismissal(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A `[[triage]]` table: a decision about one fingerprint, or about one kind of result under a path."""
+
+    fingerprint: str | None = None
+    code: str | None = None  # what the code was when it was decided
+    path: str | None = None
+    cwe: int | None = None
+    state: Literal["false-positive", "accepted"]
+    reason: str
+    author: str = ""
+    until: date | None = None
 
 
 class Project(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -19,3 +34,4 @@ class Project(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     exclude: Annotated[dict[str, Sentence], Meta(max_length=EXCLUSIONS_MAX)] = {}  # a pattern, and the reason
     facts: Facts = {}
     start: Start | None = None
+    triage: Annotated[tuple[Dismissal, ...], Meta(max_length=DISMISSALS_MAX)] = ()

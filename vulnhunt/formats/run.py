@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from sandbox.interface import Receipt, Reproduction, Toolchain
+from vulnhunt.formats.project import Dismissal
 from vulnhunt.formats.records import Closed, Evidence, Level, Record
 from vulnhunt.formats.start import Startup
 from vulnhunt.formats.units import PriorStatus, Status, Unit
@@ -168,6 +169,7 @@ class Triage(Struct, frozen=True, kw_only=True):
     code: str = ""  # the anchor's, when decided
     trace_code: str = ""  # likewise; format 1 has none
     reopened: str = ""  # why the decision no longer holds
+    source: str = ""  # the project file that holds it, if one does
 
     @property
     def suppresses(self) -> bool:
@@ -222,7 +224,9 @@ class Metadata(Struct, frozen=True, kw_only=True):
     scope_paths: tuple[str, ...] = ()
     domain: str | None = None
     diff: str | None = None
+    ref: str | None = None
     project: str | None = None  # the project file that counted
+    project_triage: tuple[Dismissal, ...] = ()
     excluded: tuple[Excluded, ...] = ()
     confirmed_only: bool = False
     budget: int | None = None

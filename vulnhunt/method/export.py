@@ -26,7 +26,7 @@ def run_of(accepted: Metadata, view: View, manifest: Manifest, decisions: Mappin
     metadata = metadata_of(accepted, view)
     final = [candidate for candidate in view.candidates if candidate.stage == "final"]
     findings = list(map(finding_of, final))
-    known = Known(view.progress.recalled, decisions, manifest.diff, metadata.ended_at or "")
+    known = Known(view.progress.recalled, decisions, manifest.diff, metadata)
     details = (known.detail(*finding, each.other_ways) for finding, each in zip(findings, final, strict=True))
     return Run(
         metadata=replace(

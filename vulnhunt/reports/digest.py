@@ -184,21 +184,24 @@ def _posture(metadata: Metadata, findings: Sequence[Entry], leads: Sequence[Entr
         return "Nothing was examined to a conclusion, so this run says nothing about the security of the target."
     results = []
     for noun, entries in (("confirmed finding", findings), ("lead", leads)):
-        if levels := Counter(entry.level for entry in entries):
+        if levels := Counter(entry.level for entry in entries if not entry.suppressed):
             kinds = ", ".join(f"{number:,} {level}" for level, number in levels.items())
-            results.append(f"{count(len(entries), noun)} ({kinds})")
-    if unsettled := sum(each.fate == "not_looked_at_again" for each in metadata.earlier):
+            results.append(f"{count(levels.total(), noun)} ({kinds})")
+    standing = (each for each in metadata.earlier if not (each.triage and each.triage.suppresses))
+    if unsettled := sum(each.fate == "not_looked_at_again" for each in standing):
         results.append(f"{count(unsettled, 'earlier result')} not looked at again")
     if metadata.unvalidated:
         results.append(count(len(metadata.unvalidated), "unchecked candidate"))
     examined = f"{units.examined:,} of {count(units.total, 'unit')}"
+    dismissed = sum(entry.suppressed for entry in (*findings, *leads))
+    apart = f" That leaves out {count(dismissed, 'dismissed result')}." * bool(dismissed)
     if not results:
         rest = " That says nothing about the rest." if units.examined < units.total else ""
-        return f"No finding or lead in the {examined} examined.{rest}"
-    if not findings:
+        return f"No finding or lead in the {examined} examined.{apart}{rest}"
+    if all(entry.suppressed for entry in findings):
         results.append("no confirmed finding")
     listed = f"{', '.join(results[:-1])} and {results[-1]}" if len(results) > 1 else results[0]
-    return f"{listed}, from {examined} examined."
+    return f"{listed}, from {examined} examined.{apart}"
 
 
 def _spent(metadata: Metadata, usage: Usage) -> str:

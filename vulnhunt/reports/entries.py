@@ -124,6 +124,8 @@ def _rank(pair: tuple[Record, Detail]) -> tuple[bool, int, tuple[object, ...], s
 
 def _triage(triage: Triage) -> str:
     who = f"by {triage.author} on {triage.decided_at[:10]}"
+    if triage.source:
+        who = f"by {triage.author} " * bool(triage.author) + f"in {triage.source}"
     reason = sentence(triage.reason)
     if triage.state == "open":
         return f"Marked open {who}: {reason}"

@@ -8,6 +8,7 @@ from vulnhunt.errors import InputError
 from vulnhunt.formats.project import BYTES_MAX, FORMAT_VERSION, Project
 from vulnhunt.formats.run import Excluded
 from vulnhunt.formats.start import problems
+from vulnhunt.method.history.triage import check_dismissals
 from vulnhunt.method.target.patterns import Pattern
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.service.typed_files import decode, from_toml
@@ -26,6 +27,7 @@ def parse_project(content: bytes, name: str) -> Project:
             Pattern(pattern)
         if problem := project.start and next(problems(project.start), None):
             raise InputError(f"[start] {problem}")
+        check_dismissals(project.triage)
     except InputError as error:
         raise InputError(f"In {_WHAT} {name}: {error}") from None
     return project

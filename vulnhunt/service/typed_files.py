@@ -65,6 +65,11 @@ def _check_keys(value: object, expected: inspect.Type, where: str) -> None:
             raise ValueError(f"{where.rstrip('.')} must be a finite number")
         case str(), inspect.IntType() | inspect.FloatType() if not where.startswith(("access.", "targets.")):
             raise ValueError(f"{where.rstrip('.')} must be a number, with no quotes or unit")
+        case dict() | str(), inspect.VarTupleType(item_type=inspect.StructType()):
+            raise ValueError(f"each entry of {where.rstrip('.')} must start with a line [[{where.rstrip('.')}]]")
+        case list(), inspect.VarTupleType(item_type=inspect.StructType() as inner):
+            for each in value:
+                _check_keys(each, inner, where)
         case str(), inspect.VarTupleType():
             raise ValueError(f'{where.rstrip(".")} must be a list, as in ["..."]')
         case list() | str(), inspect.DictType():

@@ -112,7 +112,7 @@ class Audited(Struct, frozen=True, kw_only=True):
     cost_usd: float = 0.0
     units: int = 0  # those that apply, in scope or not
     units_not_examined: int = 0
-    files_not_examined: int = 0  # of application code
+    files_not_examined: int | None = 0  # of application code; None if the run did not say
     files_excluded: int = 0
     gaps: tuple[Gap, ...] = ()  # the largest
     partial_reasons: tuple[str, ...] = ()
