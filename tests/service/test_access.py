@@ -51,10 +51,13 @@ class Farm(Installation):
         return orjson.loads(content)["run_id"]
 
     def run_as(self, uid, *arguments):
+        return finish(self.command_as(uid, *arguments))
+
+    def command_as(self, uid, *arguments):
         script = Path(__file__).parents[1] / "support/as_user.py"
         command = [sys.executable, script, ",".join(map(str, (uid, *GROUPS.get(uid, ())))), *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return finish(subprocess.Popen(command, env=self.env | {"TMPDIR": "/tmp"}, cwd="/", **pipes))
+        return subprocess.Popen(command, env=self.env | {"TMPDIR": "/tmp"}, cwd="/", **pipes)
 
 
 @pytest.fixture(scope="module")

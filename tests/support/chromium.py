@@ -1,4 +1,4 @@
-"""Headless Chromium, driven over its DevTools pipe. It can resolve no name and opens only local files."""
+"""Headless Chromium, driven over its DevTools pipe. It can resolve no name, and opens only files and loopback."""
 
 import base64
 import contextlib
@@ -16,7 +16,7 @@ FLAGS = (
     "--disable-component-update",
     "--no-first-run",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 )
 KEY_CODES = {"Tab": 9, "Enter": 13, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39, "ArrowDown": 40}
@@ -67,8 +67,14 @@ class Tab:
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.call("Emulation.setScriptExecutionDisabled", value=not scripts)
+        with self.loading():
+            self.call("Page.navigate", url=path if isinstance(path, str) else path.as_uri())
+
+    @contextlib.contextmanager
+    def loading(self):
+        """The block leads to another page, and ends when that has loaded."""
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
+        yield
         while not self._seen("Page.loadEventFired"):
             self._receive()
 
@@ -81,6 +87,11 @@ class Tab:
         event = {"key": key, "code": key, "windowsVirtualKeyCode": KEY_CODES[key]}
         self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" if key == "Enter" else "", **event)
         self.call("Input.dispatchKeyEvent", type="keyUp", **event)
+
+    def type(self, text):
+        for key in text:
+            self.call("Input.dispatchKeyEvent", type="keyDown", key=key, text=key)
+            self.call("Input.dispatchKeyEvent", type="keyUp", key=key)
 
     def screenshot(self, path, **params):
         path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot", **params)["data"]))

@@ -176,6 +176,16 @@ class Installation:
             return store.load(run_id).rows.tickets
 
 
+@contextmanager
+def browsable(process):
+    """The address that a process of `vulnhunt ui` prints."""
+    try:
+        yield process.stdout.readline().strip()
+    finally:
+        process.terminate()
+        assert finish(process).returncode == 0
+
+
 def finish(process):
     try:
         stdout, stderr = process.communicate(timeout=120)

@@ -29,13 +29,13 @@ def _template() -> jinja2.Template:
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     assets = {"style": Markup(style), "script": Markup(script), "policy": Markup(policy)}
-    return environment(autoescape=True, finalize=_readable).get_template("page.html.jinja", globals=assets)
+    return environment(autoescape=True, finalize=readable).get_template("page.html.jinja", globals=assets)
 
 
 def _source(content: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
 
 
-def _readable(value: object) -> object:
+def readable(value: object) -> object:
     # Escaping stops markup, but not characters that reorder or hide the text around them.
     return many_lines(value) if type(value) is str else value
