@@ -87,7 +87,7 @@ class View:
             path = ""
             for line in text.split("\n") if "\n[Not yet read in full" not in text else ():
                 if path and (numbered := _NUMBERED.fullmatch(line)):
-                    if not numbered[2].startswith("[a line of "):
+                    if not numbered[2].startswith("[characters "):
                         yield path, int(numbered[1]), numbered[2]
                 else:
                     path = header[1] if (header := _HEADER.fullmatch(line)) else ""

@@ -68,7 +68,8 @@ async def test_search_names_the_enclosing_definition_and_serves_its_hits(source)
 async def test_hits_that_are_cut_or_capped_away_are_not_served(source):
     tools = Recorder(source)
     use = using(tools)
-    assert "2| [a line of 6006 characters" in await use("search", pattern="needle")
+    assert f"2| [characters 2881-3240 of 6006] {'é' * 120}needlex" in await use("search", pattern="needle")
+    assert tools.pieces.of("docs/wide.txt", 2) == [(2880, 3240)]
     assert tools.served.ranges() == (Range("docs/wide.txt", 3, 3),)
     text = await use("search", 500, pattern="manual", path="docs/")
     assert "More matches" in text

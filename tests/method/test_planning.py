@@ -8,6 +8,7 @@ from vulnhunt.agents.library import load_library
 from vulnhunt.formats.ledger import ledger_errors
 from vulnhunt.method.contract import submissions
 from vulnhunt.method.contract.submissions import DomainChoice, Invariant, Recon
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.packing import pack
 from vulnhunt.method.planning.planner import UNITS_MAX, Planner
 from vulnhunt.method.state.endings import ending_of
@@ -167,6 +168,9 @@ def test_packing_assigns_each_unit_once_and_the_most_exposed_first(units_max, by
     packs = pack(works, plan.target.files, units_max, bytes_max)
     assert sorted(work.unit.coverage_id for each in packs for work in each) == [work.unit.coverage_id for work in works]
     assert max(map(len, packs)) <= units_max
+    for surface, alike in grouped((work.unit.surface, work) for work in works).items():
+        hunters = sum(any(work.unit.surface == surface for work in each) for each in packs)
+        assert hunters == 1 or len(alike) > units_max
     assert (packs[0][0].unit.surface, packs[0][0].unit.attack_class) == (
         "/view_one (web/app.py: view_one)",
         "Injection",

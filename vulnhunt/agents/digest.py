@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from vulnhunt.agents.listings import capped, fits
+from vulnhunt.agents.listings import capped, fits, folders_of
 from vulnhunt.agents.reader import merged
 from vulnhunt.agents.texts import span
 from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.method.contract.assignments import UnitBrief
 from vulnhunt.method.grouping import grouped
+from vulnhunt.method.target.lines import paths_of
 
 _SPANS_MAX = 6
 _NOTE_CHARS_MAX = 600
@@ -38,7 +39,18 @@ def peers(units: Sequence[UnitBrief], bytes_max: int) -> str:
 
 
 def ledger(units: Sequence[UnitBrief], bytes_max: int) -> tuple[str, bool]:
-    """The fullest form that fits, and whether it leaves anything out."""
+    """The fullest form that fits, and whether it leaves anything out. Tests and vendored files are a line each."""
+    apart = grouped((unit.notes[:1], unit) for unit in units if unit.status == "not_applicable")
+    lines = []
+    for why, alike in apart.items():
+        paths = paths_of(each for unit in alike for each in unit.ranges)
+        lines.append(f"Not audited: {len(paths)} files in {folders_of(paths)}. {_said(why)}")
+    audited = [unit for unit in units if unit.status != "not_applicable"]
+    text, shortened = _audited(audited, bytes_max - sum(map(len, lines)))
+    return "\n".join([text, *lines]), shortened
+
+
+def _audited(units: Sequence[UnitBrief], bytes_max: int) -> tuple[str, bool]:
     groups = by_surface(units)
     for notes in (True, False):
         if fits((line for group in groups for line in _in_full(group, notes)), bytes_max):

@@ -1,11 +1,11 @@
 """What the survey knows, as text: files, definitions, callers and entry points. None of it serves a line."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from vulnhunt.agents.reader import folder_or_file
 from vulnhunt.agents.texts import span
-from vulnhunt.formats.terms import one_line, visible
+from vulnhunt.formats.terms import one_line, some, visible
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.method.target.survey import EntryPoint, Symbol, TargetFile
@@ -13,6 +13,7 @@ from vulnhunt.models.pricing import size
 from vulnhunt.source.interface import Source
 
 _CALLS_MAX = 12
+_NAMED_MAX = 5
 
 
 def capped(lines: Sequence[str], bytes_max: int, advice: str) -> str:
@@ -29,17 +30,33 @@ def fits(lines: Iterable[str], bytes_max: int) -> bool:
 
 
 def list_files(source: Source, under: str, bytes_max: int) -> str:
-    """Every file if that fits, else folders with their totals, as deep as fits."""
+    """Every file if that fits, else folders with their totals, as deep as fits. Vendored files are one line."""
     under = folder_or_file(source, under)
     files = [each for each in source.manifest.files if is_under(each.path, under)]
+    vendored = [each.path for each in files if each.purpose == "vendored"]
+    own = [each for each in files if each.purpose != "vendored"]
+    summary = []
+    # In a folder that is mostly vendored, they are what was asked for.
+    if len(vendored) > 1 and own and not (under and len(vendored) >= len(own)):
+        files, summary = own, [f"{len(vendored)} vendored or generated files, in {folders_of(vendored)}"]
+    mapped = [f"{visible(path)}#" for path in vendored if f"{path}.map" in source.files]
+    if mapped:
+        summary.append(f"Bundles with source maps, whose original files `read_file` lists: {some(mapped, _NAMED_MAX)}")
+    bytes_max -= sum(map(size, summary))
     if fits(map(_file, files), bytes_max):
-        return "\n".join(map(_file, files)) or "The target has no files."
+        return "\n".join([*map(_file, files), *summary]) or "The target has no files."
     top = under.count("/") + bool(under)
     for depth in (3, 2, 1):
         lines = _folded(files, top + depth)
         if fits(lines, bytes_max):
             break
-    return capped(lines, bytes_max, "List a folder, or use search.")
+    return "\n".join([capped(lines, bytes_max, "List a folder, or use search."), *summary])
+
+
+def folders_of(paths: Iterable[str]) -> str:
+    """The few that hold most of these files."""
+    held = Counter("/".join(path.split("/")[:-1][:3]) or "." for path in paths)
+    return some([f"{visible(folder)}/" for folder, _ in held.most_common()], _NAMED_MAX)
 
 
 def _file(file: TargetFile) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from vulnhunt.agents import digest, listings
+from vulnhunt.agents.dependencies import dependencies
 from vulnhunt.agents.interface import AgentFailed, Tools
 from vulnhunt.agents.reader import Reader, merged, plain_path
 from vulnhunt.agents.texts import phrase, render, span
@@ -16,7 +17,7 @@ from vulnhunt.method.contract.submissions import Confirm
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.classes import AttackClass, Library
 from vulnhunt.method.target.fingerprints import enclosing
-from vulnhunt.method.target.lines import is_under
+from vulnhunt.method.target.lines import Lines, is_under
 from vulnhunt.method.target.survey import Diff, Range
 from vulnhunt.models.pricing import size
 
@@ -37,6 +38,7 @@ _CHANGE_LIST_BYTES = 1_500
 _CHANGE_SOURCE_BYTES = 4_000
 _LEDGER_BYTES = 60_000
 _CITED_BYTES = 60_000
+_DEPENDENCY_BYTES = 6_000  # and a fifth as much as the units' own source
 _OUTPUT_CHARS = 4_000
 _ROOM = "They are left out for room."
 
@@ -146,7 +148,23 @@ class Opening:
                 "the model's context is too small for the source of any of these units. Use a model with more "
                 "context and set its context_tokens, or name fewer files with --scope.",
             )
-        return await self._with_source(head, choices, ranges, self._free)
+        text = await self._with_source(head, choices, ranges, self._free)
+        return _joined(text, await self._dependencies(it, size(text) - size(head), self._up_front(text) // 2))
+
+    async def _dependencies(self, it: assignments.HuntUnits, source_bytes: int, room: int) -> str:
+        ranges = Lines(each for unit in it.units for each in unit.ranges).ranges()
+        bytes_left = min(_DEPENDENCY_BYTES + source_bytes // 5, room)
+        taken, left = list[Range](), list[str]()
+        for each in await dependencies(self._source, ranges):
+            new = Lines(taken).lacks(self._reader.shown.lacks([each]))
+            if (cost := await self._reader.cost(new)) <= bytes_left:
+                taken += new
+                bytes_left -= cost
+            else:
+                left.append(span(each))
+        # Gaps are not bridged, since the lines in them may have been shown.
+        text = "\n".join([await self._reader.serve(each) for each in merged(taken, gap=0)])
+        return render("dependencies", text=text, left=listings.capped(left, self._share(1_000, 0.02), _ROOM))
 
     async def _whole_units(self, it: assignments.HuntUnits, bytes_max: int) -> list[Range]:
         """The source of as many units as fit, since part of a unit cannot cover it."""

@@ -13,10 +13,14 @@ class SourceError(Exception):
     """A read or search that cannot be served. The message is fit to show to an agent."""
 
 
+LINE_CHARS_MAX = 400  # a longer line is searched by excerpts
+
+
 class Hit(Struct, frozen=True):
     path: str
     line: int
     text: str
+    starts: tuple[int, ...] = ()  # of the first matches in a long line, far enough apart for an excerpt each
 
 
 class Source(Protocol):

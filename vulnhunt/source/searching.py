@@ -4,8 +4,11 @@ import re
 import warnings
 from pathlib import Path
 
-from vulnhunt.source.interface import Hit, SourceError
+from vulnhunt.source.interface import LINE_CHARS_MAX, Hit, SourceError
 from vulnhunt.source.text import read_lines
+
+EXCERPTS_MAX = 8  # of one line
+_APART_CHARS = 200
 
 
 def search_files(root: Path, paths: list[str], pattern: str, hits_max: int) -> list[Hit]:
@@ -17,8 +20,13 @@ def search_files(root: Path, paths: list[str], pattern: str, hits_max: int) -> l
     hits: list[Hit] = []
     for path in paths:
         for number, line in enumerate(read_lines(root / path), 1):
-            if matches(line):
-                hits.append(Hit(path, number, line))
+            if found := matches(line):
+                starts: list[int] = []
+                while found and len(line) > LINE_CHARS_MAX and len(starts) <= EXCERPTS_MAX:
+                    starts.append(found.start())
+                    after = found.start() + _APART_CHARS
+                    found = matches(line, after) if after < len(line) else None
+                hits.append(Hit(path, number, line, tuple(starts)))
                 if len(hits) == hits_max:
                     return hits
     return hits

@@ -106,7 +106,7 @@ class Tree:
                 path=path,
                 sha256=hashlib.sha256(data).hexdigest(),
                 size=len(data),
-                lines=text.count("\n") + (text[-1:] not in ("", "\n")),
+                lines=text.count("\n") + (text[-1] != "\n") if text.strip() else 0,  # a blank file counts as empty
                 language=language,
                 purpose=purpose,
                 skipped=skipped,

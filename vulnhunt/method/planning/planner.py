@@ -12,7 +12,7 @@ from vulnhunt.method.contract import submissions
 from vulnhunt.method.contract.submissions import DomainChoice, Recon
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.scope import Wanted
-from vulnhunt.method.planning.surfaces import BOUNDARIES, Divider, Surface, as_one_unit, of_entry
+from vulnhunt.method.planning.surfaces import BOUNDARIES, Divider, Surface, as_one_unit, of_entry, top_folder
 from vulnhunt.method.state.rows import Spec, Work
 from vulnhunt.method.target import classes
 from vulnhunt.method.target.application import is_application
@@ -55,7 +55,8 @@ class Planner:
         self.target = self._with_named_files(target)
         self._classes = library.classes
         self._domain = library.find_domain(spec.domain) if spec.domain else None
-        self._divider = Divider(self.target.files, self.target.symbols)
+        # A change to an import can rebind a name, and a deletion leaves only the lines beside it.
+        self._divider = Divider(self.target, Lines(target.survey.idle if changed is None else ()))
         self.wanted = Wanted(spec)
         self._excluded = {path for path in target.files if self.wanted.excludes(path)}
         named = [target.whole(path) for path in target.files if path in self.wanted]
@@ -257,7 +258,4 @@ def _exposure(cluster: Iterable[Surface]) -> int:
 
 
 def _subsystem(path: str) -> str:
-    """The top folder, looking through one that only wraps the source."""
-    folders = path.split("/")[:-1]
-    depth = 2 if folders[:1] in (["src"], ["lib"], ["packages"], ["apps"], ["services"], ["cmd"]) else 1
-    return f"subsystem/{'/'.join(folders[:depth]) or '(root)'}"
+    return f"subsystem/{top_folder(path) or '(root)'}"

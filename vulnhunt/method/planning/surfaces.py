@@ -1,18 +1,22 @@
 """Dividing a target's source into surfaces, by the survey alone, so that the same source gives the same ids."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.method.grouping import grouped
+from vulnhunt.method.planning.relevance import SIGN_OF, Relevance
 from vulnhunt.method.target import classes
+from vulnhunt.method.target.fingerprints import digest
 from vulnhunt.method.target.lines import Lines, paths_of
-from vulnhunt.method.target.survey import EntryKind, EntryPoint, Range, Symbol, TargetFile
+from vulnhunt.method.target.lookup import Target
+from vulnhunt.method.target.survey import EntryKind, EntryPoint, Range
 
 CHUNK_BYTES = 24_000  # what a model with a context of 32,000 tokens can still read whole
+_FOLDER_BYTES_MIN = 8_000
 _CHUNK_FILES_MAX = 900  # a list in the ledger holds 1,000
 _EXPOSURE: tuple[EntryKind, ...] = ("http", "message", "command", "library")
 
@@ -44,6 +48,13 @@ class Grain(Struct, frozen=True, kw_only=True):
     chunk_bytes: int = CHUNK_BYTES
 
 
+def top_folder(path: str) -> str:
+    """That of its subsystem, looking through one that only wraps the source."""
+    folders = path.split("/")[:-1]
+    depth = 2 if folders[:1] in (["src"], ["lib"], ["packages"], ["apps"], ["services"], ["cmd"]) else 1
+    return "/".join(folders[:depth])
+
+
 def boundary_of(entries: Iterable[EntryPoint]) -> str:
     entry = min(entries, key=lambda each: (_EXPOSURE.index(each.kind), bool(each.guards)))
     return ("guarded" if entry.guards else "anonymous") if entry.kind == "http" else entry.kind
@@ -67,9 +78,13 @@ def as_one_unit(surfaces: Iterable[Surface]) -> list[Surface]:
 
 
 class Divider:
-    def __init__(self, files: Mapping[str, TargetFile], symbols: Callable[[str], Sequence[Symbol]]) -> None:
-        self._files = files
-        self._symbols = symbols
+    """`idle` holds the lines on which no input is handled, so that most classes cannot apply."""
+
+    def __init__(self, target: Target, idle: Lines) -> None:
+        self._files = target.files
+        self._symbols = target.symbols
+        self._relevance = Relevance(target.survey)
+        self._idle = idle
 
     def size(self, lines: Range) -> int:
         file = self._files[lines.path]
@@ -98,11 +113,7 @@ class Divider:
     def _surfaces(
         self, ranges: Sequence[Range], entries: Sequence[EntryPoint], grain: Grain, part: str
     ) -> Iterator[Surface]:
-        groups: dict[tuple[str, str, str], list[Range]] = defaultdict(list)
-        for each in ranges:
-            file = self._files[each.path]
-            folder = "".join(f"{name}/" for name in each.path.split("/")[:-1][: grain.depth]) or "./"
-            groups[folder, file.language or "text", file.purpose].append(each)
+        groups = self._by_folder(ranges, grain.depth)
         entries_of = grouped((entry.range.path, entry) for entry in entries)
         entered = Lines(entry.range for entry in entries)
 
@@ -118,9 +129,49 @@ class Divider:
                 held = Lines(chunk)
                 nearby = (entry for path in paths_of(chunk) for entry in entries_of[path])
                 own = [entry for entry in nearby if held.has(entry.range.path, entry.range.first)]
-                yield from _of_entries(own, grain, ref, name, part)
-                for some, lines in _classes_by_lines(purpose, chunk, entered):
+                yield from self._by_relevance(list(_of_entries(own, grain, ref, name, part)), own, name)
+                for some, lines in _classes_by_lines(purpose, chunk, entered, self._idle):
                     yield Surface(ref=f"folder/{ref}", label=f"folder {name}", ranges=lines, classes=some, cluster=ref)
+
+    def _by_folder(self, ranges: Iterable[Range], depth: int) -> dict[tuple[str, str, str], list[Range]]:
+        """By folder, language and purpose. A folder with little of a kind joins its parent, within its subsystem."""
+        groups: dict[tuple[str, str, str], list[Range]] = defaultdict(list)
+        for each in ranges:
+            file = self._files[each.path]
+            folder = "".join(f"{name}/" for name in each.path.split("/")[:-1][:depth]) or "./"
+            groups[folder, file.language or "text", file.purpose].append(each)
+        for level in range(max((folder.count("/") for folder, _, _ in groups), default=0), 1, -1):
+            for key in [key for key in groups if key[0].count("/") == level and key[0] != f"{top_folder(key[0])}/"]:
+                if sum(map(self.size, groups[key])) < _FOLDER_BYTES_MIN:
+                    groups[f"{key[0].rsplit('/', 2)[0]}/", key[1], key[2]] += groups.pop(key)
+        return {key: sorted(members) for key, members in groups.items()}
+
+    def _by_relevance(self, surfaces: list[Surface], entries: Sequence[EntryPoint], name: str) -> list[Surface]:
+        """Entry points that show no sign of a class share one unit of it."""
+        single = {of_entry(entry).ref: entry for entry in entries}
+        shared = []
+        for attack_class in SIGN_OF:
+            alone = (each for each in surfaces if each.ref in single)
+            plain = {each.ref: each for each in alone if not self._relevance.is_likely(single[each.ref], attack_class)}
+            if len(plain) < 2:
+                continue
+            surfaces = [
+                replace(each, classes=tuple(c for c in each.classes if c != attack_class or each.ref not in plain))
+                for each in surfaces
+            ]
+            cluster = next(iter(plain.values())).cluster
+            shared.append(
+                Surface(
+                    # With other members it is another surface, of which no earlier run can have covered all.
+                    ref=f"entries/{cluster}#{digest(*plain)[:8]}",
+                    label=f"{len(plain)} entry points of {name}",
+                    boundary=boundary_of(single[ref] for ref in plain),
+                    ranges=Lines(single[ref].range for ref in plain).ranges(),
+                    classes=(attack_class,),
+                    cluster=cluster,
+                )
+            )
+        return surfaces + shared
 
     def _chunks(self, ranges: Iterable[Range], chunk_bytes: int) -> Iterator[tuple[Range, ...]]:
         chunk: list[Range] = []
@@ -154,10 +205,12 @@ def _grains(depth: int) -> Iterator[Grain]:
 
 
 def _classes_by_lines(
-    purpose: str, chunk: tuple[Range, ...], entered: Lines
+    purpose: str, chunk: tuple[Range, ...], entered: Lines, idle: Lines
 ) -> Iterator[tuple[tuple[str, ...], tuple[Range, ...]]]:
-    if purpose == "code":
-        if rest := entered.lacks(chunk):
+    if purpose == "code" and not idle.lacks(chunk):
+        yield classes.OF_CONFIGURATION, chunk  # a comment can still hold a key
+    elif purpose == "code":
+        if rest := tuple(each for each in entered.lacks(chunk) if idle.lacks([each])):
             yield classes.OF_ENTRY_POINTS, rest
         yield classes.OF_CODE, chunk
     else:

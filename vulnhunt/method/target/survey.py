@@ -8,6 +8,7 @@ from vulnhunt.formats.run import SourceRef
 
 Purpose: TypeAlias = Literal["code", "template", "config", "test", "vendored", "other"]
 EntryKind: TypeAlias = Literal["http", "message", "command", "library"]
+Sign: TypeAlias = Literal["input", "resources", "state"]  # of reading input, files or addresses, or changing data
 
 
 class Range(Struct, frozen=True, order=True):
@@ -122,3 +123,5 @@ class Survey(Struct, frozen=True, kw_only=True):
     failed: tuple[tuple[str, str], ...] = ()  # those of them on which the survey itself crashed or ran out of time
     uses: tuple[Use, ...] = ()
     rebound: tuple[Range, ...] = ()  # code whose names a diff gives another meaning, and the entry points above it
+    idle: tuple[Range, ...] = ()  # outside functions: blank lines, comments, docstrings and imports
+    signs: tuple[tuple[Sign, Range], ...] = ()  # the functions whose words show each

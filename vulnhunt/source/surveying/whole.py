@@ -11,14 +11,15 @@ from vulnhunt.source.imports import Location
 from vulnhunt.source.linking import with_uses
 from vulnhunt.source.parts import parts_of
 from vulnhunt.source.readings import FILE_TIMEOUT_S, Reading, read_files
+from vulnhunt.source.surveying.contents import contents_of
 from vulnhunt.source.surveying.secrets import find_secrets
 from vulnhunt.source.surveying.single import bindings_of, link, symbols_of
 from vulnhunt.source.worker import WorkerFailed, isolated, map_isolated
 
 
 async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any]]) -> Survey:
-    readers = (symbols_of, bindings_of, find_secrets, parts_of, *(each.reader for each in also))
-    outlined, bound, secrets, cut, *others = await read_files(root, manifest, *readers)
+    readers = (symbols_of, bindings_of, find_secrets, parts_of, contents_of, *(each.reader for each in also))
+    outlined, bound, secrets, cut, contents, *others = await read_files(root, manifest, *readers)
     for reading, results in zip(also, others, strict=True):
         await reading.cache.put(root.parent, results)
     faults: dict[str, list[str]] = defaultdict(list)
@@ -41,6 +42,8 @@ async def take_survey(root: Path, manifest: Manifest, also: Sequence[Reading[Any
             (path, "; ".join(errors.get(path, []) + faults.get(path, []))) for path in sorted(errors | faults)
         ),
         failed=tuple((path, "; ".join(faults[path])) for path in sorted(faults)),
+        idle=tuple(lines for idle, _ in contents.by_path.values() for lines in idle),
+        signs=tuple(sign for _, signs in contents.by_path.values() for sign in signs),
     )
     return await with_uses(survey, root, manifest, cut)
 
