@@ -89,7 +89,7 @@ async def test_a_kept_file_may_have_the_longest_name(home, either_store):
 
 
 @pytest.mark.parametrize("names", [["n" * 256], ["file", "file/inside"], ["nul\0"]])
-async def test_a_file_that_cannot_be_written_fails_only_its_run(home, names):
+async def test_a_file_that_cannot_be_written_fails_only_its_run(home, either_store, names):
     async with keeping(home) as at:
         for run_id in "abc":
             await with_an_agent(at, run_id)

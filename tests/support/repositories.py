@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from tests.source.targets import commit, git
 from vulnhunt.cli.app import main
 from vulnhunt.reports.checking import check
 from vulnhunt.reports.reading import read_run
+from vulnhunt.service import places
 
 SERVER = """\
 import json
@@ -107,7 +107,7 @@ class Audited:
     def __init__(self, done, requests):
         self.code, self.said = done.code, " ".join(done.err.split())
         self.folder = Path(done.json[0]["output_dir"])
-        assert check(self.folder, Path(os.environ["VULNHUNT_HOME"], "snapshots")).errors == ()
+        assert check(self.folder, places.snapshots()).errors == ()
         self.run = read_run(self.folder)
         self.metadata, self.id = self.run.metadata, self.run.metadata.run_id
         self.report = (self.folder / "REPORT.md").read_text()

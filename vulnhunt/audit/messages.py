@@ -19,6 +19,12 @@ class Reserve(Request[None], frozen=True):
     run_ids: tuple[str, ...]
 
 
+class Share(Request[None], frozen=True):
+    """Put a reserved run's snapshot where every host can get it."""
+
+    run_id: str
+
+
 class Withdraw(Request[None], frozen=True):
     """Give up the places, and remove the snapshots, of those of these reserved runs that were not accepted."""
 
@@ -73,5 +79,5 @@ class Sweep(Request[None], frozen=True, kw_only=True):
 
 
 KeeperRequest: TypeAlias = (
-    Reserve | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | Decide | Sweep
+    Reserve | Share | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | Decide | Sweep
 )

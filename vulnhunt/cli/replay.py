@@ -21,6 +21,7 @@ from vulnhunt.method.target.fingerprints import named_by
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.wording import count
 from vulnhunt.service import config, places
+from vulnhunt.service.interface import shared_snapshot
 from vulnhunt.service.replays import Replayed, Replayer
 from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
@@ -44,7 +45,7 @@ def command(
     findings = _chosen(found, fingerprint)
     if against is None and ref is not None:
         raise InputError("--ref names a commit of --against TARGET. Give both.")
-    if against is None and snapshot is None and findings:
+    if against is None and findings and not (snapshot := snapshot or call(shared_snapshot, found.metadata.run_id)):
         raise InputError("The run's snapshot is not on this machine. Name the source with --against TARGET.")
     with working_folder() as working:
         if against is not None:

@@ -27,7 +27,7 @@ async def load(run: str, read: Callable[[Path], Run]) -> tuple[Run, Path | None]
     if "/" in run or os.path.isdir(run):
         found = await anyio.to_thread.run_sync(read, Path(run))
         name = found.metadata.run_id
-        beside = (home.snapshots / name for home in (places.home(), Home.around(Path(run))))
+        beside = (each / name for each in (places.snapshots(), Home.around(Path(run)).snapshots))
         return found, next((each for each in beside if "/" not in name and os.access(each, os.R_OK)), None)
     async with open_reading() as service:
         status = await service.status(run)

@@ -18,7 +18,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Check a run's files against their formats, their evidence and each other."""
-    outcome = check(path, places.home().snapshots)
+    outcome = check(path, places.snapshots())
     if json:
         print_json(msgspec.structs.replace(outcome, path=visible(outcome.path)))
     else:

@@ -1,8 +1,11 @@
 """Who may ask the daemon for what. What they may read is left to the file system: see `source.access`."""
 
+import functools
 import grp
 import os
 import pwd
+import socket
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,17 +21,15 @@ from vulnhunt.service.protocol import Forbidden
 from vulnhunt.source.access import Reader
 from vulnhunt.source.identity import folder_name
 from vulnhunt.source.urls import GitUrl, is_git_url, parse_git_url
+from vulnhunt.store.home import Home
 
+_NAME_S = 60  # for which a name is remembered, since a directory service may be slow
 LOCAL_ADVICE = "With --local the audit runs in your own process instead."
 
 
 class Caller(Struct, frozen=True):
     reader: Reader
     operator: bool
-
-    @property
-    def user(self) -> str:
-        return str(self.reader.uid)
 
 
 def group_id(name: str | int, key: str) -> int:
@@ -59,8 +60,23 @@ class _Ids:
         return reader.uid in self.uids or not self.gids.isdisjoint(reader.gids)
 
 
+def user_of(uid: int, home: Home | None) -> str:
+    """Whose runs are this uid's. Another host may give the number to someone else, so there it goes by name."""
+    return str(uid) if home is None or home.server is None else _login(uid, time.monotonic() // _NAME_S)
+
+
+@functools.lru_cache(maxsize=1024)
+def _login(uid: int, period: float) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"{uid}@{socket.gethostname()}"
+
+
 def user_name(user: str) -> str:
     """It may block."""
+    if not user.isdecimal():
+        return user
     try:
         return pwd.getpwuid(int(user)).pw_name
     except KeyError:

@@ -1,6 +1,5 @@
 """Finding and reading the earlier runs that a new one adds to. These functions block."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,25 +15,19 @@ from vulnhunt.reports.checking import first_error
 from vulnhunt.reports.foreign import read_earlier
 from vulnhunt.reports.reading import convert
 from vulnhunt.source.access import Reader
+from vulnhunt.store.interface import FileReader
 
 # Of whole runs, and again of scoped ones, so that a day of pull requests does not push out last night's audit.
 RUNS_MAX = 10
 _FOLDERS_MAX = 2000
 
 
-def run_folders(repository: Path) -> list[Path]:
-    """Newest first."""
-    names = os.listdir(repository) if repository.is_dir() else []
-    numbers = (int(name[4:]) for name in names if name.startswith("run-") and name[4:].isdecimal())
-    return [repository / f"run-{number}" for number in sorted(numbers, reverse=True)]
-
-
 def history_of(
-    repository: Path, named: Sequence[str], manifest: Manifest, reader: Reader | None
+    files: FileReader, repo_folder: str, named: Sequence[str], manifest: Manifest, reader: Reader | None
 ) -> tuple[History, list[str]]:
     """With what could not be read. A folder that the user named must be readable, by the `reader` if there is one."""
     notices: list[str] = []
-    runs = {str(folder): run for folder, run in reversed(list(_latest(repository, notices)))}
+    runs = {str(folder): run for folder, run in reversed(list(_latest(files, repo_folder, notices)))}
     for folder in map(Path, named):
         run = read_earlier(folder, reader)
         if error := first_error(Folder(folder, reader), run):
@@ -49,12 +42,12 @@ def history_of(
     return recall(in_order, manifest), notices
 
 
-def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, Anchor | Earlier]:
+def root_cause_named(files: FileReader, repo_folder: str, repo: str, given: str) -> tuple[str, Anchor | Earlier]:
     """The fingerprint that `given` stands for, and its code as the latest run to look had it."""
     codes: dict[str, Anchor | Earlier] = {}
-    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+    for folder in files.run_folders(repo_folder)[:_FOLDERS_MAX]:
         with suppress(InputError):
-            opened = Folder(folder)
+            opened = Folder(files.bring(folder, (METADATA, DETAILS)))
             earlier = convert(METADATA, opened.json(METADATA), Metadata).earlier
             details = convert(DETAILS, opened.json(DETAILS), dict[str, Detail])
             own = {each.fingerprint: each for each in earlier if not each.closed_in}
@@ -67,13 +60,13 @@ def root_cause_named(repository: Path, repo: str, given: str) -> tuple[str, Anch
     return fingerprint, codes[fingerprint]
 
 
-def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
+def _latest(files: FileReader, repo_folder: str, notices: list[str]) -> Iterator[tuple[Path, Run]]:
     room = {True: RUNS_MAX, False: RUNS_MAX}
     owed: set[str] = set()  # the runs that recorded what later ones have left unsettled, however old they are
     met: set[str] = set()
-    for folder in run_folders(repository)[:_FOLDERS_MAX]:
+    for folder in files.run_folders(repo_folder)[:_FOLDERS_MAX]:
         try:
-            metadata = convert(METADATA, Folder(folder).json(METADATA), Metadata)
+            metadata = convert(METADATA, Folder(files.bring(folder, (METADATA,))).json(METADATA), Metadata)
             wanted = room[metadata.narrowed] > 0 or metadata.run_id in owed
             owed.discard(metadata.run_id)
             if metadata.run_status != "in_progress" and metadata.agents_spent and wanted:
@@ -82,7 +75,7 @@ def _latest(repository: Path, notices: list[str]) -> Iterator[tuple[Path, Run]]:
                     each.recorded_in for each in metadata.earlier if not each.closed_in and each.fingerprint not in met
                 }
                 met |= {each.fingerprint for each in metadata.earlier}
-                yield folder, read_earlier(folder)
+                yield folder, read_earlier(files.bring(folder))
         except InputError as error:
             if len(notices) < RUNS_MAX:
                 notices.append(f"The earlier {folder.name} could not be read, so its work may be repeated: {error}")

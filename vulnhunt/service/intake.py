@@ -44,6 +44,7 @@ from vulnhunt.source.skipped import may_be_application
 from vulnhunt.source.snapshot import take_snapshot
 from vulnhunt.source.urls import is_git_url, without_credentials
 from vulnhunt.store.home import Home
+from vulnhunt.store.interface import FileReader
 from vulnhunt.store.rows import Admission
 
 _TOO_NEW = "The project file {} is not in the base of the diff, so it does not count until the change is merged."
@@ -69,6 +70,7 @@ class Intake:
     library: Library
     home: Home
     model_url: str | None
+    files: FileReader
 
     async def admit(
         self, order: Order, run_id: str, folder: Path, user: str, reader: Reader | None = None
@@ -129,7 +131,7 @@ class Intake:
         excluded = exclusions(order.exclude, project, manifest)
         too_new = [_TOO_NEW.format(visible(known.project_name))] if known.project_name and not known.project else []
         repo_folder = folder_of(repo, user, reader, config)
-        history, unread = history_of(self.home.runs / repo_folder, order.prior, manifest, reader)
+        history, unread = history_of(self.files, repo_folder, order.prior, manifest, reader)
         spec = Spec(
             target=visible(target),
             repo=visible(repo),

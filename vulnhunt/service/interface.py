@@ -11,7 +11,7 @@ The caller's faults are `InputError`s, and the service's are `ServiceError`s. Ta
 import os
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -126,18 +126,37 @@ def run_id_of(run: str) -> str:
         raise InputError(f"{run} is not a run folder: in {METADATA}, {error}.") from None
 
 
+class _Standing(Named):
+    run_status: str = ""
+
+
 def is_at_hand(status: Status) -> bool:
     """Whether this process can read the run's own folder, which another user's daemon keeps to itself."""
     try:
-        return run_id_of(status.output_dir) == status.run_id
-    except InputError:
+        content = read_bytes(Path(status.output_dir, METADATA), "the run's metadata", 64 << 20)
+        found = msgspec.json.decode(content, type=_Standing)
+    except (InputError, msgspec.DecodeError, UnicodeError, RecursionError):
         return False
+    # The host that accepted a run has its folder as it was then, though another may have ended it.
+    return found.run_id == status.run_id and (found.run_status != "in_progress" or not status.ended_at)
 
 
 def snapshot_of(status: Status) -> Path | None:
     """The run's snapshot, unless it is gone or this process may not read it."""
     folder = Home.around(Path(status.output_dir)).snapshots / status.run_id
     return folder if os.access(folder / "manifest.json", os.R_OK) else None
+
+
+async def shared_snapshot(run_id: str) -> Path | None:
+    """From PostgreSQL, if this process is set up to use it and the snapshot is still there."""
+    from vulnhunt.service.stored_runs import open_folders
+    from vulnhunt.source.integrity import Damaged
+
+    if (home := places.home(config.load())).server is None or "/" in run_id or not is_path(run_id):
+        return None
+    with open_folders(home) as files, suppress(Damaged):
+        return await anyio.to_thread.run_sync(files.bring_snapshot, run_id)
+    return None
 
 
 @asynccontextmanager

@@ -16,7 +16,7 @@ from vulnhunt.audit.messages import Decide, Elsewhere, Follow
 from vulnhunt.audit.offloading import now
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus, Triage
-from vulnhunt.service.access import Caller, Rules, folder_of, user_name
+from vulnhunt.service.access import Caller, Rules, folder_of, user_name, user_of
 from vulnhunt.service.history import root_cause_named
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
@@ -41,7 +41,7 @@ class LocalService:
         self._statuses = runtime.statuses
         self._keeper = runtime.actors.keeper
         self._client = client
-        self.user = client[1].user if client else own_user()
+        self.user = user_of(client[1].reader.uid, runtime.stored.home) if client else own_user(runtime.stored.home)
         self._reader = client[1].reader if client else None
         self._only_of = self.user if client and not client[1].operator else None
 
@@ -169,9 +169,8 @@ class LocalService:
             self._client[0].check_target(decision.target, self._client[1])
         repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
         repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
-        runs = self._runtime.stored.home.runs / repo_folder
         try:
-            fingerprint, seen = root_cause_named(runs, repo, decision.fingerprint)
+            fingerprint, seen = root_cause_named(self._runtime.stored.folders, repo_folder, repo, decision.fingerprint)
         except InputError as error:
             raise NotFound(str(error)) from None
         return repo_folder, Triage(

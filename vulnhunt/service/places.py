@@ -41,6 +41,16 @@ def _server(config: "Config") -> Server | None:
     return Server(url, Path(credentials or "/", file))
 
 
+def snapshots() -> Path:
+    """For a command that only reads a run folder, and must work whatever is wrong with the configuration."""
+    from vulnhunt.service import config
+
+    try:
+        return home(config.load()).snapshots
+    except InputError:
+        return home().snapshots
+
+
 def sockets() -> list[Path]:
     """Where a client looks for a daemon, in order. A daemon that is given no socket listens on the first."""
     if named := os.environ.get("VULNHUNT_SOCKET"):

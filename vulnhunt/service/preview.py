@@ -20,6 +20,7 @@ from vulnhunt.service.estimates import outlook_of
 from vulnhunt.service.intake import Intake, new_run_id
 from vulnhunt.service.orders import Order
 from vulnhunt.service.runtime import own_user
+from vulnhunt.service.stored_runs import open_folders
 
 
 class Preview(Struct, frozen=True, kw_only=True):
@@ -53,9 +54,10 @@ class Preview(Struct, frozen=True, kw_only=True):
 
 async def preview(order: Order, config: Config, model_url: str | None) -> Preview:
     library = load_library(config.class_files)
-    intake = Intake(config, library, places.home(), model_url)
-    with tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
-        admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user())
+    home = places.home(config)
+    with open_folders(home) as files, tempfile.TemporaryDirectory(prefix="vulnhunt-plan-") as scratch:
+        intake = Intake(config, library, home, model_url, files)
+        admission = await intake.admit(order, new_run_id(), Path(scratch, "snapshot"), own_user(home))
         outlook = await outlook_of(admission, Path(scratch, "snapshot"), config, library)
     spec, (context, plan, packs) = admission.spec, outlook
     refusal = budget.gate(spec.budget, spec.profile)

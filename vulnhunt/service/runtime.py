@@ -28,6 +28,7 @@ from vulnhunt.models.gateway import Gateway
 from vulnhunt.models.interface import ModelState, States
 from vulnhunt.reports.folder import render
 from vulnhunt.service import places
+from vulnhunt.service.access import user_of
 from vulnhunt.service.config import Config
 from vulnhunt.service.intake import Intake
 from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
@@ -44,8 +45,8 @@ _SETTLE_S = 5.0
 log = logging.getLogger(__name__)
 
 
-def own_user() -> str:
-    return str(os.geteuid())
+def own_user(home: Home | None = None) -> str:
+    return user_of(os.geteuid(), home)
 
 
 @dataclass(kw_only=True)
@@ -143,7 +144,7 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 fleet=fleet,
                 statuses=keeper.statuses,
                 supervisor=supervisor,
-                intake=Intake(config, library, home, model_url),
+                intake=Intake(config, library, home, model_url, stored.folders),
                 stored=stored,
                 lock=lock,
                 upkeep=Upkeep(actors.keeper, fleet, stored, config.retention),

@@ -1,32 +1,38 @@
 """Reading the state folder. It has a connection and a thread of its own, so no reader waits for a commit."""
 
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
 from msgspec.structs import replace
 
 from vulnhunt.audit.offloading import Threads
+from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus
 from vulnhunt.service.protocol import NotFound, no_run
 from vulnhunt.store import locks
 from vulnhunt.store.home import Home
-from vulnhunt.store.interface import FileReader, RowReader
-from vulnhunt.store.readers import open_readers
+from vulnhunt.store.interface import FileReader, RowReader, StoreError
+from vulnhunt.store.readers import open_file_reader, open_readers
 from vulnhunt.store.rows import HELD, KILLED, NO_DAEMON, Selection, Status
 
 R = TypeVar("R")
 
 _CHUNK_BYTES = 256 << 10
+_BROUGHT_MAX = 1000
 
 
 class StoredRuns:
     def __init__(self, home: Home, rows: RowReader, files: FileReader) -> None:
         self.home = home
         self._rows = rows
-        self._files = files
+        self.folders = files
         self._thread = Threads(1)
+        self._snapshot_threads = Threads(2)  # fewer than there are connections, so that files are still served
+        self._brought: deque[str] = deque(maxlen=_BROUGHT_MAX)
 
     async def query(self, question: Callable[[RowReader], R]) -> R:
         return await self._thread(question, self._rows)
@@ -59,8 +65,19 @@ class StoredRuns:
 
     async def status(self, run_id: str) -> Status:
         for status in await self.explained(await self.find(Selection(run_id=run_id)) if run_id.isascii() else ()):
+            if self.home.server is not None and status.ended_at and run_id not in self._brought:
+                with suppress(StoreError):  # its files are served without a copy too
+                    await self.bring_folder(status)
+                    self._brought.append(run_id)
             return status
         raise no_run(run_id)
+
+    async def bring_folder(self, status: Status) -> Path:
+        return await anyio.to_thread.run_sync(self.folders.bring, Path(status.output_dir))
+
+    async def bring_snapshot(self, run_id: str) -> Path:
+        """Raises `Damaged` if it is gone."""
+        return await self._snapshot_threads(self.folders.bring_snapshot, run_id)
 
     async def runs(
         self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
@@ -70,12 +87,12 @@ class StoredRuns:
     async def files(self, run_id: str) -> tuple[str, ...]:
         status = await self.status(run_id)
         with _unless_gone(status):
-            return await anyio.to_thread.run_sync(self._files.names, status)
+            return await anyio.to_thread.run_sync(self.folders.names, status)
 
     async def read(self, run_id: str, path: str) -> AsyncGenerator[bytes]:
         status = await self.status(run_id)
         with _unless_gone(status):
-            file = await anyio.to_thread.run_sync(self._files.open, status, path)
+            file = await anyio.to_thread.run_sync(self.folders.open, status, path)
         if file is None:
             raise NotFound(f"The folder of run {run_id} has no file {path[:200]!r}.")
         with file:
@@ -94,6 +111,16 @@ def _unless_gone(status: Status) -> Iterator[None]:
         raise NotFound(
             f"The files of run {status.run_id} are gone: {status.output_dir} no longer holds them."
         ) from None
+
+
+@contextmanager
+def open_folders(home: Home) -> Iterator[FileReader]:
+    """For a command that needs earlier runs' files, and no rows."""
+    try:
+        with open_file_reader(home) as files:
+            yield files
+    except StoreError as error:
+        raise InputError(str(error)) from None
 
 
 @contextmanager

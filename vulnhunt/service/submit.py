@@ -14,7 +14,7 @@ from sandbox.interface import Prepare, SandboxError
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.bank import Unsure
 from vulnhunt.audit.fleet import Begin
-from vulnhunt.audit.messages import Reserve, Withdraw
+from vulnhunt.audit.messages import Reserve, Share, Withdraw
 from vulnhunt.audit.postings import Accept
 from vulnhunt.audit.quotas import QueueFull, Unaffordable
 from vulnhunt.errors import InputError
@@ -31,6 +31,7 @@ from vulnhunt.store.rows import Admission, Status
 _AT_ONCE = 4
 _ACCEPTS_AT_ONCE = 16
 _SHIELD_S = 10.0
+_SHARE_S = 3600.0  # a snapshot may have 4 GiB
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +147,8 @@ class Submission:
                 toolchain = await self._actors.broker.ask(prepare, timeout_s=ANSWER_S)
         if order.skip_unchanged and (earlier := await standing_run(self._runtime.stored, admission, toolchain)):
             return replace(earlier, unchanged=True)
+        if home.server is not None:
+            await self._actors.keeper.ask(Share(run_id), timeout_s=_SHARE_S)
         return admission
 
     async def _accept_all(

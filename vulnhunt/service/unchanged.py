@@ -25,7 +25,7 @@ async def standing_run(stored: StoredRuns, admission: Admission, toolchain: Tool
     for status in await stored.find(Selection(user=admission.user, repo_folder=admission.repo_folder, limit=1)):
         if status.run_status == "complete":
             decisions = (await stored.query(lambda rows: rows.decisions(admission.repo_folder))).values()
-            folder, snapshots = Path(status.output_dir), stored.home.snapshots
+            folder, snapshots = await stored.bring_folder(status), stored.home.snapshots
             if await anyio.to_thread.run_sync(_stands, folder, snapshots, admission.metadata, toolchain, decisions):
                 return status
     return None

@@ -5,7 +5,7 @@ import io
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -17,13 +17,13 @@ from vulnhunt.formats.run import Run
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Manifest
 from vulnhunt.source.snapshot import read_manifest, remove_snapshot
-from vulnhunt.store.home import Home, run_folder, run_number
+from vulnhunt.store.home import Home, newest_first, run_folder, run_number
 from vulnhunt.store.interface import Full, StoreError
 from vulnhunt.store.locks import ProcessLock
 from vulnhunt.store.rows import Named, Status
 
 
-def _run_in(folder: Path) -> str | None:
+def run_in(folder: Path) -> str | None:
     try:
         return msgspec.json.decode((folder / METADATA).read_bytes(), type=Named).run_id
     except (OSError, msgspec.DecodeError):
@@ -31,6 +31,9 @@ def _run_in(folder: Path) -> str | None:
 
 
 class Reader:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
     def names(self, status: Status) -> tuple[str, ...]:
         folder = self._folder(status)
         found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
@@ -45,13 +48,26 @@ class Reader:
 
     def _folder(self, status: Status) -> Path:
         """An earlier release gave the number of a removed folder to the next run."""
-        if _run_in(folder := Path(status.output_dir)) != status.run_id:
+        if run_in(folder := Path(status.output_dir)) != status.run_id:
             raise FileNotFoundError(folder)
         return folder
 
+    def run_folders(self, repo_folder: str) -> list[Path]:
+        repository = self._home.runs / repo_folder
+        return newest_first(repository, os.listdir(repository) if repository.is_dir() else [])
+
+    def bring(self, folder: Path, only: Sequence[str] = ()) -> Path:
+        return folder
+
+    def bring_snapshot(self, run_id: str) -> Path:
+        return self._home.snapshots / run_id
+
+    def bring_transcripts(self, run_id: str) -> Path:
+        return self._home.transcripts / run_id
+
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -61,8 +77,8 @@ def _writing() -> Iterator[None]:
         raise StoreError(f"{what}: {error.strerror}.") from None
 
 
-@_writing()
-def _write(path: Path, content: bytes, *, durable: bool = True) -> None:
+@writing()
+def write(path: Path, content: bytes, *, durable: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(4)}.part")  # its own name may be as long as a name can be
     try:
@@ -83,7 +99,13 @@ class Writer:
         self._lock = lock
         self._render = render
 
-    @_writing()
+    def share_snapshot(self, run_id: str) -> None:
+        """It is where it belongs."""
+
+    def sweep(self, snapshots_before: str, transcripts_before: str) -> None:
+        """There is nothing but what `unclaimed` lists."""
+
+    @writing()
     def allot(self, repo_folder: str, after: int, run: Run) -> str:
         repository = self._home.runs / repo_folder
         draft = repository / f".{run.metadata.run_id}"
@@ -106,25 +128,25 @@ class Writer:
         """The metadata goes last, so that a folder which says that the run has ended is whole."""
         files = self._render(run)
         for name in sorted(files, key=lambda name: name == METADATA):
-            _write(Path(output_dir, name), files[name])
+            write(Path(output_dir, name), files[name])
 
     def keep(self, status: Status, artifacts: Mapping[str, bytes], transcripts: Mapping[str, str]) -> None:
         for path, content in artifacts.items():
-            _write(Path(status.output_dir, path), content)
+            write(Path(status.output_dir, path), content)
         for agent_id, text in transcripts.items():
             file = self._home.transcripts / status.run_id / f"{agent_id}.txt"
-            _write(file, text.encode(errors="replace"), durable=False)
+            write(file, text.encode(errors="replace"), durable=False)
 
-    @_writing()
+    @writing()
     def mask_transcripts(self, run_id: str, masker: Masker) -> None:
         for path in (self._home.transcripts / run_id).glob("*.txt"):
             if (masked := masker.text(text := path.read_bytes().decode(errors="replace"))) != text:
-                _write(path, masked.encode(), durable=False)
+                write(path, masked.encode(), durable=False)
 
     def manifest(self, run_id: str) -> Manifest:
         return read_manifest(self._home.snapshots / run_id)
 
-    @_writing()
+    @writing()
     def claim(self, run_ids: Iterable[str]) -> None:
         for run_id in run_ids:
             self._lock.claim(run_id)
@@ -132,13 +154,13 @@ class Writer:
     def release(self, run_id: str) -> None:
         self._lock.release(run_id)
 
-    @_writing()
+    @writing()
     def unclaimed(self) -> set[str]:
         # In this order: a snapshot is claimed before it exists, and stays claimed until its run is stored.
         kept = {*os.listdir(self._home.snapshots), *os.listdir(self._home.transcripts)}
         return kept - self._lock.claimed()
 
-    @_writing()
+    @writing()
     def discard_snapshot(self, run_id: str) -> None:
         with suppress(NotADirectoryError):
             remove_snapshot(self._home.snapshots / run_id)
@@ -149,7 +171,7 @@ class Writer:
     def discard_unaccepted(self, run_ids: set[str]) -> None:
         """Their folders would say "in progress" for ever."""
         for folder in self._home.runs.glob("*/*"):
-            if folder.name[1:] in run_ids or (not (folder / REPORT).exists() and _run_in(folder) in run_ids):
+            if folder.name[1:] in run_ids or (not (folder / REPORT).exists() and run_in(folder) in run_ids):
                 self.withdraw(str(folder))
         for run_id in run_ids:
             self.discard_snapshot(run_id)

@@ -1,6 +1,7 @@
 """Every path of the state folder."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -23,19 +24,24 @@ class Home:
         return self.root / "vulnhunt.db"
 
     @property
+    def _files(self) -> Path:
+        """Copies of a server's files are kept apart, so that they never replace what exists only here."""
+        return self.root if self.server is None else self.root / "cache"
+
+    @property
     def runs(self) -> Path:
         """A folder for each repository, which holds its run folders."""
-        return self.root / "runs"
+        return self._files / "runs"
 
     @property
     def snapshots(self) -> Path:
         """A folder for each run id."""
-        return self.root / "snapshots"
+        return self._files / "snapshots"
 
     @property
     def transcripts(self) -> Path:
         """A folder for each run id."""
-        return self.root / "transcripts"
+        return self._files / "transcripts"
 
     @property
     def processes(self) -> Path:
@@ -56,6 +62,15 @@ class Home:
 
 def run_folder(repository: Path, number: int) -> Path:
     return repository / f"run-{number}"
+
+
+def beneath(runs: Path, folder: str | Path) -> Path:
+    """The same run folder in another state folder."""
+    return runs.joinpath(*Path(folder).parts[-2:])
+
+
+def newest_first(repository: Path, names: Iterable[str]) -> list[Path]:
+    return [run_folder(repository, number) for number in sorted(filter(None, map(run_number, names)), reverse=True)]
 
 
 def run_number(folder: str | Path) -> int:

@@ -5,6 +5,7 @@ has changed no row.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from actors import Refused
@@ -89,15 +90,32 @@ class RowWriter(RowReader, Protocol):
 
 
 class FileReader(Protocol):
-    """Both methods raise `FileNotFoundError` if the run's folder is gone."""
+    """For any thread. `names` and `open` raise `FileNotFoundError` if the run's folder is gone."""
 
     def names(self, status: Status) -> tuple[str, ...]: ...
 
     def open(self, status: Status, path: str) -> BinaryIO | None: ...
 
+    def run_folders(self, repo_folder: str) -> list[Path]:
+        """Newest first. Each must be brought before it is read."""
+
+    def bring(self, folder: Path, only: Sequence[str] = ()) -> Path:
+        """Where this host now has the run folder, or at least these files of it."""
+
+    def bring_snapshot(self, run_id: str) -> Path:
+        """May raise `Damaged`, if it is gone."""
+
+    def bring_transcripts(self, run_id: str) -> Path: ...
+
 
 class FileWriter(Protocol):
     """Each file appears whole or not at all."""
+
+    def share_snapshot(self, run_id: str) -> None:
+        """Put the snapshot that this host has taken where every host can get it."""
+
+    def sweep(self, snapshots_before: str, transcripts_before: str) -> None:
+        """Apply retention to what is not on this host, and so is not `unclaimed`."""
 
     def allot(self, repo_folder: str, after: int, run: Run) -> str:
         """A run folder with a higher number than `after`. It appears with its metadata."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from vulnhunt.store import contents
 from vulnhunt.store.home import run_number
 from vulnhunt.store.sql import Database
 
@@ -47,7 +48,10 @@ def _endings(db: Database) -> None:
     db.define("CREATE INDEX runs_by_ending ON runs (ended_at)")
 
 
-_FORMAT_3: tuple[Callable[[Database], None], ...] = (_endings,)
+_FORMAT_3: tuple[Callable[[Database], None], ...] = (
+    _endings,
+    contents.create,
+)
 
 
 def _third(db: Database) -> None:

@@ -55,7 +55,7 @@ log = logging.getLogger(__name__)
 
 @functools.lru_cache(maxsize=1024)
 def _translated(query: str) -> bytes:
-    return query.replace("%", "%%").replace("?", "%s").encode()
+    return query.replace("%", "%%").replace("?::bytea[]", "%b::bytea[]").replace("?", "%s").encode()
 
 
 class PostgresDatabase(Database):
@@ -172,7 +172,7 @@ class PostgresDatabase(Database):
         if state == "25006" and self._to_write:  # a standby; the next connection may find the primary
             self.connection.close()
             return Unreachable(f"The database {self.name} is read-only.")
-        if state[:2] in ("40", "53"):
+        if state[:2] in ("40", "53") or state == "23503":  # the last: content was removed just as it was named
             return Passing(f"The database {self.name} cannot do this now: {said}.")
         advice = {
             "42501": " Make vulnhunt's user the owner of the database.",

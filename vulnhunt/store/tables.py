@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.json import encode
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.run import Triage
 from vulnhunt.method.state.rows import Candidate, Change, Progress, Ticket, Work
-from vulnhunt.store.home import run_number
+from vulnhunt.store.home import beneath, run_number
 from vulnhunt.store.interface import KeyReused, UnknownRun
 from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update
 from vulnhunt.store.sql import Database
@@ -42,11 +43,17 @@ _SPEND_APART = """
 
 
 class Reader:
-    def __init__(self, db: Database) -> None:
+    """With `runs`, each status names its folder there, whichever host accepted the run."""
+
+    def __init__(self, db: Database, runs: Path | None = None) -> None:
         self._db = db
+        self._runs = runs
 
     def _statuses(self, query: str, *values: object) -> tuple[Status, ...]:
-        return self._db.decoded(Status, query, *values)
+        found = self._db.decoded(Status, query, *values)
+        if self._runs is None:
+            return found
+        return tuple(replace(each, output_dir=str(beneath(self._runs, each.output_dir))) for each in found)
 
     def _state(self, kind: type[T], run_id: str, name: str) -> tuple[T, ...]:
         query = "SELECT value FROM state WHERE run_id = ? AND kind = ? ORDER BY rowid"

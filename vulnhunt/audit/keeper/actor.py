@@ -105,6 +105,8 @@ class Keeper:
             case messages.Reserve():
                 await self._reserve(message.run_ids)
                 letter.reply(message).answer(None)
+            case messages.Share():
+                self._start(letter.reply(message), self._offload, self._files.share_snapshot, message.run_id)
             case Accept():
                 letter.reply(message).answer(await self._accept(message.admission))
             case messages.Withdraw():

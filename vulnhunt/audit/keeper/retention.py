@@ -25,3 +25,4 @@ def sweep(files: FileWriter, names: set[str], statuses: Mapping[str, Status], li
                 files.discard_snapshot(run_id)
             if status.ended_at <= limits.transcripts_before:
                 files.discard_transcripts(run_id)
+    files.sweep(limits.snapshots_before, limits.transcripts_before)
