@@ -35,6 +35,8 @@ _ROLES = {
     "You are a verifier": "verifier",
     "You are a record reviewer": "reviewer",
     "You are a security guide": "guide",
+    "You are a fixer": "fixer",
+    "You are a challenger": "challenger",
 }
 _HEADER = re.compile(r"== (.+?)(?::\d+-\d+ .*|, line \d+, characters .*)?")
 _NUMBERED = re.compile(r"(\d+)\| ?(.*)")

@@ -1,7 +1,7 @@
 """The one tool loop: ask the model, carry out its calls, and end with an accepted result or a reason."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import anyio
@@ -13,7 +13,7 @@ from vulnhunt.agents.interface import SUBMITS_MAX, AgentFailed, ToolError, Tools
 from vulnhunt.agents.limits import AgentLimits, room_tokens, tokens_in
 from vulnhunt.agents.reader import Reader
 from vulnhunt.agents.texts import phrase
-from vulnhunt.agents.toolset import CORRECT, SUBMIT, Toolset, decode
+from vulnhunt.agents.toolset import CORRECT, SUBMIT, Extra, Toolset, decode
 from vulnhunt.formats.run import Usage
 from vulnhunt.formats.terms import one_line
 from vulnhunt.models import interface as models
@@ -49,7 +49,13 @@ class Conversation:
     """One invocation. Its history only grows: caches and signed reasoning depend on all that came before."""
 
     def __init__(
-        self, model: Model, gateway: Address[GatewayMessage], limits: AgentLimits, tools: Tools, prefix: Prefix
+        self,
+        model: Model,
+        gateway: Address[GatewayMessage],
+        limits: AgentLimits,
+        tools: Tools,
+        prefix: Prefix,
+        extras: Mapping[str, Extra] | None = None,
     ) -> None:
         self.reader = Reader(tools)
         self._model = model
@@ -57,7 +63,7 @@ class Conversation:
         self._limits = limits
         self._tools = tools
         self._prefix = prefix
-        self._toolset = Toolset(tools, self.reader, prefix.runs)
+        self._toolset = Toolset(tools, self.reader, prefix.runs, extras)
         self._turns: list[models.UserTurn | models.ModelTurn] = []
         self._context_tokens = prefix.tokens
         self._requests = self._tokens = self._submits = self._reminders = 0

@@ -1,7 +1,8 @@
 """The tools that a model is offered, and what it is shown when it calls one."""
 
 import functools
-from typing import Annotated, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -56,13 +57,20 @@ class Run(Closed, frozen=True):
     ] = ()
 
 
+class Extra(NamedTuple):
+    """A tool that only one role has."""
+
+    shape: type
+    call: Callable[[Any], Awaitable[str]]
+
+
 _READING: dict[str, type] = {"list_files": ListFiles, "read_file": ReadFile, "search": Search, "outline": Outline}
 _RUNNING: dict[str, type] = {**_READING, "write_scratch": File, "run": Run}
 
 
 @functools.cache
-def offered(result: type, runs: bool) -> tuple[Tool, ...]:
-    shapes = {**(_RUNNING if runs else _READING), CORRECT: Correct, SUBMIT: result}
+def offered(result: type, runs: bool, extras: tuple[tuple[str, type], ...] = ()) -> tuple[Tool, ...]:
+    shapes = {**(_RUNNING if runs else _READING), **dict(extras), CORRECT: Correct, SUBMIT: result}
     return tuple(Tool(name, phrase("tools", name), schema_of(shape)) for name, shape in shapes.items())
 
 
@@ -79,16 +87,20 @@ def decode(call: Call, shape: type[T]) -> T:
 class Toolset:
     """Every tool but `submit` and `correct`, for one invocation."""
 
-    def __init__(self, tools: Tools, reader: Reader, runs: bool) -> None:
+    def __init__(self, tools: Tools, reader: Reader, runs: bool, extras: Mapping[str, Extra] | None = None) -> None:
         self._tools = tools
         self._reader = reader
-        self._shapes = _RUNNING if runs else _READING
+        self._extras = extras or {}
+        self._shapes = (_RUNNING if runs else _READING) | {name: each.shape for name, each in self._extras.items()}
 
     async def call(self, call: Call, bytes_max: int) -> str:
         if call.name not in self._shapes:
             raise ToolError(f"There is no tool {call.name[:80]!r}. You have {', '.join(self._shapes)} and {SUBMIT}.")
         try:
-            return await self._carry_out(decode(call, self._shapes[call.name]), bytes_max)
+            request: object = decode(call, self._shapes[call.name])
+            if extra := self._extras.get(call.name):
+                return _ends((await extra.call(request)).encode(errors="replace"), bytes_max)
+            return await self._carry_out(request, bytes_max)
         except (SourceError, SandboxError) as error:
             raise ToolError(str(error)) from None
 

@@ -42,7 +42,7 @@ def command(
 ) -> None:
     """Run the reproductions of confirmed findings again, in the sandbox and with no model."""
     found, snapshot = call(load, run, read_earlier)
-    findings = _chosen(found, fingerprint)
+    findings = confirmed_in(found, fingerprint)
     if against is None and ref is not None:
         raise InputError("--ref names a commit of --against TARGET. Give both.")
     if against is None and findings and not (snapshot := snapshot or call(shared_snapshot, found.metadata.run_id)):
@@ -67,7 +67,7 @@ def command(
     raise typer.Exit(Exit.FOUND if "reproduces" in answers else Exit.INCOMPLETE if answers - {"fixed"} else Exit.OK)
 
 
-def _chosen(run: Run, fingerprint: str | None) -> list[tuple[Confirmed, Detail]]:
+def confirmed_in(run: Run, fingerprint: str | None) -> list[tuple[Confirmed, Detail]]:
     if not run.metadata.vulnhunt_version:
         raise InputError("vulnhunt did not write this run, so it has no reproductions. Audit with it as --prior first.")
     pairs = {record.fingerprint: (record, detail) for record, detail in zip(run.findings, run.details, strict=True)}

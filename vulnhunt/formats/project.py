@@ -29,9 +29,18 @@ class Dismissal(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, o
     until: date | None = None
 
 
+class Tests(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a patch must pass, and may not change. `sh` runs the command in the target's root."""
+
+    command: Annotated[str, Meta(max_length=20_000, pattern=r"\A\s*[^\s\x00][^\x00]*\Z")]
+    prints: Annotated[str, Meta(max_length=1000)] = ""  # when they pass
+    files: Annotated[tuple[str, ...], Meta(max_length=EXCLUSIONS_MAX)] = ()  # patterns, besides the usual names
+
+
 class Project(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     exclude: Annotated[dict[str, Sentence], Meta(max_length=EXCLUSIONS_MAX)] = {}  # a pattern, and the reason
     facts: Facts = {}
     start: Start | None = None
     triage: Annotated[tuple[Dismissal, ...], Meta(max_length=DISMISSALS_MAX)] = ()
+    tests: Tests | None = None

@@ -23,7 +23,7 @@ _WHAT = "the project file"
 def parse_project(content: bytes, name: str) -> Project:
     project = from_toml(decode(content, f"{_WHAT} {name}"), f"{_WHAT} {name}", Project, FORMAT_VERSION)
     try:
-        for pattern in project.exclude:
+        for pattern in (*project.exclude, *(project.tests.files if project.tests else ())):
             Pattern(pattern)
         if problem := project.start and next(problems(project.start), None):
             raise InputError(f"[start] {problem}")

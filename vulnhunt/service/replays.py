@@ -29,7 +29,7 @@ from vulnhunt.method.target.lookup import Target
 from vulnhunt.source.interface import Source
 
 _AT_ONCE = 4
-_REPLAY_S = 24 * 3600.0  # the broker bounds each trial, at a limit that the operator sets
+REPLAY_S = 24 * 3600.0  # the broker bounds each trial, at a limit that the operator sets
 
 
 class Replayed(Compared, frozen=True, kw_only=True):
@@ -75,14 +75,14 @@ class Replayer:
     async def _answer(self, record: Confirmed, detail: Detail, receipts: list[Receipt]) -> tuple[replaying.Answer, str]:
         if detail.reproduction is None or proof.shortfalls(detail.receipts):
             return "could_not_run", "The run holds no proved reproduction of it. Check it with `vulnhunt validate`."
-        renamed = self._renames | moves.moves(record, detail, self._target, self._renames)
+        renamed = self.renamed(record, detail)
         functions = [detail.anchor.symbol, *(step.scope for step in record.trace)]
         own = unpinned(detail.reproduction, functions, renamed) if self._changed else None
         reproduction = own or detail.reproduction
         traced = {renamed.get(path, path) for path in moves.cited_files(record)} & self._source.files.keys()
         *trials, emptying = proof.trials(reproduction, traced)
 
-        watch = await self._watch(record, detail, renamed)
+        watch = await self.watch(record, detail, renamed)
         receipts += await self._run(record, reproduction, *trials, watch=watch)
         (benign, hostile), (benign_then, hostile_then, _) = receipts, detail.receipts
         result, reason = replaying.judge(benign, hostile, hostile_then, benign_then)
@@ -103,7 +103,10 @@ class Replayer:
             return "could_not_run", f"Its first place is fixed. These are as they were, and have no trial: {places}."
         return result, reason
 
-    async def _watch(self, record: Confirmed, detail: Detail, renamed: Mapping[str, str]) -> Watch | None:
+    def renamed(self, record: Confirmed, detail: Detail) -> dict[str, str]:
+        return self._renames | moves.moves(record, detail, self._target, self._renames)
+
+    async def watch(self, record: Confirmed, detail: Detail, renamed: Mapping[str, str]) -> Watch | None:
         """The record's lines where they are now. None if the root cause's statement is gone."""
         cause = record.evidence[0]
         if not self._changed:
@@ -128,4 +131,4 @@ class Replayer:
         name = f"replay-{id(record)}"
         lease = Lease(id=name, group="replay", target=str(self._source.root), toolchain=self._toolchain.name)
         asked = Replay(lease=lease, snapshot=self._snapshot, reproduction=reproduction, trials=trials, watch=watch)
-        return await self._broker.ask(asked, timeout_s=_REPLAY_S)
+        return await self._broker.ask(asked, timeout_s=REPLAY_S)
