@@ -95,6 +95,9 @@ def test_the_password_may_be_a_systemd_credential(home, tmp_path, database_url, 
         (tmp_path / name).write_text(f"{PASSWORD}\n")
         config.write_text(text)
         assert vulnhunt("status").code == 0
+    (tmp_path / "database-password").write_text("\n")  # as the unit passes it when there is no such file
+    monkeypatch.setenv("VULNHUNT_DATABASE_URL", database_url)
+    assert vulnhunt("status").code == 0
 
 
 @pytest.mark.needs("openssl")

@@ -30,8 +30,18 @@ def output(*command):
 def test_the_units_verify_without_a_warning(tmp_path):
     for unit in (*UNITS.glob("*.service"), *UNITS.glob("*.socket"), *UNITS.glob("*.timer")):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/vulnhunt/bin/vulnhunt", sys.executable))
-    assert len(units := list(tmp_path.iterdir())) == 4
+    assert len(units := [str(each).replace("@.", "@2.") for each in tmp_path.iterdir()]) == 5
     assert "vulnhunt" not in output("systemd-analyze", "verify", *units)
+
+
+def test_a_further_daemon_differs_only_in_its_folders_and_its_socket():
+    first, further = (
+        set(re.findall(r"^\w+=.*", (UNITS / name).read_text().partition("[Service]")[2], re.M))
+        for name in ("vulnhunt.service", "vulnhunt@.service")
+    )
+    assert {line.partition("=")[0] for line in first - further} == {"EnvironmentFile", "StateDirectory", "Also"}
+    own = {line.partition("=")[0] for line in further - first if "%i" in line}
+    assert own == {"Environment", "RuntimeDirectory", "StateDirectory"}
 
 
 @pytest.mark.parametrize("name", ["vulnhunt.service", "vulnhunt-sweep.service"])

@@ -33,6 +33,8 @@ from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, M
 from vulnhunt.models.specs import describe, resolve
 from vulnhunt.models.wire import arguments_object
 from vulnhunt.service import config, places
+from vulnhunt.store.checkup import check_database
+from vulnhunt.store.interface import StoreError
 
 _FREE_BYTES_MIN = 100 << 20
 _FREE_BYTES_LOW = 1 << 30
@@ -55,14 +57,14 @@ def command(
     timeout: Annotated[float, typer.Option(min=0.01, metavar="SECONDS", help="How long to wait for a model.")] = 120,
     json: Json = False,
 ) -> None:
-    """Check the configuration, models, sandbox and disk. Each model gets two requests, with no source in them."""
+    """Check the configuration, models, sandbox, database and disk. Each model gets two requests, with no source."""
     configuration, loaded, models = _configuration()
     models = _with(models, model or (), loaded, model_url)
     if model_url and not set(model or ()) - {BUILTIN}:
         raise InputError("--model-url needs a model to try there. Add --model, such as --model compatible:MODEL.")
     with err.status("Checking"):
         checks = [configuration, *anyio.run(_try_all, models, loaded.sandbox if sandbox else None, timeout)]
-    checks.append(_disk(places.home().root))
+    checks += [_database(loaded), _disk(places.home().root)]
     failed = sum(check.status == "failed" for check in checks)
     if json:
         print_json({"ok": not failed, "checks": checks})
@@ -161,6 +163,18 @@ async def _try_sandbox(supervisor: Supervisor, settings: Settings) -> Diagnosis:
     if lacking := [f"{control.name} ({control.evidence})" for control in controls if not control.enforced]:
         return Diagnosis("sandbox", "failed", f"not enforced: {'; '.join(lacking)}. {consequence}")
     return Diagnosis("sandbox", "ok", f"all {len(controls)} controls are enforced by {broker.engine_name}")
+
+
+def _database(loaded: config.Config) -> Diagnosis:
+    try:
+        detail, warnings = check_database(places.home(loaded))
+    except (InputError, StoreError) as error:
+        return Diagnosis("database", "failed", visible(str(error)))
+    except OSError as error:
+        return Diagnosis("database", "failed", visible(f"cannot read {error.filename}: {error.strerror}."))
+    if warnings:
+        return Diagnosis("database", "warning", visible(f"{detail}. {' '.join(warnings)}"))
+    return Diagnosis("database", "ok", visible(detail))
 
 
 def _disk(home: Path) -> Diagnosis:

@@ -7,6 +7,7 @@ import pwd
 import socket
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from vulnhunt.source.access import Reader
 from vulnhunt.source.identity import folder_name
 from vulnhunt.source.urls import GitUrl, is_git_url, parse_git_url
 from vulnhunt.store.home import Home
+from vulnhunt.store.interface import FileReader
 
 _NAME_S = 60  # for which a name is remembered, since a directory service may be slow
 LOCAL_ADVICE = "With --local the audit runs in your own process instead."
@@ -67,10 +69,10 @@ def user_of(uid: int, home: Home | None) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _login(uid: int, period: float) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"{uid}@{socket.gethostname()}"
+    with suppress(KeyError):
+        if not (name := pwd.getpwuid(uid).pw_name).isdecimal():  # or it would pass for a uid
+            return name
+    return f"{uid}@{socket.gethostname()}"
 
 
 def user_name(user: str) -> str:
@@ -83,11 +85,11 @@ def user_name(user: str) -> str:
         return f"uid {user}"
 
 
-def folder_of(repo: str, user: str, reader: Reader | None, config: Config) -> str:
+def folder_of(repo: str, user: str, reader: Reader | None, config: Config, files: FileReader) -> str:
     """Where the caller's runs of a repository go. Anyone can claim any identity, so sharing takes a list. May block."""
     reader = reader or Reader(os.geteuid(), (os.getegid(), *os.getgroups()))
     shared_by = config.targets[repo].shared_by if repo in config.targets else ()
-    return folder_name(repo, "" if _Ids(shared_by, "shared_by").include(reader) else user)
+    return files.kept_as(folder_name(repo, "" if _Ids(shared_by, "shared_by").include(reader) else user))
 
 
 class Rules:

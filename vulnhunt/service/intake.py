@@ -130,7 +130,7 @@ class Intake:
         target, repo, project = known.target, known.repo, known.project or Project()
         excluded = exclusions(order.exclude, project, manifest)
         too_new = [_TOO_NEW.format(visible(known.project_name))] if known.project_name and not known.project else []
-        repo_folder = folder_of(repo, user, reader, config)
+        repo_folder = folder_of(repo, user, reader, config, self.files)
         history, unread = history_of(self.files, repo_folder, order.prior, manifest, reader)
         spec = Spec(
             target=visible(target),

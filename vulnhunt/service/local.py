@@ -168,9 +168,10 @@ class LocalService:
         if self._client:
             self._client[0].check_target(decision.target, self._client[1])
         repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
-        repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config)
+        files = self._runtime.stored.folders
+        repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config, files)
         try:
-            fingerprint, seen = root_cause_named(self._runtime.stored.folders, repo_folder, repo, decision.fingerprint)
+            fingerprint, seen = root_cause_named(files, repo_folder, repo, decision.fingerprint)
         except InputError as error:
             raise NotFound(str(error)) from None
         return repo_folder, Triage(

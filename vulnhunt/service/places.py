@@ -32,7 +32,8 @@ def _server(config: "Config") -> Server | None:
     name, credentials = config.database.password_file, os.environ.get("CREDENTIALS_DIRECTORY")
     if name is None:
         usual = Path(credentials, _CREDENTIAL) if credentials else None
-        return Server(url, usual if usual and os.path.exists(usual) else None)
+        # The unit passes a lone newline where there is no such file.
+        return Server(url, usual if usual and os.path.exists(usual) and os.path.getsize(usual) > 1 else None)
     if not os.path.isabs(file := os.path.expanduser(name)) and not credentials:
         raise InputError(
             f"In the configuration, database.password_file is relative ({name}), and systemd passed no credentials. "

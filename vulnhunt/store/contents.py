@@ -68,6 +68,7 @@ def create(db: Database) -> None:
             digest BLOB NOT NULL REFERENCES contents, PRIMARY KEY (folder, path))""")
         db.define("CREATE INDEX files_by_content ON files (digest)")
         db.define("CREATE TABLE loose (digest BLOB NOT NULL)")
+        db.define("CREATE TABLE moved_folders (by_name TEXT PRIMARY KEY, repo_folder TEXT NOT NULL)")
 
 
 class File(NamedTuple):
@@ -126,13 +127,14 @@ def _batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T
 
 def put(db: Database, folder: str, run_id: str, files: Iterable[File], fence: Fence | None = None) -> None:
     """Adds to the folder, or replaces. No file appears before those that are given before it."""
+    attempts = 1 if db.is_writing else _ATTEMPTS  # a failure ends the caller's transaction
     for batch in _batches(files, lambda file: len(file.content)):
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, attempts + 1):
             try:
                 _put(db, folder, run_id, batch, fence)
                 break
             except Passing as error:
-                if attempt == _ATTEMPTS or isinstance(error, Unreachable):
+                if attempt == attempts or isinstance(error, Unreachable):
                     raise
 
 

@@ -52,6 +52,9 @@ class Reader:
             raise FileNotFoundError(folder)
         return folder
 
+    def kept_as(self, repo_folder: str) -> str:
+        return repo_folder
+
     def run_folders(self, repo_folder: str) -> list[Path]:
         repository = self._home.runs / repo_folder
         return newest_first(repository, os.listdir(repository) if repository.is_dir() else [])

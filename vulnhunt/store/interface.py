@@ -96,6 +96,9 @@ class FileReader(Protocol):
 
     def open(self, status: Status, path: str) -> BinaryIO | None: ...
 
+    def kept_as(self, repo_folder: str) -> str:
+        """The same, unless that repository was moved into the database, and so has a folder named for a uid."""
+
     def run_folders(self, repo_folder: str) -> list[Path]:
         """Newest first. Each must be brought before it is read."""
 

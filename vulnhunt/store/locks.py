@@ -34,6 +34,10 @@ def alive(home: Home, names: Iterable[str]) -> set[str]:
     return found
 
 
+def all_alive(home: Home) -> set[str]:
+    return alive(home, _notes(_owners(home), ""))
+
+
 def ask_to_cancel(home: Home, process: str, run_id: str) -> None:
     with suppress(FileNotFoundError):  # it has just gone
         (_owners(home) / process / f"{_CANCEL}{run_id}").mkdir(exist_ok=True)

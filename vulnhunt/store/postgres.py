@@ -125,7 +125,7 @@ class PostgresDatabase(Database):
         try:
             begun = self._send(_BEGIN.format(self._writer, self._commits).encode())
             begun.nextset()
-            self._refuse_newer(begun.fetchall()[0][0])
+            self.refuse_newer(begun.fetchall()[0][0])
             try:
                 yield
             except psycopg.Error as error:
@@ -208,11 +208,11 @@ class PostgresDatabase(Database):
                 )
         self.connection.close()
 
-    def _refuse_newer(self, version: int) -> None:
+    def refuse_newer(self, version: int) -> None:
         if version > len(migrations.STEPS):
             raise StoreError(f"The database {self.name} is of format {version}, and needs a newer vulnhunt.")
 
-    def _check_server(self) -> None:
+    def check_server(self) -> None:
         info = self.connection.info
         if (release := info.server_version // 10_000) < OLDEST:
             raise StoreError(f"The database {self.name} is PostgreSQL {release}. vulnhunt needs {OLDEST} or later.")
@@ -248,14 +248,14 @@ def connect(server: Server, *, to_write: bool) -> PostgresDatabase | None:
     """None for a reader of a database that has no tables yet."""
     db = PostgresDatabase(server, to_write)
     try:
-        db._check_server()
+        db.check_server()
         if (version := db.version()) < len(migrations.STEPS):
             if to_write:
                 db._migrate()
                 version = db.version()
             elif version:
                 raise Outdated(f"The database {db.name} is of format {version}, and has not been migrated yet.")
-        db._refuse_newer(version)
+        db.refuse_newer(version)
     except BaseException:
         db.close()
         raise

@@ -67,6 +67,11 @@ class Reader:
             raise FileNotFoundError(name)
         return name
 
+    def kept_as(self, repo_folder: str) -> str:
+        with self._connection() as db:
+            moved = db.rows("SELECT repo_folder FROM moved_folders WHERE by_name = ?", repo_folder)
+        return str(moved[0][0]) if moved else repo_folder
+
     def run_folders(self, repo_folder: str) -> list[Path]:
         with self._connection() as db:
             return newest_first(self._home.runs / repo_folder, contents.names(db, f"runs/{repo_folder}"))

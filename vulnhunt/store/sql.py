@@ -25,6 +25,10 @@ class Database(ABC):
     connection: Any
     _is_writing = False
 
+    @property
+    def is_writing(self) -> bool:
+        return self._is_writing
+
     def rows(self, query: str, *values: object) -> list[Any]:
         found, _ = self._execute(query, self._stored(values))
         return [tuple(map(_restored, row)) for row in found]

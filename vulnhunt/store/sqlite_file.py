@@ -97,31 +97,51 @@ def connect(path: Path, *, to_write: bool) -> SqliteDatabase:
             if not to_write:
                 return in_memory()
             _create(path)
-        # Before SQLite sees it, which would take it for new and delete its log.
-        if not path.stat().st_size:
-            raise StoreError(f"The database {path} is damaged: the file is empty. {_RESTORE}")
-        db = SqliteDatabase(path)
-        try:
-            _prepare(db, path, to_write)
-        except BaseException:
-            db.close()
-            raise
+    db = as_it_is(path)
+    with _closed_on_error(db):
+        db.run("PRAGMA synchronous = FULL" if to_write else "PRAGMA query_only = ON")
+        if (version := db.version()) < len(migrations.STEPS):
+            if not to_write:
+                raise Outdated(f"The database {path} is of format {version}, and has not been migrated yet.")
+            migrations.migrate(db)
+        if to_write:
+            db.run("PRAGMA journal_mode = WAL")  # a restored copy may have lost it
     return db
 
 
-def _prepare(db: Database, path: Path, to_write: bool) -> None:
-    db.run("PRAGMA synchronous = FULL" if to_write else "PRAGMA query_only = ON")
-    version = db.version()
-    if version > len(migrations.STEPS):
-        raise StoreError(f"The database {path} is of format {version}, and needs a newer vulnhunt.")
-    if version < 1:
-        raise db.damaged("it holds none of vulnhunt's tables")
-    if version < len(migrations.STEPS):
-        if not to_write:
-            raise Outdated(f"The database {path} is of format {version}, and has not been migrated yet.")
+def as_it_is(path: Path) -> SqliteDatabase:
+    """Of today's format, or an earlier one."""
+    # Before SQLite sees it, which would take it for new and delete its log.
+    if not path.stat().st_size:
+        raise StoreError(f"The database {path} is damaged: the file is empty. {_RESTORE}")
+    with explained(path):
+        db = SqliteDatabase(path)
+    with _closed_on_error(db):
+        if (version := db.version()) > len(migrations.STEPS):
+            raise StoreError(f"The database {path} is of format {version}, and needs a newer vulnhunt.")
+        if version < 1:
+            raise db.damaged("it holds none of vulnhunt's tables")
+    return db
+
+
+def migrated_copy(path: Path, copy: Path) -> SqliteDatabase:
+    """Its errors name the original. If there is none, it is empty."""
+    if not path.exists():
+        return in_memory()
+    with closing(as_it_is(path)) as original, explained(path), _closed_on_error(db := SqliteDatabase(copy)):
+        original.connection.backup(db.connection)
+        db._path = path
         migrations.migrate(db)
-    if to_write:
-        db.run("PRAGMA journal_mode = WAL")  # a restored copy may have lost it
+    return db
+
+
+@contextmanager
+def _closed_on_error(db: Database) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        db.close()
+        raise
 
 
 def _create(path: Path) -> None:

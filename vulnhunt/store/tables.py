@@ -24,7 +24,7 @@ _ADD_RUN = """
     INSERT INTO runs (run_id, "user", repo_folder, process, idempotency_key, order_digest, cap, held, status,
         run_status, cost) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'in_progress', 0)"""
 _ADD_NEWS = "INSERT INTO news (run_id, seq, value) VALUES (?, ?, ?)"
-_TAKE_NUMBER = """
+TAKE_NUMBER = """
     INSERT INTO repositories (repo_folder, last_number) VALUES (?, ?) ON CONFLICT (repo_folder)
     DO UPDATE SET last_number = excluded.last_number WHERE excluded.last_number > repositories.last_number"""
 _PUT = """
@@ -133,7 +133,7 @@ class Writer(Reader):
                     return earlier
             run = (run_id, admission.user, admission.repo_folder, process, admission.idempotency_key)
             db.run(_ADD_RUN, *run, admission.order_digest, cap, int(status.held), encode(status))
-            db.run(_TAKE_NUMBER, admission.repo_folder, run_number(status.output_dir))
+            db.run(TAKE_NUMBER, admission.repo_folder, run_number(status.output_dir))
             db.run(_PUT, run_id, "admission", "", encode(admission))
             db.many(_ADD_NEWS, [(run_id, each.seq, encode(each)) for each in news])
         return status
