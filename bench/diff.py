@@ -2,7 +2,8 @@
 
     python -m bench.diff [FOLDER] [--change FILE ...]
 
-Both runs are `standard`, know of no earlier run, and talk to the scripted auditor, whose server counts the tokens.
+All runs are `standard`, and talk to the scripted auditor, whose server counts the tokens, cached or not. Each diff
+knows of the full run alone.
 A change edits a line in every tenth function of one file. By default it is made in three files in turn: the
 median by size, the upper quartile and the largest. Exits 1 if one misses the target.
 """
@@ -22,7 +23,7 @@ from bench.model_server import ModelServer
 from bench.scripted_model import Auditor
 from bench.tokens import DEFECTS, installed_source
 
-SHARE_MAX = 0.10
+SHARE_MAX = 0.04
 
 
 def git(root: Path, *arguments: str) -> None:
@@ -41,12 +42,12 @@ def change(path: Path) -> int:
     return len(ends[::10])
 
 
-def audit(target: Path, turns: int, *flags: str) -> dict[str, int]:
+def audit(target: Path, turns: int, home: Path, *flags: str) -> dict[str, int]:
     """Input and output tokens by role."""
     with tempfile.TemporaryDirectory() as work, ModelServer(Auditor(turns, defects=DEFECTS), record=False) as server:
         Path(work, "config.toml").touch()
         environment = {
-            "VULNHUNT_HOME": f"{work}/home",
+            "VULNHUNT_HOME": str(home),
             "VULNHUNT_CONFIG": f"{work}/config.toml",
             "PATH": os.environ["PATH"],
         }
@@ -82,12 +83,15 @@ def main() -> None:
         by_size = sorted(lines, key=lines.get)
         print(f"{len(lines)} Python files, {sum(lines.values()):,} lines; {options.turns} turns an agent.")
         print(f"{'run':48}{'recon':>10}{'hunters':>10}{'critics':>10}{'all':>11}{'share':>8}")
-        full = audit(root, options.turns)
+        full = audit(root, options.turns, home := Path(scratch, "home"))
         row("full", full, whole := sum(full.values()))
         worst = 0
-        for path in options.change or [by_size[len(lines) // 2], by_size[len(lines) * 3 // 4], by_size[-1]]:
+        chosen = options.change or [by_size[len(lines) // 2], by_size[len(lines) * 3 // 4], by_size[-1]]
+        for number, path in enumerate(chosen):
             edits = change(root / path)
-            tokens = audit(root, options.turns, "--diff", "HEAD")
+            tokens = audit(
+                root, options.turns, shutil.copytree(home, Path(scratch, f"home-{number}")), "--diff", "HEAD"
+            )
             row(f"{path} ({lines[path]:,} lines, {edits} edited)", tokens, whole)
             worst = max(worst, sum(tokens.values()))
             git(root, "checkout", "--", str(path))

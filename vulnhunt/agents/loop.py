@@ -70,7 +70,7 @@ class ModelAgent:
 
     async def work(self, assignment: Assignment, tools: Tools) -> None:
         # The companion class names are half of a prompt. For a diff, only the agent that plans surfaces needs them.
-        is_lean = isinstance(assignment, Reconnoitre) and assignment.topic not in ("surfaces", "focus")
+        is_lean = not (isinstance(assignment, Reconnoitre) and assignment.topic in ("surfaces", "focus"))
         prefix = self._prefix(type(assignment), tools.briefing, lean=is_lean and bool(tools.source.manifest.diff))
         conversation = Conversation(self._model, self._gateway, self._limits, tools, prefix)
         opening = Opening(tools, conversation.reader, conversation.free_bytes)
@@ -92,7 +92,5 @@ class ModelAgent:
         return prefix
 
     def _render_instructions(self, role: Role, sandbox: bool, lean: bool) -> str:
-        roomy = self._roomy and not lean
-        return render(
-            role, sandbox=sandbox, library=self._library, classes=self._shared, roomy=roomy, limits=self._limits
-        )
+        sizes = {"roomy": self._roomy, "lean": lean, "limits": self._limits}
+        return render(role, sandbox=sandbox, library=self._library, classes=self._shared, **sizes)

@@ -28,6 +28,7 @@ from vulnhunt.audit.starting import Starter
 from vulnhunt.formats.run import Reason
 from vulnhunt.formats.start import Startup
 from vulnhunt.method.contract.submissions import Claim
+from vulnhunt.method.history import reuse
 from vulnhunt.method.history.locating import secret_lines
 from vulnhunt.method.planning import reconnaissance
 from vulnhunt.method.state import budget, events
@@ -126,7 +127,12 @@ class Conductor:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._open)
             toolchain, no_sandbox = await self._prove_sandbox()
-        return await self._post(events.Started(toolchain=toolchain, no_sandbox=no_sandbox))
+        context = await self._open()
+        bases = reuse.bases(context.planner, toolchain, self._admission.metadata.vulnhunt_version)
+        reused = reuse.holding(self._admission.history.reconnaissance, bases, context.planner)
+        return await self._post(
+            events.Started(toolchain=toolchain, no_sandbox=no_sandbox, reused=reused, recon_bases=tuple(bases.items()))
+        )
 
     async def _prove_sandbox(self) -> tuple[Toolchain | None, str]:
         if self._spec.no_sandbox:
@@ -142,7 +148,7 @@ class Conductor:
 
     async def _reconnoitre(self, view: View) -> None:
         """Phase 1. What the gate has paid for goes first, so that a repeat cannot take its place."""
-        context, due = await self._context(view), reconnaissance.due(view.tickets)
+        context, due = await self._context(view), reconnaissance.due(view.with_reused)
         jobs = [
             Invoke(
                 context=context,
@@ -159,7 +165,7 @@ class Conductor:
 
     async def _plan(self, view: View, refusal: Reason | None) -> None:
         context = await self._context(view)
-        await self._post(await plans.draw_up(context, self._hunter, self._wiring.offload, view.tickets, refusal))
+        await self._post(await plans.draw_up(context, self._hunter, self._wiring.offload, view, refusal))
 
     async def _open_wave(self, view: View) -> None:
         """Phase 2 begins, or goes round again, with the reserves."""
@@ -269,7 +275,7 @@ class Conductor:
         briefing = replace(
             context.briefing,
             architecture=progress.architecture,
-            trust=tuple(reconnaissance.trust(view.tickets if progress.phase != "reconnaissance" else ()).items()),
+            trust=tuple(reconnaissance.trust(view.with_reused if progress.phase != "reconnaissance" else ()).items()),
             toolchain=progress.toolchain,
             startups=progress.startups,
             no_sandbox=progress.no_sandbox,

@@ -8,12 +8,12 @@ from vulnhunt.audit.context import Context, text_of
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.formats.run import BUILTIN, Reason, Unexamined
 from vulnhunt.method.grouping import grouped
-from vulnhunt.method.history import carry_over, diffs
+from vulnhunt.method.history import carry_over, diffs, reuse
 from vulnhunt.method.planning import alerts, packing, reconnaissance
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.state import budget, ledger
 from vulnhunt.method.state.events import Planned
-from vulnhunt.method.state.rows import Ticket, Work
+from vulnhunt.method.state.rows import View, Work
 from vulnhunt.method.target.lines import is_under
 from vulnhunt.source import version
 from vulnhunt.source.skipped import may_be_application
@@ -34,17 +34,18 @@ async def draw_up(
     context: Context,
     hunter: Agent,
     offload: Offload,
-    tickets: Sequence[Ticket] | None = None,
+    view: View | None = None,
     refusal: Reason | None = None,
 ) -> Planned:
-    """With no `tickets`, this is the plan that the survey alone gives."""
+    """With no `view`, this is the plan that the survey alone gives."""
     spec, history, planner = context.admission.spec, context.admission.history, context.planner
-    works = await offload(planner.first_ledger, [ticket.recon for ticket in tickets or () if ticket.recon])
+    tickets, reused = (view.with_reused, view.progress.reused) if view else ((), ())
+    works = await offload(planner.first_ledger, [ticket.recon for ticket in tickets if ticket.recon])
     works = list(carry_over.with_history(works, history, spec))
     text = await text_of(context.source, carry_over.files_cited(history, planner.target))
     carrier = await offload(carry_over.Carrier, history, planner, text, context.masker, works)
     works, carried = list(alerts.prioritise(carrier.works, spec.alerts)), carrier.candidates
-    gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if tickets is not None else ([], [])
+    gaps, unexplored = reconnaissance.shortfall(tickets, planner, refusal) if view else ([], [])
     works += unexplored
     skipped = _skipped(context)
     if spec.diff and (paths := [path for each in skipped for path in each.paths]):
@@ -59,15 +60,16 @@ async def draw_up(
         for work in works
     ]
     assignments = packs(context, hunter, works)
+    spared = sum(ticket.subject[0] != "focus" for ticket in reused)
     checking = budget.critics(spec.profile) + len(carried) * budget.verifiers(spec.profile)
     return Planned(
         works=tuple(works),
         carried=tuple(carried),
-        architecture=reconnaissance.architecture(tickets or ()),
-        agents_planned=budget.RECON_AGENTS + len(assignments) + checking,
+        architecture=reconnaissance.architecture(tickets, reused),
+        agents_planned=budget.RECON_AGENTS - spared + len(assignments) + checking,
         recalled=tuple(carrier.recalled),
         rules=version.AT_START if BUILTIN in (spec.model, spec.verifier_model) else "",
-        notices=(*_unparsed(context), *_overrun(context, assignments, len(carried))),
+        notices=(*reuse.notices(reused), *_unparsed(context), *_overrun(context, assignments, len(carried), spared)),
         gaps=tuple(gaps),
         skipped=skipped,
         failed=tuple(failed),
@@ -91,11 +93,11 @@ def _unparsed(context: Context) -> list[str]:
     return [f"The survey could not parse all of {named}, so it may have missed entry points there."] if paths else []
 
 
-def _overrun(context: Context, assignments: Sequence[Sequence[Work]], carried: int) -> list[str]:
+def _overrun(context: Context, assignments: Sequence[Sequence[Work]], carried: int, spared: int) -> list[str]:
     spec = context.admission.spec
     if spec.budget is None:
         return []
-    if len(assignments) <= (affordable := budget.first_wave(spec.budget, spec.profile, carried)[1]):
+    if len(assignments) <= (affordable := budget.first_wave(spec.budget + spared, spec.profile, carried)[1]):
         return []
     hunters: Counter[str] = Counter()
     for assignment in assignments:
@@ -104,7 +106,7 @@ def _overrun(context: Context, assignments: Sequence[Sequence[Work]], carried: i
     fitting = [
         path for path, count in sorted(hunters.items(), key=lambda each: (-each[1], each[0])) if count <= affordable
     ]
-    advice = [f"raise it with --budget {budget.least_budget(len(assignments), spec.profile, carried)}"]
+    advice = [f"raise it with --budget {budget.least_budget(len(assignments), spec.profile, carried) - spared}"]
     advice += [f"narrow the run, as with --scope {fitting[0]}"] if fitting else []
     advice += ["leave out --profile deep"] if spec.profile == "deep" else []
     after = f", once {carried} earlier results are verified again" if carried else ""

@@ -85,7 +85,7 @@ class Starter:
 
 
 def _proposals(view: View) -> Iterator[Start]:
-    for said in (ticket.recon.start for ticket in view.tickets if ticket.recon and ticket.recon.start):
+    for said in (ticket.recon.start for ticket in view.with_reused if ticket.recon and ticket.recon.start):
         env = dict(each.partition("=")[::2] for each in said.variables)
         folder = "" if said.folder == "." else said.folder
         start = Start(folder=folder, services=said.services, env=env, setup=said.setup, command=said.serve)

@@ -1,6 +1,6 @@
 """A run as its folder holds it. Every report is derived from a `Run`, so prose and JSON cannot disagree."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -212,6 +212,15 @@ class Earlier(Struct, frozen=True, kw_only=True):
     places: tuple[Evidence, ...] = ()  # its other places
 
 
+class Reconnoitred(Struct, frozen=True, kw_only=True):
+    """What one reconnaissance agent answered, kept for later runs."""
+
+    subject: tuple[str, ...]  # its topic, and the path of a focus
+    basis: str  # a digest of the model, the operator's facts and the rest that it was told
+    read: tuple[str, ...]  # the files of which it was shown a line
+    answer: dict[str, Any]
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     vulnhunt_version: str
@@ -264,6 +273,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     hardening: tuple[Hardening, ...] = ()
     unhunted: tuple[Unhunted, ...] = ()
     trust: tuple[str, ...] = ()  # who is trusted with what, as reconnaissance settled it
+    reconnaissance: tuple[Reconnoitred, ...] = ()  # of a model, in a run that is not narrowed
     alerts: tuple[Alert, ...] = ()
     artifacts: tuple[tuple[str, str], ...] = ()  # (path in the run folder, SHA-256)
 

@@ -8,7 +8,7 @@ from vulnhunt.formats.run import Alert, FileCoverage, Hardening, Metadata, Run, 
 from vulnhunt.method import priority, requests
 from vulnhunt.method.contract.trust import in_words
 from vulnhunt.method.grouping import distinct
-from vulnhunt.method.history import diffs, outcomes
+from vulnhunt.method.history import diffs, outcomes, reuse
 from vulnhunt.method.history.known import Known
 from vulnhunt.method.planning import alerts, reconnaissance
 from vulnhunt.method.planning.scope import Wanted
@@ -76,7 +76,8 @@ def metadata_of(accepted: Metadata, view: View) -> Metadata:
         unvalidated=tuple(_unvalidated(view)),
         hardening=tuple(_notes(view)),
         unhunted=distinct(requests.unhunted(view)),
-        trust=tuple(map(in_words, reconnaissance.trust(view.tickets).values())),
+        trust=tuple(map(in_words, reconnaissance.trust(view.with_reused).values())),
+        reconnaissance=tuple(reuse.to_keep(view)),
         alerts=tuple(alerts.conclude(view.spec.alerts, view.works, view.candidates)),
         artifacts=tuple(sorted(artifact for ticket in view.tickets for artifact in ticket.artifacts)),
     )

@@ -20,6 +20,7 @@ def remask(draft: Draft, masker: Masker) -> None:
         architecture=masker.text(progress.architecture),
         critic_assessment=masker.text(progress.critic_assessment),
         notices=masker.struct(progress.notices),
+        reused=tuple(replace(each, recon=masker.struct(each.recon)) for each in progress.reused),
         gaps=masker.struct(progress.gaps),
     )
     for work in draft.works():

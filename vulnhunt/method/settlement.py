@@ -277,7 +277,8 @@ def _by_the_next_way(candidate: Candidate) -> Candidate:
 
 
 def _grounds(draft: Draft, candidate: Candidate, reject: Reject) -> tuple[Trust, ...]:
-    settled, replayed = reconnaissance.trust(draft.audit.tickets.values()), isinstance(candidate.verdict, Confirm)
+    settled = reconnaissance.trust((*draft.progress.reused, *draft.audit.tickets.values()))
+    replayed = isinstance(candidate.verdict, Confirm)
     if objection := trust.objection(reject, candidate.located.claim, settled, dict(draft.spec.facts), replayed):
         raise Illegal(objection, "trust")
     return distinct(settled[each] for each in reject.rests_on if each in settled)

@@ -33,6 +33,7 @@ def step(audit: Audit, event: Event) -> Change:
         case events.Started():
             _require(draft, "accepted")
             draft.advance(phase="reconnaissance", toolchain=event.toolchain, no_sandbox=event.no_sandbox)
+            draft.advance(reused=event.reused, recon_bases=event.recon_bases)
             draft.news += [f"Source-only, so nothing can be confirmed: {event.no_sandbox}"] if event.no_sandbox else []
             draft.news.append("Reconnaissance")
         case events.Tried():

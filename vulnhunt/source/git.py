@@ -206,6 +206,12 @@ class Repository:
             return found
         raise InputError(f"--diff: {base[:12]} and {head[:12]} have no common ancestor here.{self._shallow_advice()}")
 
+    def first_parents(self, commit: str) -> tuple[str, ...]:
+        """The commit and its branch's own past, without the commits of branches that were merged into it."""
+        return tuple(
+            self.run("rev-list", "--first-parent", "--max-count=200", commit, "--", accept=(0, 128)).decode().split()
+        )
+
     def _shallow_advice(self) -> str:
         if not (self.folder / "shallow").exists():
             return ""

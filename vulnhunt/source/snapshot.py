@@ -200,7 +200,8 @@ def _manifest(
         remote=remote and remote.encode(errors="replace").decode(),
         prefix=prefix.encode(errors="replace").decode(),
     )
-    return Manifest(source_ref=source_ref, files=files, diff=diff)
+    ancestors = repository.first_parents(diff.base if diff else commit) if repository and commit else ()
+    return Manifest(source_ref=source_ref, files=files, diff=diff, ancestors=ancestors)
 
 
 def name_of(files: Iterable[TargetFile]) -> str:

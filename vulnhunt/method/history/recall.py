@@ -14,6 +14,7 @@ from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
+from vulnhunt.method.history.reuse import Reusable, on_same_source
 from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import AtBase, Recalled
 from vulnhunt.method.target.survey import Diff, Manifest
@@ -136,6 +137,7 @@ class History(Struct, frozen=True, kw_only=True, dict=True):
     units: tuple[Seen, ...] = ()
     unsettled: tuple[Earlier, ...] = ()  # that an earlier run still listed, from a run that is not at hand
     startups: tuple[Startup, ...] = ()  # the latest of each application that started
+    reconnaissance: tuple[Reusable, ...] = ()
     edited: dict[str, tuple[str, ...]] = {}  # the files that differ from those of each `Cause.last_without_code`
 
     @property
@@ -216,6 +218,7 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
             {each.application: each for _, run in earlier for each in run.metadata.startups if each.answer}.values()
         ),
         unsettled=tuple(each for key, each in listed.items() if key not in causes and not each.closed_in),
+        reconnaissance=tuple(on_same_source([run for _, run in earlier], manifest)),
         edited={
             run_id: tuple(path for path in now if hashes[run_id].get(path) != now[path])
             for run_id in sorted({cause.last_without_code for cause in causes.values()} - {""})

@@ -170,6 +170,9 @@ class Planner:
     def proposed(self, surfaces: Iterable[submissions.Surface]) -> Iterator[Work]:
         for each in surfaces:
             if (attack_class := self.library.find_class(each.attack_class)) is None:
+                if domain := self.library.find_domain(each.attack_class):
+                    choice = " | ".join(known.name for known in domain.classes)
+                    raise Unresolved(f"Name one of the classes of {domain.file}: {choice}")
                 names = (known.name for known in self._classes.values())
                 hint = suggestion(each.attack_class.partition("#")[2] or each.attack_class, names)
                 raise Unresolved(f"There is no attack class {each.attack_class!r}.{hint}")

@@ -23,6 +23,7 @@ HEADINGS: dict[Topic, str] = {
 _WORDS = 1000
 _FOCUS_WORDS = 50
 _FOCUSES_MAX = 4
+_REUSED = "Some or all are from an earlier run. Where the source that you are shown differs from them, it is right."
 
 
 def subject_of(assignment: Reconnoitre) -> tuple[str, ...]:
@@ -57,7 +58,7 @@ def due(tickets: Sequence[Ticket]) -> list[tuple[Reconnoitre, bool]]:
     ]
 
 
-def architecture(tickets: Sequence[Ticket]) -> str:
+def architecture(tickets: Sequence[Ticket], reused: Sequence[Ticket] = ()) -> str:
     answered = [
         (assignment, ticket.recon) for assignment, tried in _wanted(tickets) for ticket in tried if ticket.recon
     ]
@@ -65,6 +66,8 @@ def architecture(tickets: Sequence[Ticket]) -> str:
     words = (_WORDS - _FOCUS_WORDS * len(focuses)) // len(HEADINGS)
     sections = [(HEADINGS[each.topic], recon.summary, words) for each, recon in answered if each.topic != "focus"]
     sections += [(" ".join(each.path.split()), recon.summary, _FOCUS_WORDS) for each, recon in focuses]
+    if reused:
+        sections.append(("Age of these notes", _REUSED, _FOCUS_WORDS))
     return "\n\n".join(f"## {heading}\n\n{_cut(text.strip(), limit)}" for heading, text, limit in sections)
 
 

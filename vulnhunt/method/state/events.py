@@ -10,7 +10,7 @@ from vulnhunt.formats.run import Reason, Role, Unexamined, Usage
 from vulnhunt.formats.start import Startup
 from vulnhunt.method.contract.submissions import Critique, Hunt, Recon, Uphold, Validation, Verdict
 from vulnhunt.method.state.budget import Stop
-from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Phase, Recalled, Work
+from vulnhunt.method.state.rows import Candidate, Derivation, Fault, Located, Phase, Recalled, Ticket, Work
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Range
 
@@ -72,6 +72,8 @@ Result: TypeAlias = Recon | Hunted | Criticised | Judged | Failed
 class Started(Struct, frozen=True, kw_only=True):
     toolchain: Toolchain | None
     no_sandbox: str = ""
+    reused: tuple[Ticket, ...] = ()
+    recon_bases: tuple[tuple[str, str], ...] = ()
 
 
 class Tried(Struct, frozen=True):

@@ -80,6 +80,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     no_sandbox: str = ""
     startups: tuple[Startup, ...] = ()
     notices: tuple[str, ...] = ()
+    reused: tuple["Ticket", ...] = ()  # earlier runs' reconnaissance, which spends nothing of this run's budget
+    recon_bases: tuple[tuple[str, str], ...] = ()  # by topic, as in the metadata
     architecture: str = ""
     recalled: tuple[Recalled, ...] = ()
     rules: str = ""  # as in the metadata
@@ -208,6 +210,11 @@ class View(Struct, frozen=True, kw_only=True):
     candidates: tuple[Candidate, ...]
     tickets: tuple[Ticket, ...]
 
+    @property
+    def with_reused(self) -> tuple[Ticket, ...]:
+        """Its tickets, after those of the reconnaissance that it took from earlier runs."""
+        return (*self.progress.reused, *self.tickets)
+
 
 class Audit:
     """The keeper's working copy. Totals are kept up as rows change, so no update costs more on a larger ledger."""
@@ -241,13 +248,13 @@ class Audit:
             self.tally[key] += amount
 
     def account(self) -> Account:
-        tally = self.tally
+        tally, reused = self.tally, {each.subject[0] for each in self.progress.reused}
         return Account(
             profile=self.spec.profile,
             budget=self.spec.budget,
             spent=len(self.tickets),
             reserves=self.progress.reserves,
-            recon_unstarted=RECON_AGENTS - sum(tally[f"topic:{topic}"] > 0 for topic in TOPICS),
+            recon_unstarted=RECON_AGENTS - sum(topic in reused or tally[f"topic:{topic}"] > 0 for topic in TOPICS),
             waiting=tally["stage:proposed"],
             set_aside=tally["set_aside"],
             max_cost_microusd=self.spec.max_cost_microusd,

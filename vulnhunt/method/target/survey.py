@@ -53,6 +53,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     files: tuple[TargetFile, ...]  # in path order
     diff: Diff | None = None
     folder: str = ""  # the last names of the target's own path, by which its code may import itself
+    ancestors: tuple[str, ...] = ()  # its commit, or a diff's base, and the latest first parents of that
 
 
 class Symbol(Struct, frozen=True, kw_only=True):
