@@ -189,7 +189,7 @@ class Auditor:
         """What it would submit now."""
         match view.role:
             case "recon":
-                return {"summary": f"A scripted summary. {view.opening.splitlines()[0].lstrip('# ')}."}
+                return {"summary": f"A scripted summary. {re.findall('(?m)^# (Your topic: .*)', view.opening)[-1]}."}
             case "hunter":
                 return self._hunt(view)
             case "critic":

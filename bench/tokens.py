@@ -22,7 +22,7 @@ from bench.model_server import Answer, ModelServer, PromptCache, Request
 from bench.scripted_model import Auditor, Defect, View
 
 PACKAGES = ("jinja2", "httpx")  # installed with vulnhunt
-REPEATED_MIN, HANDED_MAX = 0.80, 3.0
+REPEATED_MIN, NEW_MAX, HANDED_MAX = 0.80, 3.0, 3.0
 DELAY_S = 0.2  # before a reply begins, so that agents that start together overlap
 DEFECTS = (Defect("exec(", cwe=94), Defect("pickle.load", cwe=502), Defect("marshal.load(", cwe=502))
 
@@ -95,8 +95,8 @@ def main() -> None:
             )
     lines = sum(each.count(b"\n") for each in files)
     print(f"In scope: {len(files)} files, {lines:,} lines, {size:,} bytes.")
-    met = repeated >= REPEATED_MIN and handed <= HANDED_MAX
-    targets = f"at least {REPEATED_MIN:.0%} repeated and at most {HANDED_MAX:g}x handed"
+    met = repeated >= REPEATED_MIN and fresh <= NEW_MAX and handed <= HANDED_MAX
+    targets = f"at least {REPEATED_MIN:.0%} repeated, at most {NEW_MAX:g}x new and {HANDED_MAX:g}x handed"
     print(f"At {turns} turns, {targets}: {'met' if met else 'MISSED'}.")
     sys.exit(not met)
 

@@ -110,7 +110,7 @@ async def served_agent(script, limits=None, protocol="compatible", **settings):
     with ModelServer(script) as server:
         async with Supervisor() as supervisor:
             gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=16)
-            model = Model(protocol=protocol, model="m", url=server.url, **settings)
+            model = Model(protocol=protocol, url=server.url, **{"model": "m"} | settings)
             yield ModelAgent(model, gateway, load_library(), limits or AgentLimits()), server
 
 

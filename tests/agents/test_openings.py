@@ -77,6 +77,27 @@ async def test_agents_of_a_role_share_their_whole_prefix(source):
     assert one["system"][0] == another_run["system"][0] and one["system"][1] != another_run["system"][1]
 
 
+@pytest.mark.parametrize("protocol", ["anthropic", "openai", "compatible"])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (Reconnoitre(topic="product"), Reconnoitre(topic="execution")),
+        (Criticise(final=False, units=HUNT.units), ROLES["critic"]),
+    ],
+    ids=["recon", "critic"],
+)
+async def test_the_source_or_ledger_that_agents_share_comes_first_and_ends_a_cached_prefix(source, pair, protocol):
+    async with served_agent(Auditor(turns=3), protocol=protocol, model="claude") as (agent, server):
+        for assignment in pair:
+            await agent.work(assignment, Recorder(source, assignment, None))
+    firsts = [each for each in server.requests if len(each.turns) == 1]
+    one, two = (each.json["input" if protocol == "openai" else "messages"][-1]["content"] for each in firsts)
+    assert one[0] == two[0] and "app.py" in one[0]["text"] and one[1] != two[1]
+    assert one[0].keys() & {"cache_control", "prompt_cache_breakpoint"}
+    assert all(each.body.count(b'"cache_control"') <= 4 for each in server.requests)
+    assert len({each.turns[0].text for each in server.requests}) == 2
+
+
 async def test_the_briefing_gives_facts_and_toolchain_and_quotes_what_agents_wrote(source):
     view, _, _ = await opened(source, ROLES["verifier"], SANDBOXED)
     for text in ("\n- proxy: A proxy strips", "python3 3.11", "flask 3.0", ": redis", "vulnhunt sandbox build"):

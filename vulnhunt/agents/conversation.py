@@ -80,11 +80,11 @@ class Conversation:
         reserve = min(self._model.output_tokens, (room - self._prefix.tokens) // 4)
         return max(0, room - reserve - self._context_tokens) * pricing.BYTES_PER_TOKEN
 
-    async def run(self, opening: str, accept: Callable[[Any], Awaitable[None]]) -> None:
-        """Return once `accept` has taken a result, or raise `AgentFailed`."""
+    async def run(self, opening: str, accept: Callable[[Any], Awaitable[None]], shared: str = "") -> None:
+        """Return once `accept` has taken a result, or raise `AgentFailed`. `shared` goes before the opening."""
         for block in self._prefix.system:
             self._tools.record("system", block)
-        self._say(opening)
+        self._say(opening, shared=shared and f"{shared}\n\n")
         if self._context_tokens > room_tokens(self._model):
             raise AgentFailed("failed", self._too_small("the instructions and this assignment"))
         while True:
@@ -214,14 +214,14 @@ class Conversation:
             raise AgentFailed("failed", f"after {REMINDERS_MAX} reminders, {phrase('lapses', lapse)}{said}")
         self._say(phrase("reminders", lapse))
 
-    def _say(self, text: str, results: tuple[models.Result, ...] = ()) -> None:
-        self._context_tokens += tokens_in(text) + _FRAME_TOKENS
+    def _say(self, text: str, results: tuple[models.Result, ...] = (), shared: str = "") -> None:
+        self._context_tokens += tokens_in(shared + text) + _FRAME_TOKENS
         if near := self._near():
             self._warned_at = self._requests if self._warned_at is None else self._warned_at
             text = f"{text}\n\n{phrase('reminders', 'near').format(limit=near)}".lstrip()
         if text:
-            self._tools.record("vulnhunt", text)
-        self._turns.append(models.UserTurn(results=results, text=text))
+            self._tools.record("vulnhunt", shared + text)
+        self._turns.append(models.UserTurn(results=results, shared=shared, text=text))
 
     def _near(self) -> str:
         """The limit that leaves about enough for a submission and its corrections, if any does."""

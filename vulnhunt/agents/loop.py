@@ -74,7 +74,8 @@ class ModelAgent:
         prefix = self._prefix(type(assignment), tools.briefing, lean=is_lean and bool(tools.source.manifest.diff))
         conversation = Conversation(self._model, self._gateway, self._limits, tools, prefix)
         opening = Opening(tools, conversation.reader, conversation.free_bytes)
-        await conversation.run(await opening.of(assignment, self._library, self._unshared), tools.submit)
+        shared = await opening.shared(assignment)
+        await conversation.run(await opening.of(assignment, self._library, self._unshared), tools.submit, shared)
 
     def _prefix(self, kind: type, briefing: Briefing, *, lean: bool = False) -> Prefix:
         known = self._prefixes.get((kind, lean))

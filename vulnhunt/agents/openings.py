@@ -52,17 +52,27 @@ class Opening:
         self._reader = reader
         self._free = free_bytes
 
+    async def shared(self, assignment: assignments.Assignment) -> str:
+        """The start of the message, where others of the role get the same. Source is kept out of the system prompt."""
+        match assignment:
+            case assignments.Reconnoitre(path=path):
+                diff = self._source.manifest.diff
+                return await (self._change(diff) if diff and not path else self._overview(plain_path(path)))
+            case assignments.Criticise():
+                return self._critic(assignment)
+        return ""
+
     async def of(
         self, assignment: assignments.Assignment, library: Library, unshared: Mapping[str, AttackClass]
     ) -> str:
-        """`unshared` holds the classes whose text is not in the shared prefix."""
+        """The rest of the message. `unshared` holds the classes whose text is not in the shared prefix."""
         match assignment:
             case assignments.Reconnoitre():
-                return await self._recon(assignment)
+                return render("reconnoitre", it=assignment, task=phrase("topics", assignment.topic))
             case assignments.HuntUnits():
                 return await self._hunt(assignment, library, unshared)
             case assignments.Criticise():
-                return self._critic(assignment)
+                return phrase("critics", "final" if assignment.final else "first")
             case assignments.Validate():
                 kept = assignment.artifacts
                 artifacts = [(path, self._output(text, len(kept))) for path, text in kept]
@@ -82,14 +92,9 @@ class Opening:
         return replace(it, verdict=replace(it.verdict, reproduction=made))
 
     async def question(self, question: str) -> str:
-        return await self._overview(render("question", question=question), "")
+        return _joined(render("question", question=question), await self._overview(""))
 
-    async def _recon(self, it: assignments.Reconnoitre) -> str:
-        head = render("reconnoitre", it=it, task=phrase("topics", it.topic))
-        diff = self._source.manifest.diff
-        return await (self._change(head, diff) if diff and not it.path else self._overview(head, plain_path(it.path)))
-
-    async def _change(self, head: str, diff: Diff) -> str:
+    async def _change(self, diff: Diff) -> str:
         """Four agents that each began with the whole target would cost more than the hunt of a small change."""
         list_bytes = self._share(_CHANGE_LIST_BYTES, 0.05)
         changes = [*map(span, diff.changed), *(f"{visible(path)} (deleted)" for path in diff.deleted)]
@@ -99,7 +104,7 @@ class Opening:
             entry_points=listings.entry_points(self._source, self._scope, list_bytes),
         )
         handed = await self._reader.hand([self._manifests()[:4]], self._share(_CHANGE_SOURCE_BYTES, 0.35))
-        return _joined(head, lists, render("source", text=handed, remaining=""))
+        return _joined(lists, render("source", text=handed, remaining=""))
 
     def _manifests(self) -> list[Range]:
         own = (each for each in self._source.files.values() if each.purpose not in ("test", "vendored"))
@@ -107,7 +112,7 @@ class Opening:
         named.sort(key=lambda each: each.path.count("/"))
         return [Range(each.path, 1, _MANIFEST_LINES) for each in named[:_MANIFESTS_MAX]]
 
-    async def _overview(self, head: str, under: str) -> str:
+    async def _overview(self, under: str) -> str:
         places = (under,) if under else self._scope
         files = self._source.files.values()
         list_bytes = self._share(_LIST_BYTES, 0.15)
@@ -123,7 +128,7 @@ class Opening:
         if sum(each.size for each in code) < source_bytes:
             choices.insert(0, [*manifests, *(Range(each.path, 1, each.lines) for each in code)])
         handed = await self._reader.hand(choices, source_bytes)
-        return _joined(head, lists, render("source", text=handed, remaining=""))
+        return _joined(lists, render("source", text=handed, remaining=""))
 
     async def _hunt(self, it: assignments.HuntUnits, library: Library, unshared: Mapping[str, AttackClass]) -> str:
         ids = dict.fromkeys(unit.attack_class for unit in it.units)

@@ -22,7 +22,7 @@ def request(model: Model, prompt: Prompt) -> Json:
             text = f"Error: {result.text}" if result.is_error else result.text
             messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text or NOTHING})
         if turn.text or not turn.results:
-            _say(messages, turn.text or NOTHING)
+            _say(messages, turn.shared + turn.text or NOTHING)
     if model.marks_boundaries:
         _mark_boundaries(messages, prompt)
     body: Json = {"model": model.model, "stream": True, "stream_options": {"include_usage": True}}
@@ -47,6 +47,8 @@ def _mark_boundaries(messages: list[object], prompt: Prompt) -> None:
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if isinstance(message, dict) and message["role"] != "assistant":
             texts = prompt.system if message["role"] == "system" else (message["content"],)
+            if prompt.shared and message["role"] == "user" and not ends:
+                texts = (prompt.shared, message["content"].removeprefix(prompt.shared))
             message["content"] = [{"type": "text", "text": text} for text in texts if text.strip()] or NOTHING
             if message["content"] is NOTHING:
                 continue

@@ -74,6 +74,7 @@ class Result(Struct, frozen=True):
 
 class UserTurn(Struct, frozen=True, kw_only=True):
     results: tuple[Result, ...] = ()
+    shared: str = ""  # of a first turn: what comes before `text` for other agents too. Its end is a cache boundary.
     text: str = ""
 
 
@@ -89,6 +90,10 @@ class Prompt(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...]
     system: tuple[str, ...]  # at most two
     turns: tuple[UserTurn | ModelTurn, ...]
+
+    @property
+    def shared(self) -> str:
+        return self.turns[0].shared if self.turns and isinstance(self.turns[0], UserTurn) else ""
 
 
 _WORD = b'{"type":"object","properties":{"word":{"type":"string"}},"required":["word"]}'

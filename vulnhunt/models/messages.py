@@ -32,7 +32,10 @@ def request(model: Model, prompt: Prompt) -> Json:
     ]
     # Four boundaries are allowed. Two end what agents share. One ends this request, and one is where the last
     # request ended: the server looks back only so far, and a turn of many parallel calls would hide it.
-    ends = [message["content"][-1] for message in messages if message["role"] == "user"]
+    # A first request has no last one, and marks the shared part of its turn.
+    said = [message["content"] for message in messages if message["role"] == "user"]
+    is_shared = len(said) == 1 and prompt.shared
+    ends = said[0] if is_shared else [blocks[-1] for blocks in said]
     if model.cache_boundaries:
         for block in (system[-2:] or tools[-1:]) + ends[-2:]:
             block["cache_control"] = _BOUNDARY
@@ -47,7 +50,7 @@ def _user(turn: UserTurn) -> list[Json]:
         {"type": "tool_result", "tool_use_id": r.call_id, "content": r.text or NOTHING, "is_error": r.is_error}
         for r in turn.results
     ]
-    return blocks + _text(turn.text) or _text(NOTHING)
+    return blocks + _text(turn.shared) + _text(turn.text) or _text(NOTHING)
 
 
 def _assistant(turn: ModelTurn) -> list[Json]:

@@ -29,7 +29,7 @@ class Prefixes:
     @asynccontextmanager
     async def turn(self, model: Model, prompt: Prompt) -> AsyncIterator[Callable[[], None]]:
         """Wait while another request writes this prefix. Gives what to call when the reply begins."""
-        key, written = hash((prompt.tools, prompt.system)), anyio.Event()
+        key, written = hash((prompt.tools, prompt.system, prompt.shared)), anyio.Event()
         if model.marks_boundaries and estimate_tokens(replace(prompt, turns=())) >= _CACHED_TOKENS_MIN:
             with anyio.move_on_after(WAIT_MAX_S):
                 while key in self._writing:  # if the writer fails, the first to wake takes its place

@@ -49,7 +49,8 @@ def estimate_tokens(prompt: Prompt) -> int:
         if isinstance(turn, ModelTurn):
             total += len(turn.raw) or size(turn.text) + sum(size(call.arguments) for call in turn.calls)
         else:
-            total += size(turn.text) + sum(len(result.call_id) + size(result.text) for result in turn.results)
+            total += size(turn.shared) + size(turn.text)
+            total += sum(len(result.call_id) + size(result.text) for result in turn.results)
     return math.ceil(total / BYTES_PER_TOKEN)
 
 

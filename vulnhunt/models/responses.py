@@ -12,9 +12,7 @@ def request(model: Model, prompt: Prompt) -> Json:
     items: list[object] = []
     if prompt.system:
         shared = _message("system", *prompt.system)
-        # The server puts a boundary at the end of each request, and newer models match at boundaries only.
-        for part in shared["content"] if model.cache_boundaries else ():
-            part["prompt_cache_breakpoint"] = {"mode": "explicit"}
+        _mark(model, shared["content"])
         items.append(shared)
     for turn in prompt.turns:
         if isinstance(turn, ModelTurn):
@@ -24,7 +22,10 @@ def request(model: Model, prompt: Prompt) -> Json:
         for result in turn.results:
             text = f"Error: {result.text}" if result.is_error else result.text
             items.append({"type": "function_call_output", "call_id": result.call_id, "output": text or NOTHING})
-        if turn.text or not turn.results:
+        if turn.shared:
+            items.append(first := _message("user", turn.shared, turn.text or NOTHING))
+            _mark(model, first["content"][:1])
+        elif turn.text or not turn.results:
             items.append(_message("user", turn.text or NOTHING))
     body: Json = {"model": model.model, "stream": True, "store": False, "max_output_tokens": model.output_tokens}
     body["prompt_cache_key"] = _cache_key(prompt)
@@ -42,6 +43,12 @@ def request(model: Model, prompt: Prompt) -> Json:
             for tool in prompt.tools
         ]
     return body | {"input": items}
+
+
+def _mark(model: Model, parts: list[Json]) -> None:
+    """The server puts a boundary at the end of each request, and newer models match at boundaries only."""
+    for part in parts if model.cache_boundaries else ():
+        part["prompt_cache_breakpoint"] = {"mode": "explicit"}
 
 
 def _cache_key(prompt: Prompt) -> str:
