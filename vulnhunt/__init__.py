@@ -11,10 +11,15 @@ _HOMES = {
     "vulnhunt.store.rows": "News Status",
     "vulnhunt.errors": "InputError",
     "vulnhunt.formats.run": "Triage",
+    "vulnhunt.method.index.queries": "DecisionQuery FindingQuery OverviewQuery Page RepoQuery",
+    "vulnhunt.method.index.rows": "Decided Finding Overview Repo",
     "vulnhunt.service.client": "Client",
     "vulnhunt.service.interface": "fetch",
     "vulnhunt.service.orders": "Order",
-    "vulnhunt.service.protocol": "Busy Conflict Decision DiskFull Forbidden Health NotFound ServiceError Unreachable",
+    "vulnhunt.service.protocol": (
+        "Busy Conflict Decision Decisions DiskFull FindingRecord Forbidden Health ListedTarget NotFound ServiceError "
+        "TargetList Unreachable"
+    ),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names.split())
 

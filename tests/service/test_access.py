@@ -105,6 +105,26 @@ def test_a_run_is_its_users_and_the_operators(farm):
         assert farm.wait(run_id)["incomplete_reason"] == "cancelled"
 
 
+@pytest.mark.slow
+def test_findings_are_their_users_the_operators_and_those_who_share_the_repository(farm):
+    def seen(uid, route):
+        return {each["repo"]: each for each in orjson.loads(farm.ask(uid, f"/v1/{route}")[1])}
+
+    run_id = farm.wait(farm.accepted(ONE, farm.private, repo_id="indexed"))["run_id"]
+    farm.wait(farm.accepted(ONE, farm.public, repo_id="ours"))
+    mine, ours = (seen(ONE, "findings")[name] for name in ("indexed", "ours"))
+    terms = {"state": "open", "reason": "It is real."}
+    assert farm.ask(ONE, "/v1/decisions", {"ids": [mine["id"]], **terms})[0] == 201
+    for route in "findings", "repos", "decisions":
+        assert ["indexed" in seen(uid, route) for uid in (ONE, TWO, OPERATOR)] == [True, False, True]
+        assert farm.ask(TWO, f"/v1/{route}?repo={mine['repo_key']}")[0] == 404
+    assert orjson.loads(farm.ask(TWO, "/v1/overview")[1])["repos"] == len(seen(TWO, "repos")) < len(seen(ONE, "repos"))
+    assert [farm.ask(TWO, f"/v1/findings/{each['id']}")[0] for each in (mine, ours)] == [404, 200]
+    for chosen in {"ids": [ours["id"], mine["id"]]}, {"run": run_id, "everything": True}:
+        assert farm.ask(TWO, "/v1/decisions", chosen | terms)[0] == 404
+    assert seen(ONE, "findings")["ours"]["triage"] is None
+
+
 def test_the_daemon_reads_only_what_the_client_could(farm):
     (farm.roots / "link-in").symlink_to(farm.private)
     (farm.roots / "link-out").symlink_to(farm.outside)

@@ -9,12 +9,16 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import anyio
 import pytest
 
 from tests.support.repositories import vulnhunt
 from tests.support.stores import writers
+from vulnhunt.method.index.queries import FindingQuery
+from vulnhunt.method.index.rows import STATES
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service import config
+from vulnhunt.service.interface import open_service
 from vulnhunt.service.projects import parse_project
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
@@ -52,6 +56,17 @@ def test_the_database_keeps_its_runs_its_decisions_and_the_work_in_progress(rest
     assert (run.metadata.incomplete_reason, run.metadata.agents_spent) == ("internal_error", len(rows.tickets))
     assert (len(run.ledger), len(run.metadata.unvalidated)) == (len(rows.works), 1)
     assert vulnhunt("validate", repository / "run-2", "--json").json["errors"] == []
+
+
+def test_its_findings_and_decisions_show_with_no_new_audit(restored):
+    async def ask():
+        async with open_service() as service:
+            return await service.findings(FindingQuery(state=STATES)), await service.decisions(), await service.repos()
+
+    (finding,), (decided,), (repo,) = (page.items for page in anyio.run(ask))
+    assert (finding.state, finding.severity is None) == ("accepted", False)
+    assert (decided.id, decided.triage.reason) == (finding.id, "Only staff can reach it.")
+    assert (repo.last_whole.run_id, repo.dismissed, repo.runs_unreadable) == (finding.run_id, 1, 0)
 
 
 def test_a_newer_database_is_refused_and_left_alone(restored):

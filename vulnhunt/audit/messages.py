@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from actors import Refused, Request
-from vulnhunt.formats.run import Triage
+from vulnhunt.audit.index_messages import IndexRequest
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
 from vulnhunt.store.rows import Admission, News, Status
@@ -66,11 +66,6 @@ class Follow(Request[tuple[News, ...]], frozen=True):
     after: int
 
 
-class Decide(Request[None], frozen=True):
-    repo_folder: str
-    decision: Triage
-
-
 class Sweep(Request[None], frozen=True, kw_only=True):
     """Remove what belongs to no run, and what is kept of runs that ended before these times."""
 
@@ -79,5 +74,5 @@ class Sweep(Request[None], frozen=True, kw_only=True):
 
 
 KeeperRequest: TypeAlias = (
-    Reserve | Share | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | Decide | Sweep
+    Reserve | Share | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | IndexRequest | Sweep
 )

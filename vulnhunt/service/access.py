@@ -100,8 +100,8 @@ class Rules:
         self._users = _Ids(access.users, "access.users")
         self._operators = _Ids(access.operators, "access.operators")
         self._operators.uids.add(os.geteuid())
-        for repo, settings in config.targets.items():
-            _Ids(settings.shared_by, f"targets.{repo}.shared_by")
+        sharing = ((repo, each.shared_by) for repo, each in config.targets.items() if each.shared_by)
+        self._sharers = {repo: _Ids(people, f"targets.{repo}.shared_by") for repo, people in sharing}
         self._hosts = None if access.git_hosts is None else [_host_rule(each) for each in access.git_hosts]
         self._toolchains = {None, HOST, config.sandbox.toolchain, *access.toolchains}
         self._models = {BUILTIN, config.default_model, config.verifier_model or BUILTIN, *config.models}
@@ -113,6 +113,10 @@ class Rules:
 
     def serves(self, reader: Reader) -> bool:
         return self._operators.include(reader) or self._users.include(reader)
+
+    def shared_with(self, caller: Caller) -> list[str]:
+        """The identities of repositories."""
+        return [repo for repo, people in self._sharers.items() if people.include(caller.reader)]
 
     def caller(self, reader: Reader) -> Caller:
         if not self.serves(reader):

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import anyio
@@ -15,20 +16,21 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from vulnhunt.errors import InputError, suggestion
 from vulnhunt.formats.run import RunStatus
+from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQuery, Page, RepoQuery
 from vulnhunt.service.access import Rules
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.metrics import CONTENT_TYPE, exposition
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision
+from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Decisions, TargetList
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Struct)
 Route: TypeAlias = Callable[..., Awaitable[web.StreamResponse]]
 Orders: TypeAlias = Annotated[tuple[Order, ...], Meta(min_length=1, max_length=ORDERS_MAX)]
 
@@ -71,6 +73,12 @@ class Api:
             f"{_RUN}/files": {"GET": self._files},
             f"{_RUN}/files/(.+)": {"GET": self._file},
             "/v1/triage": {"POST": self._triage},
+            "/v1/overview": {"GET": self._overview},
+            "/v1/findings": {"GET": self._findings},
+            r"/v1/findings/(\w{1,100})": {"GET": self._finding},
+            "/v1/repos": {"GET": self._repos},
+            "/v1/decisions": {"GET": self._decisions, "POST": self._decide},
+            "/v1/targets": {"PUT": self._targets},
             "/v1/health": {"GET": self._health},
             "/metrics": {"GET": self._metrics},
         }
@@ -148,6 +156,30 @@ class Api:
         decision = _decode(await self._body(request, service), Decision, Decision)
         return _json(await self._relay(lambda: service.decide(decision)), 201)
 
+    async def _overview(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        return _json(await self._relay(partial(service.overview, _query(request, OverviewQuery))))
+
+    async def _findings(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        return _paged(request, await self._relay(partial(service.findings, _query(request, FindingQuery))))
+
+    async def _finding(self, _: web.BaseRequest, service: LocalService, finding_id: str) -> web.StreamResponse:
+        return _json(await self._relay(partial(service.finding, finding_id)))
+
+    async def _repos(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        return _paged(request, await self._relay(partial(service.repos, _query(request, RepoQuery))))
+
+    async def _decisions(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        return _paged(request, await self._relay(partial(service.decisions, _query(request, DecisionQuery))))
+
+    async def _decide(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        decisions = _decode(await self._body(request, service), Decisions, Decisions)
+        return _json(await self._relay(partial(service.decide_all, decisions)), 201)
+
+    async def _targets(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
+        listed = _decode(await self._body(request, service), TargetList, TargetList)
+        await self._relay(partial(service.list_targets, listed))
+        return web.Response(status=204)
+
     async def _health(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         return _json(await service.health())
 
@@ -217,6 +249,13 @@ def _json(document: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(document) + b"\n", status=status, content_type="application/json")
 
 
+def _paged(request: web.BaseRequest, page: Page[Any]) -> web.Response:
+    response = _json(page.items)
+    if page.next:
+        response.headers["Link"] = f'<{request.rel_url.update_query(after=page.next)}>; rel="next"'
+    return response
+
+
 def _error(status: int, code: str, message: str) -> web.Response:
     return _json({"error": {"code": code, "message": message.encode(errors="replace").decode()}}, status)
 
@@ -231,7 +270,10 @@ def _decode(body: bytes, kind: Any, fields_of: type[Struct]) -> Any:
 
 
 def _query(request: web.BaseRequest, kind: type[T]) -> T:
+    """A field that holds several values is given once for each."""
+    lists = {each.name for each in fields(kind) if each.default == ()}
+    given = {name: request.query.getall(name) if name in lists else request.query[name] for name in request.query}
     try:
-        return msgspec.convert(dict(request.query), kind, strict=False)
+        return msgspec.convert(given, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"In the request's query: {str(error)[:500]}.") from None

@@ -13,7 +13,7 @@ import secrets
 from collections.abc import AsyncGenerator
 from os import PathLike, fspath
 from typing import Self, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import anyio
 import httpx
@@ -22,9 +22,23 @@ from msgspec.structs import replace
 
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus, Triage
+from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQuery, Page, RepoQuery
+from vulnhunt.method.index.rows import Decided, Finding, Overview, Repo
 from vulnhunt.service import places
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import ERRORS, Decision, Health, ServiceError, Stopping, Unreachable, no_run
+from vulnhunt.service.protocol import (
+    ERRORS,
+    Decision,
+    Decisions,
+    FindingRecord,
+    Health,
+    ServiceError,
+    Stopping,
+    TargetList,
+    Unreachable,
+    no_finding,
+    no_run,
+)
 from vulnhunt.store.rows import News, Status
 
 T = TypeVar("T")
@@ -124,6 +138,37 @@ class Client:
     async def decide(self, decision: Decision) -> Triage:
         return await self._call(Triage, "POST", "/triage", decision, timeout_s=None)
 
+    async def decide_all(self, decisions: Decisions) -> tuple[Decided, ...]:
+        """All or none. Gives each as it then stands."""
+        return await self._call(tuple[Decided, ...], "POST", "/decisions", decisions, timeout_s=None)
+
+    async def overview(self, query: OverviewQuery | None = None) -> Overview:
+        return await self._call(Overview, "GET", f"/overview?{_encoded(query)}")
+
+    async def findings(self, query: FindingQuery | None = None) -> Page[Finding]:
+        """For the next page, give this one's `next` as `after`."""
+        return await self._page(tuple[Finding, ...], f"/findings?{_encoded(query)}")
+
+    async def finding(self, finding_id: str) -> FindingRecord:
+        if not (finding_id.isascii() and finding_id.isalnum()) or len(finding_id) > 100:
+            raise no_finding(finding_id)
+        return await self._call(FindingRecord, "GET", f"/findings/{finding_id}")
+
+    async def repos(self, query: RepoQuery | None = None) -> Page[Repo]:
+        return await self._page(tuple[Repo, ...], f"/repos?{_encoded(query)}")
+
+    async def decisions(self, query: DecisionQuery | None = None) -> Page[Decided]:
+        return await self._page(tuple[Decided, ...], f"/decisions?{_encoded(query)}")
+
+    async def list_targets(self, listed: TargetList) -> None:
+        """They replace the caller's list of that name."""
+        await self._open("PUT", "/targets", listed, stream=False)
+
+    async def _page(self, kind: type[tuple[T, ...]], path: str) -> Page[T]:
+        response = await self._open("GET", path, stream=False)
+        link = response.links.get("next", {}).get("url", "")
+        return Page(_decode(response.content, kind), httpx.URL(link).params.get("after"))
+
     async def health(self) -> Health:
         return await self._call(Health, "GET", "/health")
 
@@ -162,6 +207,10 @@ def _run(run_id: str) -> str:
     if not (run_id.isascii() and run_id.replace("-", "").isalnum()) or len(run_id) > 100:
         raise no_run(run_id)
     return f"/audits/{run_id}"
+
+
+def _encoded(query: msgspec.Struct | None) -> str:
+    return urlencode(msgspec.to_builtins(query or {}), doseq=True, errors="replace")
 
 
 def _decode(content: bytes, kind: type[T]) -> T:

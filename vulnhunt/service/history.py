@@ -42,8 +42,10 @@ def history_of(
     return recall(in_order, manifest), notices
 
 
-def root_cause_named(files: FileReader, repo_folder: str, repo: str, given: str) -> tuple[str, Anchor | Earlier]:
-    """The fingerprint that `given` stands for, and its code as the latest run to look had it."""
+def root_causes_named(
+    files: FileReader, repo_folder: str, repo: str, given: Sequence[str]
+) -> dict[str, Anchor | Earlier]:
+    """The fingerprints that `given` stand for, each with its code as the latest run to look had it."""
     codes: dict[str, Anchor | Earlier] = {}
     for folder in files.run_folders(repo_folder)[:_FOLDERS_MAX]:
         with suppress(InputError):
@@ -52,12 +54,11 @@ def root_cause_named(files: FileReader, repo_folder: str, repo: str, given: str)
             details = convert(DETAILS, opened.json(DETAILS), dict[str, Detail])
             own = {each.fingerprint: each for each in earlier if not each.closed_in}
             codes = own | {key: detail.anchor for key, detail in details.items()} | codes
-        if given in codes:
+        if codes.keys() >= set(given):
             break
     if not codes:
         raise InputError(f"No run of {repo} here has a finding. Audit it first, or name its identity with --repo-id.")
-    fingerprint = named_by(given, codes, f"the runs of {repo}")
-    return fingerprint, codes[fingerprint]
+    return {each: codes[each] for each in (named_by(name, codes, f"the runs of {repo}") for name in given)}
 
 
 def _latest(files: FileReader, repo_folder: str, notices: list[str]) -> Iterator[tuple[Path, Run]]:

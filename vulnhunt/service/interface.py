@@ -22,9 +22,11 @@ from vulnhunt.errors import InputError
 from vulnhunt.formats.layout import METADATA
 from vulnhunt.formats.run import RunStatus, Triage
 from vulnhunt.formats.terms import is_path
+from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQuery, Page, RepoQuery
+from vulnhunt.method.index.rows import Decided, Finding, Overview, Repo
 from vulnhunt.service import config, places
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import PAGE_MAX, Decision, Health, ServiceError
+from vulnhunt.service.protocol import PAGE_MAX, Decision, Decisions, FindingRecord, Health, ServiceError, TargetList
 from vulnhunt.source.access import read_bytes
 from vulnhunt.store.home import Home
 from vulnhunt.store.interface import Outdated, StoreError
@@ -61,6 +63,22 @@ class Service(Reading, Protocol):
 
     async def decide(self, decision: Decision) -> Triage:
         """Record it for the caller's identity of the repository, whose runs must have the fingerprint."""
+
+    async def decide_all(self, decisions: Decisions) -> tuple[Decided, ...]:
+        """All or none. Gives each as it then stands."""
+
+    async def overview(self, query: OverviewQuery | None = None) -> Overview: ...
+
+    async def findings(self, query: FindingQuery | None = None) -> Page[Finding]: ...
+
+    async def finding(self, finding_id: str) -> FindingRecord: ...
+
+    async def repos(self, query: RepoQuery | None = None) -> Page[Repo]: ...
+
+    async def decisions(self, query: DecisionQuery | None = None) -> Page[Decided]: ...
+
+    async def list_targets(self, listed: TargetList) -> None:
+        """They replace the caller's list of that name."""
 
 
 @asynccontextmanager

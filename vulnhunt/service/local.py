@@ -1,9 +1,7 @@
 """The runtime as one caller may use it. The routes of the socket and a one-off command both call this."""
 
-import os
-import tempfile
 from collections.abc import AsyncGenerator
-from pathlib import Path
+from contextlib import suppress
 
 import anyio
 from msgspec.structs import replace
@@ -12,20 +10,17 @@ from actors import Crashed, TimedOut
 from vulnhunt import __version__
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.fleet import CANCELLED, Cancel
-from vulnhunt.audit.messages import Decide, Elsewhere, Follow
+from vulnhunt.audit.messages import Elsewhere, Follow
 from vulnhunt.audit.offloading import now
-from vulnhunt.errors import InputError
-from vulnhunt.formats.run import RunStatus, Triage
-from vulnhunt.service.access import Caller, Rules, folder_of, user_name, user_of
-from vulnhunt.service.history import root_cause_named
+from vulnhunt.formats.run import RunStatus
+from vulnhunt.service.access import Caller, Rules
+from vulnhunt.service.deciding import Deciding
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import Ceiling, Decision, DiskFull, Health, NotFound, ServiceError, no_run
-from vulnhunt.service.runtime import Runtime, own_user
+from vulnhunt.service.protocol import Ceiling, DiskFull, Health, ServiceError, no_run
+from vulnhunt.service.runtime import Runtime
 from vulnhunt.service.submit import Submission, explained, shortage
-from vulnhunt.source.git import find_repository
-from vulnhunt.source.identity import identify
-from vulnhunt.source.urls import is_git_url, parse_git_url
 from vulnhunt.store import locks
+from vulnhunt.store.interface import StoreError
 from vulnhunt.store.rows import HELD, News, Selection, Status
 
 _POLL_S = 0.25
@@ -33,16 +28,13 @@ _CANCEL_S = 30.0
 _FOLLOW_S = 60.0
 
 
-class LocalService:
+class LocalService(Deciding):
     """With no `client`, the caller is this process's own user, whom only the file system limits."""
 
     def __init__(self, runtime: Runtime, client: tuple[Rules, Caller] | None = None) -> None:
-        self._runtime = runtime
+        super().__init__(runtime, client)
         self._statuses = runtime.statuses
         self._keeper = runtime.actors.keeper
-        self._client = client
-        self.user = user_of(client[1].reader.uid, runtime.stored.home) if client else own_user(runtime.stored.home)
-        self._reader = client[1].reader if client else None
         self._only_of = self.user if client and not client[1].operator else None
 
     async def submit(self, *orders: Order) -> tuple[Status, ...]:
@@ -53,12 +45,17 @@ class LocalService:
         return tuple(replace(each, waiting=HELD) if each.held else each for each in statuses)
 
     async def status(self, run_id: str) -> Status:
-        return self.recent(run_id) or self._if_allowed(await self._runtime.stored.status(run_id))
+        status = self._if_allowed(self._statuses.get(run_id) or await self._runtime.stored.stored_status(run_id))
+        if status.ended_at and status.confirmed + status.leads:
+            with suppress(StoreError):  # then the counts are as the run ended
+                await self._catch_up(lambda run: run.run_id == run_id)
+                (status,) = await self._runtime.stored.recounted((status,))
+        return status
 
     def recent(self, run_id: str) -> Status | None:
-        """A run of this process, unless it ended long ago. Any thread may ask."""
+        """A run of this process, unless its counts depend on triage. Any thread may ask."""
         status = self._statuses.get(run_id)
-        return status and self._if_allowed(status)
+        return None if not status or (status.ended_at and status.confirmed + status.leads) else self._if_allowed(status)
 
     def _if_allowed(self, status: Status) -> Status:
         if self._only_of not in (None, status.user):
@@ -72,7 +69,7 @@ class LocalService:
         found = await stored.find(Selection(user=self._only_of, run_status=run_status, before=before, limit=limit))
         if any(each.run_status == "in_progress" and not self._statuses.get(each.run_id) for each in found):
             found = await stored.explained(found)
-        return tuple(map(self._as_it_stands, found))
+        return await stored.recounted(tuple(map(self._as_it_stands, found)))
 
     def _as_it_stands(self, status: Status) -> Status:
         own = self._statuses.get(status.run_id)
@@ -157,45 +154,3 @@ class LocalService:
             ),
             models=runtime.models,
         )
-
-    async def decide(self, decision: Decision) -> Triage:
-        with explained():
-            repo_folder, triage = await anyio.to_thread.run_sync(self._triage, decision)
-            await self._keeper.ask(Decide(repo_folder, triage), timeout_s=ANSWER_S)
-        return triage
-
-    def _triage(self, decision: Decision) -> tuple[str, Triage]:
-        if self._client:
-            self._client[0].check_target(decision.target, self._client[1])
-        repo = identify(decision.target, None if decision.repo_id else self._remote(decision.target), decision.repo_id)
-        files = self._runtime.stored.folders
-        repo_folder = folder_of(repo, self.user, self._reader, self._runtime.config, files)
-        try:
-            fingerprint, seen = root_cause_named(files, repo_folder, repo, decision.fingerprint)
-        except InputError as error:
-            raise NotFound(str(error)) from None
-        return repo_folder, Triage(
-            fingerprint=fingerprint,
-            state=decision.state,
-            reason=decision.reason,
-            author=user_name(self.user),
-            decided_at=now(),
-            until=decision.until.isoformat() if decision.until else None,
-            code=seen.code,
-            trace_code=seen.trace_code,
-        )
-
-    def _remote(self, target: str) -> str | None:
-        url = parse_git_url(target) if is_git_url(target) else None
-        if url and url.scheme != "file":
-            return None
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                path = os.path.realpath(url.path if url else target)
-                repository = find_repository(path, Path(scratch), self._reader, bare_too=bool(url))
-                # As in a snapshot: a work tree that ignores the folder disowns it.
-                if repository and repository.prefix and not repository.tracked() and repository.ignored(["."]):
-                    return None
-                return repository.remote if repository else None
-        except OSError:
-            raise InputError(f"The target {target!r} does not exist, or is not a folder that you can read.") from None

@@ -7,11 +7,16 @@ from msgspec import Meta, Struct
 
 from sandbox.interface import SandboxError
 from vulnhunt.errors import InputError
+from vulnhunt.formats.records import Record
+from vulnhunt.formats.run import Detail
+from vulnhunt.method.index.queries import Cwes
+from vulnhunt.method.index.rows import Finding, Happening
 from vulnhunt.models.interface import ModelState
 from vulnhunt.service.orders import Name
 from vulnhunt.store.interface import StoreError
 
 ORDERS_MAX = 5000
+DECISIONS_MAX = 5000
 PAGE_MAX = 1000
 
 
@@ -28,6 +33,10 @@ def no_run(run_id: str) -> NotFound:
         f"There is no run {run_id[:100]!r}. `vulnhunt status` lists the daemon's runs, "
         "and `vulnhunt status --local` those of your own state folder."
     )
+
+
+def no_finding(finding_id: str) -> NotFound:
+    return NotFound(f"There is no finding {finding_id[:100]!r}. `vulnhunt findings` lists them.")
 
 
 class Conflict(InputError):
@@ -78,6 +87,46 @@ class Decision(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     state: Literal["false-positive", "accepted", "open"]
     reason: Annotated[str, Meta(min_length=1, max_length=4000)]
     until: date | None = None
+
+
+class Decisions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One decision about several findings: those of `ids`, or some of one `run` or `target`."""
+
+    ids: Annotated[tuple[Name, ...], Meta(max_length=DECISIONS_MAX)] = ()
+    run: Name | None = None
+    target: Name | None = None
+    repo_id: Name | None = None
+    names: Annotated[tuple[Name, ...], Meta(max_length=DECISIONS_MAX)] = ()  # fingerprints, or a run's labels
+    path: Name | None = None  # a pattern, under which all of a finding's places lie
+    cwe: Cwes = ()
+    everything: bool = False
+    state: Literal["false-positive", "accepted", "open"]
+    reason: Annotated[str, Meta(min_length=1, max_length=4000)]
+    until: date | None = None
+    dry_run: bool = False  # nothing is stored
+
+
+class FindingRecord(Struct, frozen=True, kw_only=True):
+    """A finding, with what the last run to report it recorded."""
+
+    finding: Finding
+    history: tuple[Happening, ...]
+    record: Record | None = None
+    detail: Detail | None = None
+    missing: str = ""  # why there is no record
+
+
+class ListedTarget(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    target: Name
+    run_id: Name | None = None  # that was accepted for it, or stands in for it
+    refused: Annotated[str, Meta(max_length=1000)] = ""  # why there is none
+
+
+class TargetList(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A sweep's targets, so that those which never finish an audit are seen to be missing."""
+
+    name: Name
+    targets: Annotated[tuple[ListedTarget, ...], Meta(max_length=ORDERS_MAX)]
 
 
 class Ceiling(Struct, frozen=True, kw_only=True):

@@ -30,6 +30,7 @@ from vulnhunt.reports.folder import render
 from vulnhunt.service import places
 from vulnhunt.service.access import user_of
 from vulnhunt.service.config import Config
+from vulnhunt.service.indexing import Indexing
 from vulnhunt.service.intake import Intake
 from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
 from vulnhunt.service.upkeep import Upkeep
@@ -61,6 +62,7 @@ class Runtime:
     stored: StoredRuns
     lock: ProcessLock
     upkeep: Upkeep
+    indexing: Indexing
     tasks: TaskGroup  # for what must outlive a request
     stopping: bool = False
     # As last seen, so that a status request waits for nothing.
@@ -148,12 +150,16 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 stored=stored,
                 lock=lock,
                 upkeep=Upkeep(actors.keeper, fleet, stored, config.retention),
+                indexing=Indexing(actors.keeper, stored, keeper.statuses.get),
                 tasks=tasks,
                 money=await stored.query(lambda rows: rows.money(now()[:10])),
             )
             tasks.start_soon(runtime._keep_fresh)
             tasks.start_soon(runtime.upkeep.keep_up, kept_up := anyio.Event())
+            if daemon:
+                tasks.start_soon(runtime.indexing.keep_up)
             yield runtime
             if not daemon:
                 await kept_up.wait()
+                await runtime.indexing.add_own()
             tasks.cancel_scope.cancel()

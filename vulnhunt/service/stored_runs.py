@@ -9,9 +9,10 @@ from typing import TypeVar
 import anyio
 from msgspec.structs import replace
 
-from vulnhunt.audit.offloading import Threads
+from vulnhunt.audit.offloading import Threads, now
 from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus
+from vulnhunt.method.index.repository import recount
 from vulnhunt.service.protocol import NotFound, no_run
 from vulnhunt.store import locks
 from vulnhunt.store.home import Home
@@ -63,7 +64,21 @@ class StoredRuns:
 
         return tuple(replace(each, waiting=why(each)) for each in statuses)
 
+    async def recounted(self, statuses: tuple[Status, ...]) -> tuple[Status, ...]:
+        """Without what is dismissed today."""
+
+        def counts(rows: RowReader) -> dict[str, dict[str, int]]:
+            counted = rows.index.counted([each.run_id for each in statuses if each.ended_at])
+            decisions = {key: rows.decisions(key) for key in {key for _, key, _ in counted}}
+            return {run_id: recount(results, decisions[key], now()) for run_id, key, results in counted}
+
+        found = await self.query(counts)
+        return tuple(replace(each, **found.get(each.run_id, {})) for each in statuses)
+
     async def status(self, run_id: str) -> Status:
+        return (await self.recounted((await self.stored_status(run_id),)))[0]
+
+    async def stored_status(self, run_id: str) -> Status:
         for status in await self.explained(await self.find(Selection(run_id=run_id)) if run_id.isascii() else ()):
             if self.home.server is not None and status.ended_at and run_id not in self._brought:
                 with suppress(StoreError):  # its files are served without a copy too
@@ -82,7 +97,8 @@ class StoredRuns:
     async def runs(
         self, *, run_status: RunStatus | None = None, before: str | None = None, limit: int = 100
     ) -> tuple[Status, ...]:
-        return await self.explained(await self.find(Selection(run_status=run_status, before=before, limit=limit)))
+        found = await self.find(Selection(run_status=run_status, before=before, limit=limit))
+        return await self.recounted(await self.explained(found))
 
     async def files(self, run_id: str) -> tuple[str, ...]:
         status = await self.status(run_id)

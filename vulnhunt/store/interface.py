@@ -12,6 +12,7 @@ from actors import Refused
 from vulnhunt.formats.run import Run, Triage
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.method.target.survey import Manifest
+from vulnhunt.store.index_interface import IndexReader, IndexWriter
 from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update
 
 
@@ -44,6 +45,9 @@ class UnknownRun(Refused):
 
 
 class RowReader(Protocol):
+    @property
+    def index(self) -> IndexReader: ...
+
     def find(self, wanted: Selection) -> tuple[Status, ...]: ...
 
     def accepted_before(self, user: str, idempotency_key: str | None, order_digest: str) -> Status | None:
@@ -68,6 +72,9 @@ class RowReader(Protocol):
 
 
 class RowWriter(RowReader, Protocol):
+    @property
+    def index(self) -> IndexWriter: ...
+
     def accept(self, admission: Admission, status: Status, process: str, day: str, ceiling: int | None) -> Status:
         """The run is held if its cap does not fit under the day's `ceiling`, or if others are held before it.
 

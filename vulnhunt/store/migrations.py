@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from vulnhunt.store import contents
+from vulnhunt.store import contents, index_tables
 from vulnhunt.store.home import run_number
 from vulnhunt.store.sql import Database
 
@@ -51,6 +51,7 @@ def _endings(db: Database) -> None:
 _FORMAT_3: tuple[Callable[[Database], None], ...] = (
     _endings,
     contents.create,
+    index_tables.create,
 )
 
 

@@ -1,7 +1,7 @@
 """Moving a state folder into PostgreSQL, in one transaction. The folder is only read. All of it blocks.
 
 Tables and columns are taken from the databases' own catalogues, so one that a migration adds is moved too. A user is
-recognised by the name `user`, of a column or of a field of a stored object.
+recognised by the name `user`, of a column or of a field of a stored object, or as the index's `audience`.
 """
 
 import os
@@ -19,6 +19,7 @@ from vulnhunt.source.identity import folder_name
 from vulnhunt.store import cache, contents, files, locks, sqlite_file
 from vulnhunt.store.databases import open_database
 from vulnhunt.store.home import Home, run_number
+from vulnhunt.store.index_tables import ADD_TO_DAY
 from vulnhunt.store.shared_files import MANIFEST, name_of
 from vulnhunt.store.sql import Database
 from vulnhunt.store.tables import TAKE_NUMBER
@@ -29,7 +30,12 @@ _TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE
 _COLUMNS = """
     SELECT column_name::text FROM information_schema.columns
     WHERE table_schema = current_schema() AND table_name = ? AND is_identity = 'NO' AND is_generated = 'NEVER'"""
-_WHEN_THERE = {"spending": "ON CONFLICT (day) DO UPDATE SET microusd = spending.microusd + excluded.microusd"}
+_WHEN_THERE = {
+    "spending": "ON CONFLICT (day) DO UPDATE SET microusd = spending.microusd + excluded.microusd",
+    "index_days": ADD_TO_DAY,
+    "index_repos": "ON CONFLICT DO NOTHING",
+    "listed": "ON CONFLICT DO NOTHING",
+}
 _TAKEN = """
     SELECT repo_folder FROM repositories WHERE repo_folder = ANY(?)
     UNION SELECT by_name FROM moved_folders WHERE by_name = ANY(?)"""
@@ -78,6 +84,7 @@ def move(home: Home, name_of_uid: Callable[[int], str], tell: Callable[[str], No
             new.lock("move")
             _refuse_taken(new, repos, by_name)
             tell("Moving the rows")
+            new.run("DELETE FROM index_repos WHERE runs = 0")  # targets that were only listed give way
             rows = {table: _move_table(old, new, table, users) for table in _tables()}
             new.many(TAKE_NUMBER, [(each.parent.name, run_number(each)) for each in folders])
             renamed = [(name, folder) for folder, name in by_name.items() if name != folder]
@@ -172,7 +179,7 @@ def _pages(old: Database, table: str, columns: str) -> Iterator[list[list[object
 
 
 def _named(column: str, value: object, users: Mapping[str, str]) -> object:
-    if column == "user" and isinstance(value, str):
+    if column in ("user", "audience") and isinstance(value, str):
         return users.get(value, value)
     if isinstance(value, bytes) and b'"user":"' in value:
         with suppress(msgspec.DecodeError, KeyError, UnicodeError):

@@ -73,6 +73,7 @@ class Status(Struct, frozen=True, kw_only=True):
     confirmed: int = 0
     leads: int = 0
     rejected: int = 0
+    dismissed: int = 0  # by triage, and so left out of `confirmed` and `leads` once it has ended; never stored
 
 
 class News(Struct, frozen=True):

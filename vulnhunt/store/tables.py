@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.run import Triage
 from vulnhunt.method.state.rows import Candidate, Change, Progress, Ticket, Work
+from vulnhunt.store import index_reader, index_writer
 from vulnhunt.store.home import beneath, run_number
 from vulnhunt.store.interface import KeyReused, UnknownRun
 from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update
@@ -48,6 +49,10 @@ class Reader:
     def __init__(self, db: Database, runs: Path | None = None) -> None:
         self._db = db
         self._runs = runs
+
+    @property
+    def index(self) -> index_reader.Reader:
+        return index_reader.Reader(self._db)
 
     def _statuses(self, query: str, *values: object) -> tuple[Status, ...]:
         found = self._db.decoded(Status, query, *values)
@@ -119,6 +124,10 @@ class Reader:
 
 
 class Writer(Reader):
+    @property
+    def index(self) -> index_writer.Writer:
+        return index_writer.Writer(self._db, self.decisions, self.decide)
+
     def accept(self, admission: Admission, status: Status, process: str, day: str, ceiling: int | None) -> Status:
         cap, run_id, notices = admission.cap_microusd or 0, admission.run_id, admission.metadata.notices
         news = [News(seq, status.started_at, "accepted", text) for seq, text in enumerate(notices, 1)]

@@ -14,7 +14,8 @@ from typing import Any, TypeVar, TypeVarTuple, assert_never
 from actors import Crashed, Inbox, Letter, Refused
 from actors.mailbox import Reply
 from vulnhunt.audit import messages
-from vulnhunt.audit.keeper import retention, writing
+from vulnhunt.audit.index_messages import AddRun, Decide, ListTargets
+from vulnhunt.audit.keeper import indexing, retention, writing
 from vulnhunt.audit.keeper.status_cache import StatusCache, Statuses, status_of
 from vulnhunt.audit.offloading import Offload, Threads, now
 from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside, Spend
@@ -122,9 +123,8 @@ class Keeper:
                 if message.run_id in self._cache.live:
                     self._cache.conducted[message.run_id] = message.stuck
                 letter.reply(message).answer(None)
-            case messages.Decide():
-                await self._storing(self._rows.decide, message.repo_folder, message.decision)
-                letter.reply(message).answer(None)
+            case AddRun() | Decide() | ListTargets():
+                await indexing.handle(letter, message, self._rows, self._storing, self._now())
             case messages.Follow():
                 await self._follow(letter.reply(message), message.run_id, message.after)
             case messages.Publish():

@@ -13,7 +13,7 @@ from vulnhunt.method.history import triage
 from vulnhunt.method.history.moves import hashes_of
 from vulnhunt.method.index import results
 from vulnhunt.method.index.results import Tracked, Witness
-from vulnhunt.method.index.rows import CLOSED, DISMISSED, Audited, Counts, Finding, Gap, Repo
+from vulnhunt.method.index.rows import CLOSED, DISMISSED, Audited, Counts, Decided, Finding, Gap, Repo, finding_id
 
 _GAPS_MAX = 5
 _NAMED_MAX = 5
@@ -21,8 +21,7 @@ _USUAL_REF = re.compile(r"(refs/heads/|(refs/remotes/)?origin/)?(HEAD|main|maste
 _PULL_REQUEST_REF = re.compile(r"(refs/)?(remotes/)?(origin/)?(pull|pr|merge-requests|pull-requests|changes)/\d.*")
 
 
-class Followed(Struct, frozen=True, kw_only=True):
-    repo: Repo
+class Followed(Repo, frozen=True, kw_only=True):
     has_usual_ref: bool = False  # once it has, runs of other refs are of other branches
 
 
@@ -38,13 +37,12 @@ class Repository:
     @property
     def followed(self) -> Followed:
         findings = [each.finding for each in self.tracked.values()]
-        repo = replace(
-            self._followed.repo,
+        return replace(
+            self._followed,
             open=Counts(**Counter[str](each.grade for each in findings if each.state == "open")),
             dismissed=sum(each.state in DISMISSED for each in findings),
             closed=sum(each.state in CLOSED for each in findings),
         )
-        return replace(self._followed, repo=repo)
 
     @property
     def changed(self) -> list[tuple[Finding | None, Tracked]]:
@@ -52,13 +50,36 @@ class Repository:
         pairs = ((self._before.get(key), new) for key, new in self.tracked.items())
         return [(old.finding if old else None, new) for old, new in pairs if old != new]
 
+    @property
+    def expires(self) -> str | None:
+        """The first day after which a decision no longer holds."""
+        dismissed = (each.finding.triage for each in self.tracked.values() if each.finding.state in DISMISSED)
+        return min((each.until for each in dismissed if each and each.until), default=None)
+
+    def untracked(self, run: Run, decisions: Mapping[str, Triage]) -> list[Decided]:
+        """The decisions about those of a run's results that the main branch does not have."""
+        repo = self._followed
+        return [
+            Decided(
+                id=finding_id(repo.repo_key, record.fingerprint),
+                repo=repo.repo,
+                repo_key=repo.repo_key,
+                title=record.title,
+                file=detail.anchor.file,
+                line=detail.anchor.line,
+                triage=decisions[record.fingerprint],
+            )
+            for record, detail in zip(run.findings, run.details, strict=True)
+            if record.fingerprint in decisions and record.fingerprint not in self.tracked
+        ]
+
     def add_unreadable(self, cost_usd: float) -> None:
         self._count(cost_usd)
-        self._update(runs_unreadable=self._followed.repo.runs_unreadable + 1)
+        self._update(runs_unreadable=self._followed.runs_unreadable + 1)
 
     def add(self, run: Run, number: int, cost_usd: float, decisions: Mapping[str, Triage]) -> None:
         """`number` is that of its folder. The run of a pull request or of another branch only adds its cost."""
-        metadata, repo = run.metadata, self._followed.repo
+        metadata, repo = run.metadata, self._followed
         self._count(cost_usd)
         self._update(unpriced=repo.unpriced or any(each.usage.unpriced for each in metadata.spending))
         is_usual = metadata.ref is None or bool(_USUAL_REF.fullmatch(metadata.ref))
@@ -67,7 +88,7 @@ class Repository:
             return
         audited = _audited(run, cost_usd)
         is_whole = metadata.run_status == "complete" and not metadata.narrowed
-        self._followed = replace(self._followed, has_usual_ref=self._followed.has_usual_ref or is_usual)
+        self._update(has_usual_ref=self._followed.has_usual_ref or is_usual)
         if repo.last_run is None or repo.last_run.started_at <= audited.started_at:
             self._update(last_run=audited, target=metadata.target)
         if is_whole and (repo.last_whole is None or repo.last_whole.started_at <= audited.started_at):
@@ -79,7 +100,7 @@ class Repository:
         self._follow(run, witness, decisions)
 
     def _follow(self, run: Run, witness: Witness, decisions: Mapping[str, Triage]) -> None:
-        repo = self._followed.repo
+        repo = self._followed
         pairs = zip(run.findings, run.details, strict=True)
         found = {pair[0].fingerprint: pair for pair in pairs if not isinstance(pair[0], Rejected)}
         earlier = {each.fingerprint: each for each in run.metadata.earlier}
@@ -96,7 +117,10 @@ class Repository:
             if new.finding.state not in CLOSED:
                 # A narrowed run that was given no project file does not show that the file's decisions are gone.
                 keeps = said and said.source and not witness.is_whole and not run.metadata.project
-                self._put(results.triaged(new, said if keeps else shown, decisions.get(key), witness.at), witness.at)
+                stored = decisions.get(key)
+                if stored and stored.decided_at > witness.at and not (said and said.decided_at == stored.decided_at):
+                    stored = None  # old runs are being read, and its time has not come
+                self._put(results.triaged(new, said if keeps else shown, stored, witness.at), witness.at)
 
     def decide(self, decisions: Mapping[str, Triage], now: str) -> None:
         """Also ends those that have expired."""
@@ -113,10 +137,10 @@ class Repository:
         self.tracked[key] = new
 
     def _count(self, cost_usd: float) -> None:
-        self._update(runs=self._followed.repo.runs + 1, cost_usd=round(self._followed.repo.cost_usd + cost_usd, 6))
+        self._update(runs=self._followed.runs + 1, cost_usd=round(self._followed.cost_usd + cost_usd, 6))
 
     def _update(self, **fields: object) -> None:
-        self._followed = replace(self._followed, repo=replace(self._followed.repo, **fields))
+        self._followed = replace(self._followed, **fields)
 
 
 def _audited(run: Run, cost_usd: float) -> Audited:
@@ -168,8 +192,7 @@ def counted_in(run: Run) -> tuple[Counted, ...]:
     )
 
 
-def recount(counted: Iterable[Counted], decisions: Mapping[str, Triage], now: str) -> tuple[int, int, int]:
-    """How many are confirmed, leads and dismissed."""
+def recount(counted: Iterable[Counted], decisions: Mapping[str, Triage], now: str) -> dict[str, int]:
     counts = Counter[bool | None]()
     for each in counted:
         if decision := decisions.get(each.fingerprint):
@@ -177,4 +200,4 @@ def recount(counted: Iterable[Counted], decisions: Mapping[str, Triage], now: st
                 triage.unless_expired(decision, now) if each.dismissed_by else triage.as_of(decision, each, None, now)
             )
         counts[None if each.dismissed_by == "project" or (decision and decision.suppresses) else each.is_confirmed] += 1
-    return counts[True], counts[False], counts[None]
+    return {"confirmed": counts[True], "leads": counts[False], "dismissed": counts[None]}

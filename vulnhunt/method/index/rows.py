@@ -3,7 +3,8 @@
 import hashlib
 from typing import Literal, TypeAlias, get_args
 
-from msgspec import Struct
+from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from vulnhunt.formats.records import Level
 from vulnhunt.formats.run import Reason, RunStatus, Triage
@@ -70,6 +71,10 @@ class Decided(Struct, frozen=True, kw_only=True):
     triage: Triage
 
 
+def decided_of(finding: Finding, triage: Triage) -> Decided:
+    return convert(replace(finding, triage=triage), Decided, from_attributes=True)
+
+
 class Counts(Struct, frozen=True, kw_only=True):
     """Of what is open."""
 
@@ -117,12 +122,16 @@ class Audited(Struct, frozen=True, kw_only=True):
     gaps: tuple[Gap, ...] = ()  # the largest
     partial_reasons: tuple[str, ...] = ()
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.units_not_examined if self.files_not_examined is None else self.files_not_examined)
+
 
 class Repo(Struct, frozen=True, kw_only=True):
     """A repository as one user has it, or as several share it."""
 
     repo: str
-    repo_key: str  # its folder under runs/; empty for a listed target with no run
+    repo_key: str  # its folder under runs/
     target: str
     user: str | None  # None if it is shared
     last_whole: Audited | None = None  # complete, of the main branch, and not narrowed
@@ -159,4 +168,5 @@ class Overview(Struct, frozen=True, kw_only=True):
     with_gaps: int  # whose last whole audit left application code unexamined
     stale_days: int
     runs_not_indexed: int  # while this is not 0, the other numbers are too low
+    runs_unreadable: int
     days: tuple[Day, ...]  # oldest first, up to today
