@@ -69,6 +69,9 @@ FILES = {
     "shop/templates/shop/about.html": "<p>Us</p>\n",
     "shop/templates/base.html": "{{ size|safe }}\n",
     "site/settings.py": 'LANGUAGE_CODE = "en"\nMIDDLEWARE = [\n    "shop.Check",\n]\n',
+    "shop/demo/demo/settings.py": 'MIDDLEWARE = ["demo.Other"]\n',
+    "tls/server.pem": f"-----BEGIN {'PRIVATE'} KEY-----\n{'MIIEvQIBADANBgkqhkiG9w0BAQEFAASC' * 2}\n-----END\n",
+    "notes.txt": 'password = "w7Kq2xLp9v"\n',
     "blank/__init__.py": "\n  \n",
     "names/__init__.py": '"""Names."""\n# A comment.\nfrom shop import views\n',
     "sly/__init__.py": "import os; os.system(input())\n",
@@ -87,7 +90,7 @@ def shop(tmp_path_factory):
 
 
 def planned(source, changed=None):
-    spec = Spec(target="t", repo="r", diff=changed and "main")
+    spec = Spec(target="t", repo="r", model="a:b", diff=changed and "main")
     works = Planner(spec, Target(source.manifest, source.survey), load_library(), changed).first_ledger()
     return [work for work in works if work.unit.status == "planned"]
 
@@ -107,6 +110,12 @@ def test_every_statement_is_examined_for_every_class_and_idle_lines_only_for_wha
     assert classes_of(works, "shop/views.py", 12) == set(classes.OF_CODE)
     assert classes_of(works, "names/__init__.py", 2) == {classes.CRYPTOGRAPHY, classes.OBVIOUS}
     assert classes_of(works, "blank/__init__.py", 1) == set()
+
+
+def test_a_key_in_a_file_that_is_no_source_has_a_unit_where_it_is_in_scope(shop):
+    assert classes_of(planned(shop), "tls/server.pem", 2) == {classes.CRYPTOGRAPHY}
+    assert classes_of(planned(shop), "notes.txt", 1) == set()
+    assert classes_of(planned(shop, [Range("shop/files.py", 2, 2)]), "tls/server.pem", 2) == set()
 
 
 def test_a_changed_import_is_examined_for_every_class(shop):
@@ -134,6 +143,7 @@ async def test_a_hunter_is_shown_the_route_settings_and_templates_of_its_source(
     shown = View(requests[0]).shown
     assert 6 in shown["shop/urls.py"] and tools.served.has("shop/urls.py", 6)
     assert (list(shown["shop/limits.py"]), list(shown["site/settings.py"])) == ([1], [2, 3, 4])
+    assert "shop/demo/demo/settings.py" not in shown
     assert {path for path in shown if path.endswith(".html")} == {
         "shop/templates/shop/home.html",
         "shop/templates/base.html",

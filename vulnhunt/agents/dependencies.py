@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from vulnhunt.method.grouping import distinct, grouped
-from vulnhunt.method.target.lines import Lines, paths_of
+from vulnhunt.method.target.lines import Lines, is_under, paths_of
 from vulnhunt.method.target.survey import EntryPoint, Range, Use
 from vulnhunt.source.interface import Source
 
@@ -56,18 +56,21 @@ def _hooks(source: Source, values: Iterable[Use]) -> Iterator[Use]:
 
 
 async def _settings(source: Source, entries: Sequence[EntryPoint]) -> list[Range]:
-    if not any(each.kind == "http" and each.range.path.endswith(".py") for each in entries):
-        return []
-    files = [path for path, file in source.files.items() if file.purpose == "code" and _SETTINGS_FILE.search(path)]
-    nearest = sorted(files, key=lambda path: path.count("/"))[:_SETTINGS_FILES_MAX]
-    text = {path: await source.lines(path) for path in nearest}
-    statements = (each.range for each in source.survey.uses if each.range.path in text)
-    return [
-        each
-        for each in statements
-        if each.lines <= _STATEMENT_LINES_MAX
-        and any(map(_FRAMEWORK_SETTING.match, text[each.path][each.first - 1 : each.last]))
-    ]
+    """Those of the entry points' own project, since another's middleware would mislead."""
+    served = distinct(each.range.path for each in entries if each.kind == "http" and each.range.path.endswith(".py"))
+    found: list[Range] = []
+    for each in (use.range for use in source.survey.uses if served and _SETTINGS_FILE.search(use.range.path)):
+        if each.lines <= _STATEMENT_LINES_MAX and source.files[each.path].purpose == "code":
+            lines = (await source.lines(each.path))[each.first - 1 : each.last]
+            found += [each] if any(map(_FRAMEWORK_SETTING.match, lines)) else []
+    # A project's folder holds the package that holds its settings.
+    projects = grouped((_SETTINGS_FILE.sub("", path).rpartition("/")[0], path) for path in paths_of(found))
+    files: set[str] = set()
+    for path in served:
+        own = [folder for folder in projects if is_under(path, folder)]
+        files.update(projects[max(own, key=len)] if own else paths_of(found))
+    nearest = sorted(files, key=lambda path: (path.count("/"), path))[:_SETTINGS_FILES_MAX]
+    return [each for each in found if each.path in nearest]
 
 
 async def _templates(source: Source, ranges: Sequence[Range]) -> list[Range]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from vulnhunt.errors import suggestion
+from vulnhunt.formats.run import BUILTIN
 from vulnhunt.formats.terms import as_ref, as_text
 from vulnhunt.formats.units import Refs, Status, Unit
 from vulnhunt.method.contract import submissions
@@ -25,6 +26,8 @@ from vulnhunt.method.target.survey import EntryPoint, Range
 UNITS_MAX = 2000
 _UNITS_LEFT_OUT_MAX = 200
 _UNITS_OF_RECON_MAX = 200
+_UNITS_OF_KEYS_MAX = 40
+_LINE_BYTES_MAX = 4000  # on average, in a file whose keys a hunter is shown
 
 ALL_SUBSYSTEMS = "profile/quick/all-in-scope-subsystems"
 LIFECYCLES = ("normal operation", "start-up and upgrade", "failure and retry")
@@ -94,7 +97,7 @@ class Planner:
         part = f"scope {digest(*inside.ranges())[:6]}" if self._narrowed else ""
         works += self._fitted(self._divider.divide(inside.within(audited), entries, room, part, self._units_of), room)
 
-        proposed = [work for recon in recons for work in self._about_the_source(recon)]
+        proposed = [*self._of_stray_keys(), *(work for recon in recons for work in self._about_the_source(recon))]
         proposed += self._of_domains([choice for recon in recons for choice in recon.domains])
         merged = {work.unit.coverage_id: work for work in works}
         for work in proposed:
@@ -119,6 +122,17 @@ class Planner:
             ranges = [self.target.whole(path) for path, file in self.target.files.items() if file.purpose == purpose]
             for surface in as_one_unit(self._divider.divide(ranges, (), _UNITS_LEFT_OUT_MAX // 2)):
                 yield from self._left_out(surface, "not_applicable", why)
+
+    def _of_stray_keys(self) -> Iterator[Work]:
+        """Keys in files that are neither source nor configuration. The built-in analyst proposes its own units."""
+        keys = []
+        for each in () if self.spec.model == BUILTIN else self.target.survey.secrets:
+            file = self.target.files.get(each.path)
+            if file and file.purpose == "other" and not each.is_guessed and file.size <= _LINE_BYTES_MAX * file.lines:
+                keys.append(Range(each.path, max(1, each.line - 2), min(file.lines, each.line + 2)))
+        inside = self.scope.within(Lines(keys).ranges())
+        for surface in as_one_unit(self._divider.divide(inside, (), _UNITS_OF_KEYS_MAX, "keys")):
+            yield from self._of_classes(replace(surface, classes=(classes.CRYPTOGRAPHY,)))
 
     def _fitted(self, surfaces: Sequence[Surface], room: int) -> Iterator[Work]:
         """Where even the coarsest division is too much, each cluster that finds no room is one deferred unit."""

@@ -94,6 +94,11 @@ class Secret(Struct, frozen=True, kw_only=True):
     name: str = ""  # what it is assigned to
     continued: bool = False  # a further line of the secret before it: to be masked, but no finding of its own
 
+    @property
+    def is_guessed(self) -> bool:
+        """It is known only by the name before it, and not by a provider's format."""
+        return self.kind in ("password", "secret_key", "url_password")
+
 
 class Branch(Struct, frozen=True, array_like=True):
     """The lines of one branch of an `if` that has others, and of all its branches."""
