@@ -1,6 +1,7 @@
 """A fleet of audits through the real daemon and the scripted model: `python -m bench.fleet`.
 
 It runs a tenth of the targets, then all of them, each time on a new daemon, and exits with 1 if a target is missed.
+With `--against CHECKOUT` it runs them all on that checkout's daemon and then on this one's, which must be no slower.
 For a quick look: `--audits 20 --delay 0.2 --concurrency 8`. The method is in docs/figures.md.
 """
 
@@ -17,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import orjson
@@ -58,10 +60,17 @@ class Figures:
     latencies: dict[str, tuple[list[float], list[float]]] = field(default_factory=dict)  # idle, and under load
 
 
+class Row(NamedTuple):
+    name: str
+    value: float
+    most: float | None
+    detail: str
+
+
 @contextmanager
-def running(*arguments: object, **options) -> Iterator[subprocess.Popen]:
+def running(*arguments: object, python: Path | str = sys.executable, **options) -> Iterator[subprocess.Popen]:
     # Linux may share the cores out by session, and the daemon's workers each have one.
-    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], start_new_session=True, **options) as process:
+    with subprocess.Popen([python, "-m", *map(str, arguments)], start_new_session=True, **options) as process:
         try:
             yield process
         finally:
@@ -78,7 +87,13 @@ def wait_for(daemon: subprocess.Popen, folder: Path) -> None:
     raise SystemExit(f"The daemon did not start:\n{(folder / 'log').read_text()}")
 
 
-def measure(targets: Sequence[Path], spare: Path, folder: Path, options: argparse.Namespace) -> Figures:
+def python_of(checkout: Path) -> Path:
+    return checkout.absolute() / ".venv/bin/python"
+
+
+def measure(
+    targets: Sequence[Path], spare: Path, folder: Path, options: argparse.Namespace, checkout: Path | None = None
+) -> Figures:
     folder.mkdir()
     defects = [{"text": fleet_targets.MARK, "attack_class": "Obvious things"}]
     (folder / "defects").write_bytes(orjson.dumps(defects))
@@ -89,7 +104,8 @@ def measure(targets: Sequence[Path], spare: Path, folder: Path, options: argpars
     with running("bench.scripted_model", *script, stdout=subprocess.PIPE) as model, (folder / "log").open("wb") as log:
         url = model.stdout.readline().decode().strip()
         (folder / "config").write_text(_CONFIG.format(url=url, concurrency=options.concurrency))
-        with running("vulnhunt", "serve", env=env, stderr=log) as daemon:
+        other = {"python": python_of(checkout), "cwd": checkout} if checkout else {}
+        with running("vulnhunt", "serve", env=env, stderr=log, **other) as daemon:
             wait_for(daemon, folder)
             figures = anyio.run(attend, targets, spare, folder, daemon.pid, options.batch)
             daemon.terminate()
@@ -163,37 +179,56 @@ def percentile_99(samples: Sequence[float]) -> float:
     return statistics.quantiles(samples, n=100, method="inclusive")[98]
 
 
-def report(few: Figures, many: Figures, options: argparse.Namespace) -> bool:
-    count, spent = len(many.statuses), [status.agents_spent for status in many.statuses]
-    ideal_s = many.requests * options.delay / options.concurrency
-    each_s, few_each_s = many.cpu_s / count, few.cpu_s / len(few.statuses)
-    step = len(many.in_flight) // 20 + 1
-    busy = " ".join(
-        f"{statistics.mean(many.in_flight[at : at + step]):.0f}" for at in range(0, len(many.in_flight), step)
-    )
+def describe(figures: Figures) -> None:
+    spent, step = [status.agents_spent for status in figures.statuses], len(figures.in_flight) // 20 + 1
+    means = (statistics.mean(figures.in_flight[at : at + step]) for at in range(0, len(figures.in_flight), step))
     print(
-        f"{count} audits, all complete, of {min(spent)} to {max(spent)} invocations: {many.requests:,} turns\n"
-        f"Accepted in {many.accepted_s:.0f} s. Then at most {many.in_flight_max} requests at a time: {busy}\n"
-        f"CPU: daemon {many.daemon_cpu_s:.0f} s, workers {many.cpu_s - many.daemon_cpu_s:.0f} s, "
-        f"scripted model {many.model_cpu_s:.0f} s; load average {os.getloadavg()[0]:.1f}\n"
+        f"{len(spent)} audits, all complete, of {min(spent)} to {max(spent)} invocations: {figures.requests:,} turns\n"
+        f"Accepted in {figures.accepted_s:.0f} s. Then at most {figures.in_flight_max} requests at a time: "
+        f"{' '.join(f'{mean:.0f}' for mean in means)}\n"
+        f"CPU: daemon {figures.daemon_cpu_s:.0f} s, workers {figures.cpu_s - figures.daemon_cpu_s:.0f} s, "
+        f"scripted model {figures.model_cpu_s:.0f} s; load average {os.getloadavg()[0]:.1f}\n",
+        flush=True,
     )
+
+
+def ratio(name: str, value: float, base: float, unit: str, most: float | None) -> Row:
+    return Row(name, value / base, most, f"{value:.3g} {unit} / {base:.3g} {unit}")
+
+
+def own_rows(figures: Figures, options: argparse.Namespace) -> list[Row]:
+    ideal_s = figures.requests * options.delay / options.concurrency
     rows = [
-        ("wall time / ideal", many.wall_s / ideal_s, 1.25, f"{many.wall_s:.0f} s / {ideal_s:.0f} s"),
-        ("memory, MB", many.memory_mb, 600, f"{many.daemon_mb:.0f} in the daemon, the rest in its workers"),
-        (
-            f"CPU per audit, {count} / {len(few.statuses)}",
-            each_s / few_each_s,
-            1.5,
-            f"{each_s:.3f} s / {few_each_s:.3f} s",
-        ),
+        ratio("wall time / ideal", figures.wall_s, ideal_s, "s", 1.25),
+        Row("memory, MB", figures.memory_mb, 600, f"{figures.daemon_mb:.0f} in the daemon, the rest in its workers"),
     ]
-    for name, (idle, loaded) in many.latencies.items():
-        worst_ms, idle_ms = percentile_99(loaded) * 1e3, statistics.median(idle) * 1e3
-        detail = f"{worst_ms:.1f} ms / {idle_ms:.2f} ms; loaded median {statistics.median(loaded) * 1e3:.1f} ms"
-        rows.append((f"status p99 / idle, {name}", worst_ms / idle_ms, 20, detail))
+    for name, (idle, loaded) in figures.latencies.items():
+        row = ratio(f"status p99 / idle, {name}", percentile_99(loaded) * 1e3, statistics.median(idle) * 1e3, "ms", 20)
+        rows.append(row._replace(detail=f"{row.detail}; loaded median {statistics.median(loaded) * 1e3:.1f} ms"))
+    return rows
+
+
+def scaling(few: Figures, many: Figures) -> Row:
+    name = f"CPU per audit, {len(many.statuses)} / {len(few.statuses)}"
+    return ratio(name, many.cpu_s / len(many.statuses), few.cpu_s / len(few.statuses), "s", 1.5)
+
+
+def comparison(ours: Figures, theirs: Figures) -> list[Row]:
+    """The two may spend different numbers of turns on the same targets."""
+    per_turn_ms = (each.daemon_cpu_s / each.requests * 1e3 for each in (ours, theirs))
+    return [
+        ratio("wall time, this / other", ours.wall_s, theirs.wall_s, "s", 1),
+        ratio("CPU, this / other", ours.cpu_s, theirs.cpu_s, "s", None),
+        ratio("daemon's CPU a turn, this / other", *per_turn_ms, "ms", None),
+    ]
+
+
+def report(rows: Sequence[Row]) -> bool:
     for name, value, most, detail in rows:
-        print(f"{name:34}{value:8.2f}  {'within' if value <= most else 'MISSES'} {most:<6}{detail}")
-    return all(value <= most for _, value, most, _ in rows)
+        verdict = "" if most is None else f"{'within' if value <= most else 'MISSES'} {most}"
+        print(f"{name:34}{value:8.2f}  {verdict:13}{detail}")
+    print(flush=True)
+    return all(row.most is None or row.value <= row.most for row in rows)
 
 
 def main() -> None:
@@ -204,16 +239,29 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=256, help="requests at a time")
     parser.add_argument("--batch", type=int, default=500, help="orders in one request")
     parser.add_argument("--source", type=Path, action="append", help="default: the standard library and site-packages")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version, installed in its .venv")
     options = parser.parse_args()
+    if options.against and not python_of(options.against).exists():
+        parser.error(f"there is no {python_of(options.against)}")
     if min(options.audits, options.lines, options.delay, options.concurrency, options.batch) <= 0:
         parser.error("every number must be above 0")
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}", flush=True)
     with tempfile.TemporaryDirectory(prefix="fleet-") as name:
         base, roots = Path(name), options.source or fleet_targets.installed()
         spare, *targets = fleet_targets.cut(roots, base / "targets", options.audits + 1, options.lines)
-        few = measure(targets[::10], spare, base / "few", options)
-        many = measure(targets, spare, base / "many", options)
-    sys.exit(0 if report(few, many, options) else 1)
+        first = measure(targets if options.against else targets[::10], spare, base / "first", options, options.against)
+        if options.against:
+            print(f"The daemon of {options.against}:")
+            describe(first)
+            report([row._replace(most=None) for row in own_rows(first, options)])
+            print("This checkout's:")
+        describe(many := measure(targets, spare, base / "many", options))
+    rows = own_rows(many, options)
+    if options.against:  # with fewer audits the first and last agents weigh more, so only the comparison counts
+        rows = [rows[0]._replace(most=None), *rows[1:], *comparison(many, first)]
+    else:
+        rows.append(scaling(first, many))
+    sys.exit(0 if report(rows) else 1)
 
 
 if __name__ == "__main__":
