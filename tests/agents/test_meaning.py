@@ -11,11 +11,12 @@ from vulnhunt.agents.interface import ToolError
 from vulnhunt.agents.library import load_library
 from vulnhunt.agents.reader import Reader
 from vulnhunt.method.contract.assignments import HuntUnits
+from vulnhunt.method.contract.submissions import Surface
 from vulnhunt.method.planning.planner import Planner
 from vulnhunt.method.state.rows import Spec
 from vulnhunt.method.target import classes
 from vulnhunt.method.target.lines import Lines
-from vulnhunt.method.target.lookup import Target
+from vulnhunt.method.target.lookup import Target, Unresolved
 from vulnhunt.method.target.survey import Range
 
 pytestmark = pytest.mark.anyio
@@ -80,7 +81,8 @@ FILES = {
     "static/app.min.js.map": orjson.dumps(MAP),
     "static/broken.min.js": f"{PADDING}r.outerHTML=1;\n",
     "static/broken.min.js.map": '{"sources": ["a.js"], "mappings": "é,,;"}',
-    "static/vendor/lib.js": "var lib;\n",
+    "static/vendor/lib.js": "var needle;\n" * 200,
+    "zone.txt": "A needle.\n",
 }
 
 
@@ -169,6 +171,16 @@ async def test_a_bundle_is_searched_by_excerpts_which_its_map_traces_back(shop):
     assert "[built from static/app.min.js#src/panel.js:2] panel.innerHTML = location.hash;" in found
     assert "broken.min.js#" not in found
     assert len(tools.pieces.of("static/app.min.js", 1)) == 2 and not tools.served.ranges()
+
+
+async def test_vendored_files_cannot_take_all_the_hits_of_a_search(shop):
+    assert (await Reader(Recorder(shop)).search("needle", "", 10_000)).startswith("== zone.txt\n1| A needle.")
+
+
+def test_a_domain_given_for_a_class_is_answered_with_its_classes(shop):
+    planner = Planner(Spec(target="t", repo="r"), Target(shop.manifest, shop.survey), load_library())
+    with pytest.raises(Unresolved, match="DOM clobbering"):
+        list(planner.proposed([Surface(file="shop/views.py", attack_class="CLIENT-SIDE", reason="It renders.")]))
 
 
 async def test_an_excerpt_that_finds_no_room_is_not_served(shop):

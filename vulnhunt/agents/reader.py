@@ -99,8 +99,6 @@ class Reader:
 
     async def search(self, pattern: str, under: str, bytes_max: int) -> str:
         hits = await self._source.search(pattern, folder_or_file(self._source, under), HITS_MAX + 1)
-        # One library's bundle could otherwise take all the room, and a map repeats what its bundle has.
-        hits = tuple(sorted(hits, key=lambda hit: (hit.path.endswith(".map"), self._is_vendored(hit.path))))
         parts: list[str] = []
         origins: dict[str, dict[tuple[int, int], bundles.Origin]] = {}
         place, shown = "", 0
@@ -123,9 +121,6 @@ class Reader:
         if shown < len(hits):
             parts.append(f"[More matches, from {visible(hits[shown].path)} on. Narrow the pattern or the path.]")
         return "\n".join(parts) or "No line matches."
-
-    def _is_vendored(self, path: str) -> bool:
-        return self._source.files[path].purpose == "vendored"
 
     def _excerpts(self, hit: Hit, line: str, origins: Mapping[tuple[int, int], bundles.Origin], bytes_max: int) -> str:
         """The text around each match in a long line, as far as there is room. It may be cited."""

@@ -88,6 +88,8 @@ class _Snapshot:
             raise SourceError(self._why_not(under))
         if hits_max < 1:
             return ()
+        # One library could otherwise take all the hits, and a map repeats what its bundle has.
+        paths.sort(key=lambda path: (path.endswith(".map"), self.files[path].purpose == "vendored"))
         timeout_s = SEARCH_TIMEOUT_S + sum(self.files[path].size for path in paths) // 5_000_000
         try:
             return tuple(await isolated(search_files, self.root, paths, pattern, hits_max, timeout_s=timeout_s))
