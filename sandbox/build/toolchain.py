@@ -33,6 +33,7 @@ from sandbox.toolchains import Runtime
 NPM = "npm:"
 _OLDEST_PYTHON, _NEWEST_PYTHON = 6, 14  # a target that names a later one gets it
 _USUAL_NODE = 22
+_YEAR_OF_3_8, _YEARS_LATER_MAX = 2019, 1  # there has been one Python a year since
 
 
 class BadRequest(Exception):
@@ -215,10 +216,15 @@ class _Steps:
                 )
             elif not ranges or any(runtimes.begins(str(one), each.version) for one in allowed):
                 return each
-        misfits = dict.fromkeys(allowed, 0)
+        misfits, newest = dict.fromkeys(allowed, 0), _NEWEST_PYTHON
         if wants.required and len({each.minor for each in allowed}) > 1:
-            misfits = Chooser(wants, hosts if hosts in allowed else allowed[0], *self.index).misfits(allowed)
-        best = min(allowed, key=lambda each: (misfits[each], abs(each.minor - hosts.minor), each != hosts))
+            chooser = Chooser(wants, hosts if hosts in allowed else allowed[0], *self.index)
+            misfits = chooser.misfits(allowed)
+            # A pure-Python package installs on any Python, and fails at import on one that came years after it.
+            newest = 8 + max(0, chooser.before.year + _YEARS_LATER_MAX - _YEAR_OF_3_8) if chooser.before else newest
+        best = min(
+            allowed, key=lambda each: (misfits[each], each.minor > newest, abs(each.minor - hosts.minor), each != hosts)
+        )
         return Asked(f"3.{best.minor}", origin)
 
     def node_runtime(self) -> None:

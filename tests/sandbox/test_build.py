@@ -273,6 +273,7 @@ def test_a_package_with_no_wheel_is_built_in_the_sandbox_and_the_imports_are_tri
         ({"requirements.txt": "pure==1.0", "Dockerfile": f"FROM python:3.{MINOR}.99-slim"}, MINOR),
         ({"requirements.txt": "native", ".python-version": "3.8.2"}, 8),
         ({"requirements.txt": "native==1.0"}, 8),
+        ({"requirements.txt": "aged==1.0"}, 8),
         ({"requirements.txt": "needs-native==1.0"}, 8),
         ({"requirements.txt": "needs-old-jinja==1.0"}, 8),
         ({"pyproject.toml": f"[project]\nrequires-python = '>3.{MINOR}.99'\ndependencies = ['pure']"}, MINOR + 1),
@@ -280,7 +281,8 @@ def test_a_package_with_no_wheel_is_built_in_the_sandbox_and_the_imports_are_tri
 )
 def test_the_python_that_is_asked_for_or_implied_is_fetched_unless_it_is_the_hosts(built, registries, files, minor):
     for name in ("pure", "setuptools"):
-        registries.wheel(name, "1.0")
+        registries.wheel(name, "1.0", uploaded=f"{2011 + MINOR}-01-01")
+    registries.wheel("aged", "1.0", uploaded="2017-06-01")
     registries.wheel("needs-native", "1.0", ["native"])
     registries.wheel("needs-old-jinja", "1.0", ["jinja2<3"])
     registries.wheel("jinja2", "2.11", ["native"])
