@@ -124,7 +124,8 @@ class Application:
         if (HERE / "inside/observe.js").exists():
             options += f" --require {HERE}/inside/observe.js"
         command = self.start.get("command") or f"python -m vulnhunt_serve {shlex.quote(self.start['app'])}"
-        others, port = read_listeners(None, None), self.start.get("port")
+        read_listeners.cache_clear()
+        others, port = listeners(), self.start.get("port")
         process = self.spawn(command, VULNHUNT_WORK=str(WORK), NODE_OPTIONS=options.strip())
         found = {}
 
@@ -138,8 +139,8 @@ class Application:
 
 def listeners():
     """The ports on which this sandbox accepts TCP connections, each with an address to connect to."""
-    counts = [re.findall(r"TCP6?: inuse \d+", each.read_text()) for each in Path("/proc/net").glob("sockstat*")]
-    return read_listeners(str(counts), int(time.monotonic()))
+    counts = "".join(each.read_text() for each in Path("/proc/net").glob("sockstat*"))
+    return read_listeners(tuple(re.findall(r"(TCP6?): inuse ([1-9]\d*)", counts)), int(time.monotonic()))
 
 
 @functools.lru_cache(1)
@@ -147,7 +148,7 @@ def read_listeners(counts, second):
     """The kernel takes milliseconds to list them, so it is asked only when their number changes, or once a second."""
     found = {}
     for name, family, loopback in (("tcp6", socket.AF_INET6, "::1"), ("tcp", socket.AF_INET, "127.0.0.1")):
-        with contextlib.suppress(OSError):
+        if name.upper() in dict(counts):
             for line in Path("/proc/net", name).read_text().splitlines()[1:]:
                 _, local, _, state = line.split()[:4]
                 if state == "0A":

@@ -4,6 +4,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ MARKER = "vulnhunt"
 WORK = os.environ["VULNHUNT_WORK"]
 SUSPENDS = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
 COROUTINE = 0x80
+STARTING_OBJECTS_MAX = 500_000
 MISTAKES = (NameError, ImportError, AttributeError, TypeError, SyntaxError)
 ENDINGS = (StopIteration, StopAsyncIteration, GeneratorExit)
 
@@ -25,10 +27,15 @@ def begin():
         case = json.load(file)
     observer = (Unpinned if "functions" in case else Pinned if "sink" in case else Observer)(case)
     threading.settrace(observer.on_call)
+    usual = gc.get_threshold()
+    gc.set_threshold(STARTING_OBJECTS_MAX)  # nearly all that imports make is kept, so looking for garbage is wasted
 
     def on_event(event, values):
         # Tracing slows start-up, so this thread is followed only from when it opens a port. urllib3 tries ::1.
         if event == "socket.bind" and values[1][:2] != ("::1", 0):
+            if gc.get_threshold()[0] == STARTING_OBJECTS_MAX:
+                gc.freeze()
+                gc.set_threshold(*usual)
             sys.settrace(observer.on_call)
         elif event == "import":
             vulnhunt_frameworks.turn_off_reloaders()
@@ -86,6 +93,7 @@ class Observer:
 class Pinned(Observer):
     def __init__(self, case):
         super().__init__(case)
+        self.libraries = set()  # files whose calls matter only once the sink has been at work
         self.traced = {case["entry"]["file"], case["sink"]["file"], *(file for file, _ in case["steps"])}
 
     def forget(self):
@@ -101,6 +109,15 @@ class Pinned(Observer):
         if at_sink != self.at_sink:
             self.at_sink = at_sink
             self.note("at_sink", at_sink)
+
+    def on_call(self, frame, event, argument):
+        """Nearly every call is a library's, far from the sink, and must cost little."""
+        path = frame.f_code.co_filename
+        if path in self.libraries:
+            return self.follow(frame, None) if self.active or self.using or self.made else None
+        if not self.relative(path) and not path.endswith(tuple(vulnhunt_frameworks.FILES)):
+            self.libraries.add(path)
+        return super().on_call(frame, event, argument)
 
     def follow(self, frame, file):
         if file:
