@@ -169,6 +169,7 @@ def test_a_way_to_start_is_written_as_the_project_file_reads_it():
         ('env = { "A B" = "" }', "A B"),
         ('command = "a\\u0000"', "NUL"),
         ('sign_in = "login"', "login"),
+        ('token_header = "A: b\\nC: d"', "token_header"),
         ("port = 70000", "port"),
         ('setup = [""]', "setup"),
         ('comand = "a"', "comand"),

@@ -49,6 +49,29 @@ def member():
 
 app.register_blueprint(views, url_prefix="/" + "1v"[::-1])
 """
+FILES["rest/app.py"] = """
+import os
+from flask import Flask, abort, request
+
+app, users = Flask(__name__), {}
+
+@app.post("/api/users")
+def create():
+    users[request.json["user"]["email"]] = request.json["user"]["password"]
+    return {}
+
+@app.post("/api/users/login")
+def login():
+    if users.get(request.json["user"]["email"]) != request.json["user"]["password"]:
+        abort(401)
+    return {"user": {"token": request.json["user"]["email"]}}
+
+@app.get("/api/user")
+def scheme():
+    if request.headers.get("Authorization") not in [f"Token {each}" for each in users]:
+        abort(403)
+    return str(os.system("echo " + request.args.get("q", "")))  # scheme
+"""
 FILES["web/server.js"] = """
 const { exec, execFile } = require('child_process'), fs = require('fs');
 function handle(req, res) {
@@ -135,6 +158,12 @@ async def test_a_variable_a_folder_a_computed_prefix_and_a_token(tools):
         conditions[each.kind] += each.description
     assert "API_SECRET_KEY" in conditions["system_configuration"]
     assert "mkdir" in conditions["data_state"] and "authentication_level" in conditions
+
+
+async def test_an_account_is_posted_to_the_list_of_users_and_its_token_has_another_scheme(tools):
+    outcome = await replayed(tools, "scheme", "command")
+    [start] = [json.loads(each.content) for each in outcome.reproduction.files if each.path == bundle.START]
+    assert (start["sign_up"], start["token_header"]) == ("/api/users", "Authorization: Token")
 
 
 async def test_a_models_command_gets_two_accounts_and_the_state_that_was_set_up_once(tools):

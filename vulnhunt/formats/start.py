@@ -47,6 +47,7 @@ class Start(_Plain, frozen=True, kw_only=True):
     forms: tuple[Form, ...] = ()  # sent in one session once it listens, as whoever installs it would
     sign_up: str = ""  # paths
     sign_in: str = ""
+    token_header: str = ""  # how a token from signing in is sent, if not as `Authorization: Bearer`
     accounts: tuple[Account, ...] = ()  # ordinary ones; by default two dummies
 
 
@@ -97,6 +98,8 @@ def problems(start: Start) -> Iterator[str]:
         yield "takes `command` or `app`, not both."
     if start.app and not re.fullmatch(r"[\w.-]+(:[\w.]+(\(\))?)?", start.app):
         yield f"app must be like 'shop.main', 'shop.main:app' or 'shop:create_app()', not {start.app[:100]!r}."
+    if start.token_header and not re.fullmatch(r"[\w-]+(: [!-~]+)?", start.token_header, re.ASCII):
+        yield f"token_header must be like 'Authorization: Token' or 'X-Api-Key', not {start.token_header[:100]!r}."
     if not all(each.strip() for each in start.setup):
         yield "setup holds an empty command."
     if not 0 <= start.port < 65536:

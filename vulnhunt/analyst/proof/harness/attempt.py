@@ -12,14 +12,18 @@ import tarfile
 from pathlib import Path
 
 from application import HERE, WORK, Application, NotStarted
-from client import INSTALLER, NO_ANSWER, SIGN_IN, Session, accounts
+from client import BEARER, INSTALLER, NO_ANSWER, SIGN_IN, Session, accounts, carrying
 
 FIRST_RUN = re.compile(r"set.?up|install|wizard|first.?run", re.IGNORECASE)
 SIGN_UP = re.compile(r"regist|sign.?up|(user|account)s?\W(create|new)", re.IGNORECASE)
+USERS = re.compile(r"/(user|account)s/?$", re.IGNORECASE)  # an API takes a new one by a POST to the list
+OWN = re.compile(r"/(me|user|profile|account|whoami)/?$", re.IGNORECASE)
+HEADERS = (BEARER, "Authorization: Token", "Authorization: JWT", "Authorization", "X-Access-Token", "X-Auth-Token")
 TOKEN = re.compile(r"\W(token|jwt|session|auth(enticate)?)s?/?$", re.IGNORECASE)
 ASIDE = re.compile(r"admin|test|refresh|verify|reset|recover|oauth|callback|[<{(]|/:", re.IGNORECASE)
 OURS = re.compile(r"trial|bundle\.json|\.application|\.tmp|\.cache|\.s\.PGSQL.*")
 STATE_CHARS_MAX, CHANGED_BYTES_MAX = 100_000, 32 << 20
+PAGES_MAX = 10
 
 
 def packed(application):
@@ -77,13 +81,30 @@ def serve(application, result):
         return next(found, "")
 
     if not told.get("makes_accounts") and not start.get("accounts"):
-        start.setdefault("sign_up", first(SIGN_UP))
+        start.setdefault("sign_up", first(SIGN_UP) or (first(SIGN_IN, TOKEN) and first(USERS)))
     if start.get("accounts") or start.get("sign_up"):
         start.setdefault("sign_in", first(SIGN_IN, TOKEN))
     result["accounts"] = 0
     for account in accounts(start)[:2]:
         with contextlib.suppress(*NO_ANSWER):
-            result["accounts"] += Session(address, start).enter(account)
+            session = Session(address, start)
+            result["accounts"] += session.enter(account)
+    with contextlib.suppress(*NO_ANSWER):
+        if session.access_token and not start.get("token_header"):
+            header = token_header(Session(address, start), session.access_token, routes)
+            start["token_header"] = "" if header == BEARER else header
+
+
+def token_header(visitor, token, routes):
+    """The first in which the token opens a page that is closed to a visitor."""
+
+    def status(path, headers):
+        return visitor.send({"method": "GET", "path": path, "headers": headers}).status
+
+    pages = {route for _, _, route, methods in routes if (not methods or "GET" in methods) and not ASIDE.search(route)}
+    likely = sorted((path for path in pages if "out" not in path), key=lambda path: (not OWN.search(path), path))
+    closed = (path for path in likely[:PAGES_MAX] if status(path, {}) in (401, 403))
+    return next((each for path in closed for each in HEADERS if status(path, carrying(token, each)) < 300), BEARER)
 
 
 def main():

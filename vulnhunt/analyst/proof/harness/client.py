@@ -17,6 +17,7 @@ NO_ANSWER = (OSError, ValueError, http.client.HTTPException)
 SIGN_IN = re.compile(r"log.?[io]n|sign.?in", re.IGNORECASE)
 TOKEN_NAME = re.compile(r"[cx]srf|nonce|^_?(authenticity_)?token$", re.IGNORECASE)
 TOKEN_IN_SCRIPT = re.compile(r"""[cx]srf\w*["']?\s*[:=]\s*["']([\w.=+/-]{16,})["']""", re.IGNORECASE)
+BEARER = "Authorization: Bearer"
 TOKEN_HEADERS = ("X-CSRFToken", "X-CSRF-Token", "CSRF-Token", "X-XSRF-TOKEN")
 
 
@@ -27,6 +28,7 @@ class Session:
         self.address, self.start = address, start
         self.cookies, self.headers = {}, {"Host": start.get("host") or "localhost"}
         self.token, self.token_before, self.token_fields = "", "", set()  # against cross-site requests
+        self.access_token = ""
 
     def send(self, request):
         headers, form, body = {}, request.get("form"), request.get("body")
@@ -107,10 +109,10 @@ class Session:
         if self.start.get("sign_up"):
             next((each for each in self.offers(self.start["sign_up"], account) if each.status < 400), None)
         if not self.start.get("sign_in"):
-            return bool(self.cookies or "Authorization" in self.headers)
+            return bool(self.cookies or self.access_token)
         for response in self.offers(self.start["sign_in"], account):
             refused = SIGN_IN.search(response.location) if response.redirects else Page(response).has_password
-            if response.status < 400 and not refused and (self.cookies or "Authorization" in self.headers):
+            if response.status < 400 and not refused and (self.cookies or self.access_token):
                 self.token, self.token_before = "", self.token  # signing in often changes it
                 return True
         return False
@@ -122,9 +124,11 @@ class Session:
         for identity in (name, email):
             fields = {"name": name, "email": email, **dict.fromkeys(("username", "user", "login"), identity)}
             fields.update(dict.fromkeys(("password", "password2", "confirm_password", "confirmPassword"), password))
-            for kind in ("page",) if page.has_password else ("json", "form"):
+            for kind in ("page",) if page.has_password else ("json", "form", "nested"):
                 if kind == "page":
                     response = self.submit(path, {**account, "name": identity})
+                elif kind == "nested":
+                    response = self.visit({"method": "POST", "path": path, "json": {"user": fields}})
                 else:
                     response = self.visit({"method": "POST", "path": path, kind: fields})
                     if more := missing_fields(response):
@@ -132,13 +136,19 @@ class Session:
                         response = self.visit({"method": "POST", "path": path, kind: {**more, **fields}})
                 with contextlib.suppress(ValueError):
                     if token := response.status < 400 and bearer_token(json.loads(response.text)):
-                        self.headers["Authorization"] = f"Bearer {token}"
+                        self.access_token = token
+                        self.headers.update(carrying(token, self.start.get("token_header") or BEARER))
                 yield response
 
 
 def accounts(start):
     given = start.get("accounts") or DUMMIES
     return [{"email": each["name"] if "@" in each["name"] else f"{each['name']}@example.com", **each} for each in given]
+
+
+def carrying(token, header):
+    name, _, scheme = header.partition(": ")
+    return {name: f"{scheme} {token}".lstrip()}
 
 
 def next_turn():
