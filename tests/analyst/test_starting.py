@@ -51,7 +51,7 @@ app.register_blueprint(views, url_prefix="/" + "1v"[::-1])
 """
 FILES["rest/app.py"] = """
 import os
-from flask import Flask, abort, request
+from flask import Flask, abort, redirect, request
 
 app, users = Flask(__name__), {}
 
@@ -71,6 +71,12 @@ def scheme():
     if request.headers.get("Authorization") not in [f"Token {each}" for each in users]:
         abort(403)
     return str(os.system("echo " + request.args.get("q", "")))  # scheme
+
+@app.get("/api/form")
+def fields():
+    if "action" not in request.args:
+        return redirect("/api/users/login")
+    return str(os.system("echo " + request.args["q"]))  # fields
 """
 FILES["web/server.js"] = """
 const { exec, execFile } = require('child_process'), fs = require('fs');
@@ -164,6 +170,11 @@ async def test_an_account_is_posted_to_the_list_of_users_and_its_token_has_anoth
     outcome = await replayed(tools, "scheme", "command")
     [start] = [json.loads(each.content) for each in outcome.reproduction.files if each.path == bundle.START]
     assert (start["sign_up"], start["token_header"]) == ("/api/users", "Authorization: Token")
+
+
+async def test_being_sent_to_sign_in_for_a_missing_field_does_not_make_an_account_a_condition(tools):
+    outcome = await replayed(tools, "fields", "command")
+    assert "authentication_level" not in {each.kind for each in outcome.conditions}
 
 
 async def test_a_models_command_gets_two_accounts_and_the_state_that_was_set_up_once(tools):

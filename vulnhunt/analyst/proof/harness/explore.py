@@ -47,8 +47,8 @@ def completed(shape, response):
 
 
 class Search:
-    def __init__(self, session, observer):
-        self.session, self.observer = session, observer
+    def __init__(self, session, observer, *, account_is_next=False):
+        self.session, self.observer, self.account_is_next = session, observer, account_is_next
         self.steps = {tuple(step) for step in observer.case["steps"]}
         self.counts = {"tried": 0, "held": 0, "broke": 0, "cut_short": False}
         self.refusals = collections.Counter()
@@ -67,8 +67,9 @@ class Search:
             if (more := completed(shape, observer.response)) != shape:
                 shape = more
                 effect = observer.attempt(self.session, filled(shape, value))
-            self.refusals[place] += self.is_refused(observer.response)
             state = {"entered": observer.entered, "reached": observer.reached, "error": observer.error}
+            state["refused"] = self.is_refused(observer.response)
+            self.refusals[place] += state["refused"]
             progress = (observer.entered, observer.reached, bool(observer.handed), len(observer.lines & self.steps))
             if not effect:
                 ways.append(((*progress, not observer.error), shape, value, {**state, "outcome": observer.outcome}))
@@ -81,7 +82,9 @@ class Search:
         if response is None or self.observer.reached:
             return False
         if response.redirects:
-            return bool(SIGN_IN.search(response.location)) and not self.observer.entered
+            # A handler may itself send a visitor to sign in, before it reads the input.
+            is_early = self.account_is_next and not self.observer.lines & self.steps
+            return bool(SIGN_IN.search(response.location)) and (is_early or not self.observer.entered)
         return response.status in (401, 404, 405) and not self.observer.entered
 
     def attack(self, way):
@@ -135,7 +138,7 @@ class Search:
         self.ways.sort(key=rank, reverse=True)
         # Where some routes lead to the sink, the others are not worth a hostile request.
         routes = {shape.get("path") for _, shape, _, state in self.ways if state["reached"]}
-        for way in self.ways:
+        for way in (each for each in self.ways if not each[3]["refused"]):
             if way[3]["entered"] and (not routes or way[1].get("path") in routes) and way[1] not in self.attacked:
                 if self.attacked and self.is_over():
                     break
@@ -151,13 +154,17 @@ def rank(way):
 
 def job(application, session, observer):
     paths = PLAN["paths"] + (links(session) if PLAN["follow_links"] else [])
-    report = Search(session, observer).run(paths)
+    visitor = Search(session, observer, account_is_next=PLAN["may_sign_in"])
+    report = visitor.run(paths)
     if "effect" not in report and not report["reached"] and PLAN["may_sign_in"]:
-        session = Session(session.address, application.start)
+        member = Session(session.address, application.start)
         with contextlib.suppress(*NO_ANSWER):
-            seems_in = session.enter(accounts(application.start)[0])
-            report = Search(session, observer).run(paths)
+            seems_in = member.enter(accounts(application.start)[0])
+            report = Search(member, observer).run(paths)
             report["signed_in"] = seems_in or report["reached"]
+            # The handler may have turned the visitor away for a missing field, and not for the lack of an account.
+            if "effect" in report and any(state["refused"] and state["entered"] for *_, state in visitor.ways):
+                report["signed_in"] = not observer.attempt(session, report["hostile"])
     return json.dumps({**report, "output": application.output()[-4000:]})
 
 
