@@ -207,7 +207,9 @@ def holds(lines, file, line):
 
 
 def is_suspended(frame):
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in SUSPENDS
+    last, *following = (dis.opname[each] for each in frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 4 : 2])
+    # Before Python 3.11, a frame that awaits is set back by one instruction, so that it will repeat the wait.
+    return last in SUSPENDS or following == ["YIELD_FROM"]
 
 
 def texts_in(value, depth):
