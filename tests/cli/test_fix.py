@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -224,6 +225,49 @@ def test_the_analysts_finding_in_a_subfolder_with_crlf_and_no_final_newline(tmp_
     git(top, "apply", *map(str, fixed.patches))
     assert (repo.root / "store.py").read_bytes() == windows(FIXED)
     assert replayed(run.id, "--against", repo.root) == (0, ["fixed"])
+
+
+FILES = """from http.server import BaseHTTPRequestHandler, HTTPServer
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path
+        try:
+            body = open("." + path, "rb").read()
+        except OSError:
+            return self.send_error(404)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+HTTPServer(("127.0.0.1", 8000), Files).serve_forever()
+"""
+
+
+def test_a_benign_input_that_was_never_served_may_be_refused_earlier(tmp_path):
+    def guard(test):
+        return patch(
+            edit(f"        if {test}:\n            return self.send_error(404)\n        try:", "        try:", "s.py")
+        )
+
+    def get(path):
+        return json.dumps({"method": "GET", "path": path})
+
+    run = Repository(tmp_path, {"s.py": FILES, "static/a.txt": "alpha\n", "static/b.txt": "beta\n"})
+    run = run.audit("--profile", "quick", sandbox=True)
+    run.scratch = tmp_path
+
+    def challenger(view):
+        outside = re.search(r'"path": "(/\.\.[^"]+)"', view.opening)[1]
+        uses = [{"input": get(f"/static/{name[0]}.txt"), "shows": name} for name in ("alpha", "beta")]
+        return submit(THOROUGH | {"attacks": [get(f"/.{outside}"), get(f"/static{outside}")], "uses": uses})
+
+    patches = [guard("self.path"), guard('".." in self.path or not self.path.startswith("/static/")')]
+    fixed = Fixed(run, script(patches, challenger))
+    assert fixed.code == 0, fixed.done.out
+    assert ["no longer shows" in each for each in fixed.refusals] == [True]
 
 
 def test_a_changed_source_is_patched_only_as_it_is_now(tmp_path):

@@ -34,6 +34,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     reproduction: Reproduction
     is_analysts: bool
     receipts: tuple[Receipt, ...]  # of its two inputs, on the source that this agent has
+    benign_was_refused: bool = False
     tests: Tests | None = None
     refused: tuple[tuple[str, str], ...] = ()  # earlier patches, each with why
     diff: str = ""

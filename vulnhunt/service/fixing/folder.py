@@ -212,7 +212,10 @@ async def _why_not(record: Confirmed, detail: Detail, replayer: Replayer) -> tup
     if replayed.result == "fixed":
         return "not_needed", replayed.reason
     if replayed.result == "reproduces":
-        return "undecided", f"No patch could be judged on this source, so audit it again. {replayed.reason}"
+        return (
+            "undecided",
+            f"Its reproduction could not tell a fix from a failure, so no patch was tried. {replayed.reason}",
+        )
     return "undecided", f"It does not reproduce here without a patch, so none could be judged. {replayed.reason}"
 
 

@@ -123,6 +123,7 @@ class Rounds:
         refused = tuple((each.diff, each.refusal) for each in self.attempts if each.diff)[-3:]
         receipts = (finding.benign, finding.hostile)
         brief = self._brief(role="fixer", lines=self._lines, receipts=receipts, tests=shared.tests, refused=refused)
+        brief = replace(brief, benign_was_refused=finding.benign_was_refused)
         return await self._converse(agent, brief, shared.model, finding.original, accept, {})
 
     async def _try(self, proposal: Proposal) -> Candidate:

@@ -130,6 +130,12 @@ class Finding:
         self.benign, self.hostile = await self.original.run(self.reproduction, self._pair, self.watch)
         return self.benign.ran_text_seen and not self.benign.failure_text_seen and self.hostile.failure_text_seen
 
+    @property
+    def benign_was_refused(self) -> bool:
+        """The analyst makes its benign input up. One that the target never served shows no feature to keep."""
+        status = _STATUS.search(self.benign.output.partition("\n")[0])
+        return self.is_analysts and status is not None and status[1] == "4"
+
     def emptied(self, given: str) -> Trial:
         return replace(self._emptying, input=given)
 
@@ -172,7 +178,7 @@ class Finding:
                 if fixing.became_constant(old, new or ()):
                     return f"The patch puts a constant in place of the work at {place}, which removes the feature."
                 (after,) = await patched.run(self.reproduction, self._pair[:1], self.watch_after(changes, line))
-                if fixing.is_unrun(after):
+                if fixing.is_unrun(after) and not self.benign_was_refused:
                     return f"The benign input no longer runs {place} or what replaces it, so the feature is gone."
             if new is not None:
                 break
