@@ -20,7 +20,7 @@ from vulnhunt.source.searching import search_files
 from vulnhunt.source.snapshot import read_manifest
 from vulnhunt.source.surveying.whole import take_survey
 from vulnhunt.source.text import read_lines
-from vulnhunt.source.worker import WorkerFailed, isolated
+from vulnhunt.source.worker import WorkerFailed, in_order, isolated
 
 CACHE_BYTES_MAX = 48 * 2**20
 SEARCH_TIMEOUT_S = 5.0  # and a second for each 5 MB searched
@@ -117,5 +117,6 @@ async def open_source(folder: Path, *also: Reading[Any]) -> Source:
     folder = folder.absolute()
     manifest = await anyio.to_thread.run_sync(read_manifest, folder)
     await anyio.to_thread.run_sync(check_snapshot, folder, manifest)
-    survey = await _surveys.get(folder, lambda: take_survey(folder / "tree", manifest, also))
+    size = sum(file.size for file in manifest.files if not file.skipped)
+    survey = await _surveys.get(folder, lambda: in_order(size, lambda: take_survey(folder / "tree", manifest, also)))
     return _Snapshot(folder / "tree", manifest, survey)

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import anyio
@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 WORKERS_MAX = max(2, min(len(os.sched_getaffinity(0)), 8))
 _BATCH_ITEMS_MAX = 32  # between batches a large job gives way to others
+_SMALL_JOB_BYTES = 1 << 20
 _RESIDENT_BYTES_MAX = 256 * 2**20  # a worker that has grown past this is not kept
 _START_S = 60
 _CRASHED = ("failed", "crashed its worker process or ran out of memory")
@@ -88,6 +89,7 @@ class _Worker:
 _idle: deque[_Worker] = deque()
 _dying: list[subprocess.Popen[bytes]] = []
 _turns: RunVar[anyio.Semaphore] = RunVar("worker turns")
+_small_jobs: RunVar[anyio.Semaphore] = RunVar("small jobs")
 
 
 @atexit.register
@@ -108,10 +110,22 @@ def _import_path() -> list[str]:
     return [entry for entry in sys.path if os.path.isabs(entry) and (entry != here or entry == ours)]
 
 
-def _turn() -> anyio.Semaphore:
-    if (turns := _turns.get(None)) is None:
-        _turns.set(turns := anyio.Semaphore(WORKERS_MAX))
-    return turns
+def _places(kind: RunVar[anyio.Semaphore], count: int) -> anyio.Semaphore:
+    if (places := kind.get(None)) is None:
+        kind.set(places := anyio.Semaphore(count))
+    return places
+
+
+async def in_order(size_bytes: int, job: Callable[[], Awaitable[Result]]) -> Result:
+    """For a job of several calls, which must not itself call this.
+
+    If hundreds took turns call by call, all would finish last. So small ones go a few at a time. A large one takes no
+    place among them, since it would keep it for long.
+    """
+    if size_bytes > _SMALL_JOB_BYTES:
+        return await job()
+    async with _places(_small_jobs, 3 * WORKERS_MAX):
+        return await job()
 
 
 def _living_worker() -> _Worker:
@@ -133,7 +147,7 @@ async def _run(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], t
 async def _try(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], timeout_s: float) -> list[Any]:
     """The outcomes of the first calls, up to and including one that costs the worker its life."""
     outcomes: list[tuple[str, Any]] = []
-    async with _turn():
+    async with _places(_turns, WORKERS_MAX):
         worker, keep = _living_worker(), False
         try:
             with anyio.fail_after(_START_S):
