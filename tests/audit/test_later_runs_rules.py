@@ -1,5 +1,6 @@
 """An upgrade that changes the built-in rules, with a real second copy of the package."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -78,3 +79,12 @@ def test_the_digest_covers_what_decides_a_lead_and_not_the_reports(copy):
     assert len(set(digests)) == len(digests)
     append(copy / "reports/wording.py")
     assert version.digest_of(copy) == digests[-1]
+
+
+def test_a_change_that_keeps_a_files_size_and_date_is_noticed(copy, monkeypatch):
+    monkeypatch.setattr(version, "_RECENT_NS", 0)
+    before, dates = version.digest_of(copy), (file := next(copy.glob("analyst/rules/*.toml"))).stat()
+    while file.stat().st_ctime_ns == dates.st_ctime_ns:
+        file.write_bytes(bytes(dates.st_size))
+        os.utime(file, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert version.digest_of(copy) != before

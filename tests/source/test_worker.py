@@ -1,11 +1,12 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import anyio
 import pytest
 
 from tests.source.failing import behave, killed_once
-from vulnhunt.source.worker import WORKERS_MAX, WorkerFailed, isolated, map_isolated
+from vulnhunt.source.worker import WORKERS_MAX, WorkerFailed, in_order, isolated, map_isolated
 
 pytestmark = pytest.mark.anyio
 
@@ -61,3 +62,19 @@ async def test_many_callers_share_few_workers_that_hold_no_keys(monkeypatch):
         for _ in range(40):
             group.start_soon(ask)
     assert 0 < len(pids) <= WORKERS_MAX
+
+
+async def test_small_jobs_begin_a_few_at_a_time_and_a_large_one_at_once():
+    begun, go = [], anyio.Event()
+
+    async def job(name):
+        begun.append(name)
+        await go.wait()
+
+    async with anyio.create_task_group() as tasks:
+        for name, size in [*((number, 1000) for number in range(100)), ("large", 10**9)]:
+            tasks.start_soon(in_order, size, partial(job, name))
+        await anyio.wait_all_tasks_blocked()
+        assert "large" in begun and WORKERS_MAX < len(begun) < 50
+        go.set()
+    assert len(begun) == 101

@@ -3,10 +3,11 @@
 import itertools
 import os
 import pwd
+from pathlib import Path
 
 import pytest
 
-from tests.support.repositories import FIXED, Repository, compared, vulnhunt
+from tests.support.repositories import FIXED, SUSPECTS, Repository, compared, vulnhunt
 from tests.support.stores import home_at
 from vulnhunt.service.access import user_of
 
@@ -39,6 +40,15 @@ def test_history_triage_and_comparison_follow_a_repository_from_host_to_host(tmp
     assert (compared(first.id, second.id), compared(second.id, third.id)) == (["still_present"], ["fixed"])
     assert vulnhunt("status", first.id, "--out", tmp_path / "copy").code == 0
     assert (tmp_path / "copy/REPORT.md").read_text() == first.report
+
+
+def test_transcripts_are_read_on_a_host_that_never_had_them(tmp_path, new_host):
+    repo = Repository(tmp_path)
+    run, silent = repo.audit("--profile", "quick", model=SUSPECTS), repo.audit("--budget", "0")
+    new_host()
+    folder = Path(vulnhunt("status", run.id, "--transcripts", "--json").json)
+    assert folder.is_relative_to(os.environ["VULNHUNT_HOME"]) and len(os.listdir(folder)) == run.metadata.agents_spent
+    assert [vulnhunt("status", each, "--transcripts").code for each in (silent.id, "../runs")] == [2, 2]
 
 
 def test_a_uid_with_no_account_is_nobody_on_any_other_host(home, monkeypatch):

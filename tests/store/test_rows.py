@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tests.support.stores import accept, home_at, rows_at
 from vulnhunt.formats.run import Triage
+from vulnhunt.store import migrations
 from vulnhunt.store.databases import open_database
 from vulnhunt.store.interface import KeyReused, StoreError
 from vulnhunt.store.rows import Money, News, Selection, Update
@@ -93,3 +94,23 @@ def test_writers_that_start_at_once_share_the_tables_the_ceiling_and_each_key(ho
     assert (len(set(keyed)), held.count(False)) == (1, 2)
     with rows_at(home) as rows, pytest.raises(KeyReused):
         accept(rows, "other", idempotency_key="once", order_digest="another")
+
+
+def test_a_migration_is_carried_out_once_or_not_at_all(home, monkeypatch):
+    def step(db):
+        db.run("INSERT INTO spending (day, microusd) VALUES ('migrated', 1)")
+
+    def spent(_):
+        with rows_at(home) as rows:
+            return rows.money("migrated").spent
+
+    assert spent(None) == 0
+    steps = migrations.STEPS
+    monkeypatch.setattr(migrations, "STEPS", (*steps, step, lambda db: db.run("not SQL")))
+    with pytest.raises(StoreError):
+        spent(None)
+    monkeypatch.setattr(migrations, "STEPS", steps)
+    assert spent(None) == 0
+    monkeypatch.setattr(migrations, "STEPS", (*steps, step))
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(spent, range(6))) == [1] * 6

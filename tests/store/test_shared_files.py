@@ -177,6 +177,18 @@ def test_what_is_masked_or_has_expired_leaves_the_database_and_what_is_shared_st
     assert (one.reader.bring(Path(old.output_dir)) / "REPORT.md").exists()
 
 
+def test_a_copy_from_before_a_restore_cannot_take_a_later_runs_folder_with_it(hosts):
+    one, two = hosts
+    (one.home.snapshots / "lost").mkdir()
+    accepted(one, "lost")
+    for table in ("runs", "repositories", "files", "folders"):
+        two.rows._db.run(f"DELETE FROM {table}")
+    assert accepted(two, "later").output_dir.endswith("run-1")
+    later = end(two, "later", "2026")
+    sweep(one, "2000")
+    assert "REPORT.md" in two.reader.names(later) and not (one.home.runs / "repo/run-1").exists()
+
+
 def test_another_hosts_snapshot_that_has_no_run_yet_gets_a_day(hosts, source):
     one, two = hosts
     anyio.run(take_snapshot, str(source), one.home.snapshots / "a")

@@ -11,6 +11,7 @@ from vulnhunt.cli.console import Json, err, out, print_json
 from vulnhunt.cli.results import Out, check_out, print_results
 from vulnhunt.cli.tables import health_lines, reasons, runs_table
 from vulnhunt.errors import InputError
+from vulnhunt.service import config, places
 from vulnhunt.service.interface import Reading, fetch, open_reading, run_id_of, unfinished
 from vulnhunt.service.protocol import PAGE_MAX
 from vulnhunt.store.rows import Status
@@ -27,11 +28,19 @@ def command(
     out_dir: Out = None,
     local: Local = False,
     json: Json = False,
+    transcripts: Annotated[
+        bool, typer.Option("--transcripts", help="Print only the folder of the run's transcripts. Implies --local.")
+    ] = False,
 ) -> None:
     """Show the runs in progress and the latest that ended, or one run."""
     if run is None and out_dir is not None:
         raise InputError("--out copies one run. Name it.")
-    if run is None:
+    if transcripts:
+        if run is None or out_dir is not None:
+            raise InputError("--transcripts takes one run, and no --out.")
+        folder = str(call(_transcripts, run_id_of(run)))
+        print_json(folder) if json else out.print(folder)
+    elif run is None:
         call(_all, 20 if limit is None and not json else limit, local, json)
     else:
         call(_one, run_id_of(run), out_dir, local, json)
@@ -80,6 +89,18 @@ async def _one(run_id: str, out_dir: Path | None, local: bool, json: bool) -> No
         print_table([status])
         if status.run_status != "in_progress" and await service.files(run_id):
             await print_results(service, status, out)
+
+
+async def _transcripts(run_id: str) -> Path:
+    """Only for those who can open the store themselves: the daemon serves no transcripts."""
+    from vulnhunt.service.stored_runs import open_folders
+
+    async with open_reading(local=True) as service:
+        await service.status(run_id)
+    with open_folders(places.home(config.load())) as files:
+        if not (folder := files.bring_transcripts(run_id)).is_dir():
+            raise InputError(f"Run {run_id} has no transcripts: no model has answered in it, or they have expired.")
+    return folder
 
 
 def print_table(statuses: list[Status]) -> None:

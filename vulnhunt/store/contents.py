@@ -188,9 +188,10 @@ def names(db: Database, parent: str) -> list[str]:
 
 
 def remove(db: Database, folder: str) -> None:
-    """Not that of a run in progress, whatever this host believes of it."""
+    """Never a stored run's own folder, nor anything of a run in progress, whatever this host believes of them."""
     query = """SELECT id FROM folders WHERE name = ? AND NOT EXISTS (
-        SELECT FROM runs WHERE runs.run_id = folders.run_id AND run_status = 'in_progress') FOR UPDATE"""
+        SELECT FROM runs WHERE runs.run_id = folders.run_id
+        AND (run_status = 'in_progress' OR starts_with(name, 'runs/'))) FOR UPDATE"""
     with db.writing():
         for (number,) in db.rows(query, folder):
             db.run(_EMPTY, number)
