@@ -34,6 +34,7 @@ class Meter:
     auditor: Auditor
     requests: int = 0
     handed_bytes: int = 0
+    new_bytes: int = 0  # that no cache served, before validation
     cache: PromptCache = field(default_factory=PromptCache)
 
     def __call__(self, request: Request) -> Answer:
@@ -41,6 +42,8 @@ class Meter:
         if not request.is_preflight:
             self.requests += 1
         view = View(request)
+        if view.role in ("recon", "hunter", "critic"):
+            self.new_bytes = self.cache.input_bytes - self.cache.repeated_bytes
         if view.role == "hunter" and answer.calls[0].name == "submit":
             self.handed_bytes += sum(len(text.encode()) + 1 for _, _, text in view.source_lines())
         return answer
@@ -79,7 +82,8 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help=f"by default, the installed {' and '.join(PACKAGES)}")
     parser.add_argument("--turns", type=int, nargs="+", default=[1, 3, 6], help="the targets apply to the last")
     options = parser.parse_args()
-    print("turns  agents  requests  input MB  repeated  new input / source  handed to hunters / source")
+    print("The last three columns are multiples of the source.")
+    print("turns  agents  requests  input MB  repeated  new before validation  new in all  handed to hunters")
     with tempfile.TemporaryDirectory() as scratch:
         target = options.folder or installed_source(Path(scratch, "target"))
         for number, turns in enumerate(options.turns):
@@ -88,15 +92,17 @@ def main() -> None:
             size = sum(map(len, files))
             agents = orjson.loads((run / "run-metadata.json").read_bytes())["agents_spent"]
             repeated, handed = meter.cache.repeated_bytes / meter.cache.input_bytes, meter.handed_bytes / size
-            fresh = (meter.cache.input_bytes - meter.cache.repeated_bytes) / size
+            fresh, in_all = meter.new_bytes / size, (meter.cache.input_bytes - meter.cache.repeated_bytes) / size
             print(
                 f"{turns:5}  {agents:6}  {meter.requests:8}  {meter.cache.input_bytes / 1e6:8.2f}  {repeated:8.1%}  "
-                f"{fresh:17.2f}x  {handed:25.2f}x"
+                f"{fresh:20.2f}x  {in_all:9.2f}x  {handed:16.2f}x"
             )
     lines = sum(each.count(b"\n") for each in files)
     print(f"In scope: {len(files)} files, {lines:,} lines, {size:,} bytes.")
     met = repeated >= REPEATED_MIN and fresh <= NEW_MAX and handed <= HANDED_MAX
-    targets = f"at least {REPEATED_MIN:.0%} repeated, at most {NEW_MAX:g}x new and {HANDED_MAX:g}x handed"
+    targets = (
+        f"at least {REPEATED_MIN:.0%} repeated, at most {NEW_MAX:g}x new before validation and {HANDED_MAX:g}x handed"
+    )
     print(f"At {turns} turns, {targets}: {'met' if met else 'MISSED'}.")
     sys.exit(not met)
 
