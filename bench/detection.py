@@ -112,6 +112,7 @@ def parse(arguments):
     parser.add_argument("--model", default="builtin", metavar="SPEC")
     parser.add_argument("--model-url", metavar="URL")
     parser.add_argument("--baseline", action="store_true", help="also give one agent what each audit spent")
+    parser.add_argument("--rounds", type=int, metavar="N", help="the most contexts for that agent")
     parser.add_argument("--bandit", metavar="PROGRAM", help="also score this Bandit executable")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the run folders here")
     parser.add_argument("--json", action="store_true")
@@ -137,7 +138,7 @@ def main(arguments):
             rows = {"confirmed": (confirmed, spend), "confirmed and leads": (confirmed + leads, spend)}
             rows["with notes"] = confirmed + leads + notes, spend
             if options.baseline:
-                rows["single agent"] = single_agent(target, options.model, options.model_url, spend)
+                rows["single agent"] = single_agent(target, options.model, options.model_url, spend, options.rounds)
             if options.bandit:
                 rows["Bandit"] = bandit(options.bandit, target), Spend()
             for row, (alerts, spent) in rows.items():

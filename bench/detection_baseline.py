@@ -4,6 +4,7 @@ It has no ledger, no critic and no verifier. When it answers with spend left, it
 its findings so far, until the spend is used or two rounds in a row add nothing.
 """
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -90,13 +91,13 @@ class BaselineTools:
         return int(allowed.tokens * (1 - used))
 
 
-def single_agent(target, spec, url, allowed):
-    """Its alerts, and what it really spent."""
+def single_agent(target, spec, url, allowed, rounds=None):
+    """Its alerts, and what it really spent. `rounds` is the most contexts that it gets."""
     with tempfile.TemporaryDirectory() as folder:
-        return anyio.run(_work, target, Path(folder) / "snapshot", spec, url, allowed)
+        return anyio.run(_work, target, Path(folder) / "snapshot", spec, url, allowed, rounds)
 
 
-async def _work(target, folder, spec, url, allowed):
+async def _work(target, folder, spec, url, allowed, rounds):
     settings = config.load()
     model = fitted(resolve(spec, settings.models, url))
     await take_snapshot(str(target), folder)
@@ -104,7 +105,9 @@ async def _work(target, folder, spec, url, allowed):
     prefix = Prefix(tools=offered(Report, False), system=(INSTRUCTIONS,), result=Report, runs=False)
     async with Supervisor() as supervisor:
         gateway = supervisor.spawn("gateway", Gateway(wait_for_credit=False), capacity=1)
-        while idle < IDLE_ROUNDS_MAX and (left := tools.tokens_left(allowed)) >= TOKENS_MIN:
+        for _ in range(rounds) if rounds else itertools.count():
+            if idle >= IDLE_ROUNDS_MAX or (left := tools.tokens_left(allowed)) < TOKENS_MIN:
+                break
             known = [f"{each.file}:{each.line} CWE-{each.cwe} {said}" for each, said in tools.defects.items()]
             opening = "\n".join([list_files(tools.source, "", 16_000), "Already reported:", *(known or ["nothing"])])
             try:
