@@ -10,11 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import httpx
 import orjson
 import pytest
 
 from bench.model_server import ModelServer
-from tests.support.daemons import Gate, Installation, finish, model_table, target, until
+from tests.support.daemons import Gate, Installation, browsable, finish, model_table, target, until
 from vulnhunt import Forbidden, InputError, Order
 from vulnhunt.service.access import Rules
 from vulnhunt.service.config import Access, Config
@@ -122,6 +123,11 @@ def test_findings_are_their_users_the_operators_and_those_who_share_the_reposito
     assert [farm.ask(TWO, f"/v1/findings/{each['id']}")[0] for each in (mine, ours)] == [404, 200]
     for chosen in {"ids": [ours["id"], mine["id"]]}, {"run": run_id, "everything": True}:
         assert farm.ask(TWO, "/v1/decisions", chosen | terms)[0] == 404
+    with browsable(farm.command_as(TWO, "ui")) as address, httpx.Client(base_url=address, trust_env=False) as web:
+        pages = web.get("findings", timeout=90).text
+        assert ours["id"] in pages and mine["id"] not in pages
+        assert web.get(f"findings/{mine['id']}", timeout=90).status_code == 404
+        assert web.post("decisions", data={"ids": mine["id"], **terms}, timeout=90).status_code == 404
     assert seen(ONE, "findings")["ours"]["triage"] is None
 
 

@@ -29,7 +29,7 @@ _SO_PEERGROUPS = 59
 _CLOSE_S = 10.0
 
 # aiohttp logs a traceback for each malformed request, with which any client could fill the journal.
-_quiet = logging.Logger("aiohttp", logging.CRITICAL)
+QUIET = logging.Logger("aiohttp", logging.CRITICAL)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Server(web.Server):
         super().__init__(
             self._answer,
             access_log=None,
-            logger=_quiet,
+            logger=QUIET,
             keepalive_timeout=request_s,  # it also bounds the wait for a request's head
             lingering_time=min(request_s, 2),
             auto_decompress=False,
