@@ -1,4 +1,7 @@
-"""Each file in cases/ is a small project. `=== PATH` starts a file in it, and `! CWE` marks a line with a lead."""
+"""Each file in cases/ is a small project. `=== PATH` starts a file in it.
+
+`! CWE` marks a line with a lead, and `! -CWE` one with a hardening note.
+"""
 
 import re
 from pathlib import Path
@@ -15,9 +18,10 @@ async def test_the_marked_lines_and_no_others_have_leads(tmp_path, case):
     _, *pieces = re.split(r"^=== (.+)\n", case.read_text(), flags=re.MULTILINE)
     files = dict(zip(pieces[::2], pieces[1::2], strict=True))
     lines = {(path, number): line for path, text in files.items() for number, line in enumerate(text.split("\n"), 1)}
-    expected = {(*place, int(cwe)) for place, line in lines.items() for cwe in re.findall(r" ! (\d+)", line)}
+    expected = {(*place, int(cwe)) for place, line in lines.items() for cwe in re.findall(r" ! (-?\d+)", line)}
     analysis = await analysed(tmp_path, files)
-    found = {(lead.root_cause.file, lead.root_cause.line, lead.cwe) for lead in analysis.leads}
+    found = {(at.file, at.line, lead.cwe) for lead in analysis.leads for at in (lead.root_cause, *lead.places)}
+    found |= {(note.root_cause.file, note.root_cause.line, -note.cwe) for note in analysis.notes}
     assert analysis.skipped == ()
     wrong = [f"{'missed' if each in expected else 'extra'} {each}: {lines[each[:2]]}" for each in expected ^ found]
     assert not wrong, "\n".join(wrong)

@@ -33,7 +33,9 @@ async def test_each_rule_tells_its_two_cases_apart(tmp_path, side):
     }
     analysis = await analysed(tmp_path, files)
     assert analysis.skipped == ()
-    reported = {lead.rule for lead in analysis.leads if lead.root_cause.file.startswith(f"{lead.rule}/")}
+    reported = {
+        lead.rule for lead in (*analysis.leads, *analysis.notes) if lead.root_cause.file.startswith(f"{lead.rule}/")
+    }
     assert reported == ({rule.id for _, rule in RULES} if side == "unsafe" else set())
 
 

@@ -23,6 +23,8 @@ CHECK, HELD = replace(FLOW, traced=False), replace(FLOW, held=True)
         (78, OPEN, FLOW, "P1"),
         (78, GUARDED, FLOW, "P1"),
         (78, Reach(route="GET /a", guards=("admin_required",)), FLOW, "P2"),
+        (78, OPEN, replace(FLOW, unsure=True), "P2"),
+        (601, GUARDED, replace(FLOW, unsure=True), "P3"),
         (79, None, CHECK, "P3"),
         (78, OPEN, HELD, "P2"),
         (918, None, None, "P1"),

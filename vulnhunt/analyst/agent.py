@@ -59,8 +59,8 @@ class Analyst:
 
     async def hints(self, source: Source) -> tuple[Pointer, ...]:
         """Its leads, for model hunters. One that leaves its handler is also pointed at from its entry point."""
-        hints = []
-        for lead in (await self._leads(source)).all:
+        hints, analysis = [], (await self._leads(source)).analysis
+        for lead in (*analysis.leads, *analysis.notes):
             cause, entry = lead.root_cause, lead.trace[0]
             text = f"{lead.title} (CWE-{lead.cwe})"
             hints.append(Pointer(cause.file, cause.line, f"{text}: {cause.description}"))

@@ -1,6 +1,6 @@
 """The analysis of a whole snapshot: computed once, in workers, and kept beside the snapshot."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import anyio
@@ -10,7 +10,8 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow.leads import follow
-from vulnhunt.analyst.interface import Analysis, Doubt, Lead, Place
+from vulnhunt.analyst.interface import Analysis, Doubt, Lead
+from vulnhunt.analyst.templates import Output, writers
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
@@ -24,6 +25,7 @@ from vulnhunt.source.worker import WorkerFailed, map_isolated
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
 _TEMPLATES_APART_MAX = 4
+_PLACES_MAX = 20
 # How the reason begins for a file that was skipped because a worker failed.
 _FAILURES = _EXAMINING, _CHECKING, _FOLLOWING = "analysing it", "checking its routes", "following its flows"
 
@@ -61,22 +63,28 @@ async def _compute(source: Source) -> Analysis:
         else:
             leads += answer
     serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
-    found = await _uncontrolled(leads, files, source.root, serves)
-    analysis = await anyio.to_thread.run_sync(_assembled, source, files, examined, found, skipped)
+    outputs = [output for each in examined.values() for output in each.outputs if not output.trusted]
+    found = await _in_context(leads, outputs, files, source.root, serves)
+    analysis = await anyio.to_thread.run_sync(_assembled, source, files, found, skipped)
     return replace(analysis, doubts=tuple(dict.fromkeys(doubts)))
 
 
-async def _uncontrolled(leads: list[Lead], files: Mapping[str, TargetFile], root: Path, serves: bool) -> list[Lead]:
+async def _in_context(
+    leads: list[Lead], outputs: Sequence[Output], files: Mapping[str, TargetFile], root: Path, serves: bool
+) -> list[Lead]:
     """Applies the conditions on the whole target, such as that no rate limiter appears anywhere in it."""
     rules = {rule.id: rule for name in rulebook.FAMILIES for rule in rulebook.family(name).rules}
     control_of = {name: rule.unless_anywhere for name, rule in rules.items()}
     if not serves:
         leads = [lead for lead in leads if not rules[lead.rule].served]
     wanted = sorted({control_of[lead.rule] for lead in leads} - {""})
+    wanted += sorted({writers(each) for each in outputs if not each.stored})
     paths = [path for path, file in files.items() if wanted and file.purpose != "template"]
     answers = await map_isolated(controls_in, paths, root, wanted, timeout_s=FILE_TIMEOUT_S)
     present = {control for answer in answers if isinstance(answer, list) for control in answer}
-    return [lead for lead in leads if control_of[lead.rule] not in present]
+    if any(isinstance(answer, WorkerFailed) for answer in answers):  # a writer may be in the file that was not searched
+        present |= set(map(writers, outputs))
+    return [*(lead for lead in leads if control_of[lead.rule] not in present), *_unescaped(outputs, present)]
 
 
 async def _flows(
@@ -112,16 +120,12 @@ async def _flows(
 
 
 def _assembled(
-    source: Source,
-    files: Mapping[str, TargetFile],
-    examined: Mapping[str, Examined],
-    found: Iterable[Lead],
-    skipped: dict[str, str],
+    source: Source, files: Mapping[str, TargetFile], found: Iterable[Lead], skipped: dict[str, str]
 ) -> Analysis:
     failed = {path for path, why in skipped.items() if why.startswith(_FAILURES)} | dict(source.survey.failed).keys()
     by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
     newness = [Lines(source.manifest.diff.changed), Lines(source.survey.rebound)] if source.manifest.diff else []
-    everything = [*found, *_unescaped(examined), *credential_leads(source)]
+    everything = [*found, *credential_leads(source)]
     for lead in sorted(everything, key=lambda lead: _preference(lead, newness)):
         cause = lead.root_cause
         if cause.file in files:
@@ -131,10 +135,13 @@ def _assembled(
         if len(own) > LEADS_PER_FILE_MAX:
             skipped[path] = f"it has {len(own)} leads, of which only {LEADS_PER_FILE_MAX} are kept"
         for best, *others in (own[key] for key in sorted(list(own)[:LEADS_PER_FILE_MAX])):
-            starts = dict.fromkeys(other.trace[0] for other in others if other.entry_point)
-            leads.append(replace(best, language=files[path].language, also_from=tuple(starts)))
+            routed = [other for other in others if other.entry_point]
+            starts = tuple(dict.fromkeys(other.trace[0] for other in routed))
+            is_note = all(each.harmless_alone for each in (best, *(routed if best.entry_point else others)))
+            leads.append(replace(best, language=files[path].language, also_from=starts, harmless_alone=is_note))
     return Analysis(
-        leads=tuple(leads),
+        leads=tuple(_without_repeats([lead for lead in leads if not lead.harmless_alone], source, newness)),
+        notes=tuple(lead for lead in leads if lead.harmless_alone),
         skipped=tuple(sorted(skipped.items())),
         failed=tuple(sorted(failed & files.keys())),
         coverage=rulebook.coverage(),
@@ -149,16 +156,38 @@ def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
     old = [not any(lines.has(place.file, place.line) for place in lead.trace) for lines in newness]
     entry, source = lead.entry_point, lead.input
     awkward = source is None or not source.name or source.channel == "header"
-    return lead.sink is None, *old, entry is None, bool(entry and entry.guards), awkward, len(lead.trace)
+    ease = entry is None, lead.harmless_alone, bool(entry and entry.guards), awkward, len(lead.trace)
+    return lead.sink is None, *old, lead.unsure, *ease
 
 
-def _unescaped(examined: Mapping[str, Examined]) -> Iterator[Lead]:
+def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Lines]) -> Iterator[Lead]:
+    """The lines of one function that have one flaw with one call are one lead. So are a template's unescaped values."""
+
+    def cause(lead: Lead) -> object:
+        at = lead.root_cause
+        if source.files[at.file].purpose == "template":  # with input, they are namesakes that one call may render
+            return lead.rule, lead.trace[:-1] or at.file
+        around = [each for each in source.symbols(at.file) if each.range.holds(at.file, at.line)]
+        functions = [each.range for each in around if each.kind == "function"]
+        if not (lead.sink and functions):
+            return lead
+        is_shared = (lead.sink.file, lead.sink.line) != (at.file, at.line)
+        return lead.rule, functions[-1], lead.sink if is_shared else (lead.sink.call, lead.input)
+
+    for alike in grouped((cause(lead), lead) for lead in leads).values():
+        for start in range(0, len(alike), _PLACES_MAX):
+            best, *others = sorted(alike[start : start + _PLACES_MAX], key=lambda lead: _preference(lead, newness))
+            ways = (place for other in others if other.entry_point for place in (other.trace[0], *other.also_from))
+            also_from = tuple(dict.fromkeys((*best.also_from, *ways)))
+            yield replace(best, places=tuple(other.root_cause for other in others), also_from=also_from)
+
+
+def _unescaped(outputs: Iterable[Output], present: Container[str]) -> Iterator[Lead]:
     """A variable that many templates trust is one question to ask, so it is one lead."""
     rule = rulebook.family("templates").output[1]
-    by_variable: dict[str, list[Place]] = {}
-    for output in (output for each in examined.values() for output in each.outputs if not output.trusted):
-        by_variable.setdefault(output.variable, []).append(output.place)
-    for places in by_variable.values():
+    by_variable = grouped(((each.variable, each.stored or writers(each) in present), each.place) for each in outputs)
+    for (_, is_written), places in by_variable.items():
         is_habit = len({place.file for place in places}) > _TEMPLATES_APART_MAX
         for group in [places] if is_habit else [[place] for place in places]:
-            yield rulebook.weaknesses()[rule.weakness].lead(rule.id, group[0], tuple(group))
+            weakness = rulebook.weaknesses()[rule.weakness]
+            yield weakness.lead(rule.id, group[0], tuple(group), harmless_alone=not is_written)

@@ -115,8 +115,10 @@ def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Le
         line_at = templates.line_finder(text)
         lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
     weakness, places = rulebook.weaknesses()[rule.weakness], [Place(path, line, rule.says) for line in lines]
+    written = text.split("\n") if places and rule.note_if else []
     for place in places[:1] if weakness.once else places:
-        yield weakness.lead(rule.id, place, tuple(places) if weakness.once else ())
+        is_note = bool(written and pattern(rule.note_if).search(written[place.line - 1]))
+        yield weakness.lead(rule.id, place, tuple(places) if weakness.once else (), harmless_alone=is_note)
 
 
 def _spelt_out(rule: Any) -> Any:

@@ -63,6 +63,9 @@ class Lead(Described, frozen=True, kw_only=True):
     input: Input | None = None  # the one that reaches the sink
     other_inputs: tuple[Input, ...] = ()  # what else the handler reads
     also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
+    places: tuple[Place, ...] = ()  # further lines with the same cause
+    unsure: bool = False  # what reaches the sink may be another value than the input, or may be held by a schema
+    harmless_alone: bool = False  # it is reported as a hardening note
 
 
 class Doubt(Struct, frozen=True, kw_only=True):
@@ -81,6 +84,7 @@ class Coverage(Struct, frozen=True, kw_only=True):
 
 class Analysis(Struct, frozen=True, kw_only=True):
     leads: tuple[Lead, ...] = ()  # in order of root cause
+    notes: tuple[Lead, ...] = ()  # what harms nobody by itself
     skipped: tuple[tuple[str, str], ...] = ()  # (path, why it was not analysed, or only in part)
     failed: tuple[str, ...] = ()  # those of them on which a worker crashed or ran out of time
     coverage: tuple[Coverage, ...] = ()

@@ -28,6 +28,7 @@ class Weakness(Described, frozen=True, kw_only=True, forbid_unknown_fields=True)
     attack_class: str = field(name="class")  # without its file's name
     kind: str = ""  # the kind of sink, if not the weakness's own name
     assembled: bool = False  # the root cause is where the text is put together, not where it is used
+    note_behind: str = ""  # behind a guard of this name it harms nobody, and is a hardening note
     once: bool = False  # a habit: a check reports all its places in one file as one lead
     ruled_out_with: str = ""  # another weakness, whose checks and escapes stop this one too
     safe_after: str = ""  # input is harmless after literal text that matches
@@ -36,6 +37,9 @@ class Weakness(Described, frozen=True, kw_only=True, forbid_unknown_fields=True)
         texts = {name: getattr(self, name) for name in Described.__struct_fields__}
         texts["attack_class"] = self.class_id
         trace = (*trace[:-1][: TRACE_STEPS_MAX - 1], *trace[-1:]) or (root_cause,)
+        guards = entry.guards if self.note_behind and (entry := details.get("entry_point")) else ()
+        if any(re.fullmatch(self.note_behind, each) for each in guards):
+            details["harmless_alone"] = True
         return Lead(rule=rule, root_cause=root_cause, trace=trace, **texts, **details)
 
     @property
@@ -79,6 +83,7 @@ class CheckRule(Rule, frozen=True, kw_only=True):
     lacks: str = ""
     unless_path: str = ""
     match: dict[str, Any] | None = None  # an ast-grep rule
+    note_if: str = ""  # on a line that matches, what it finds harms nobody by itself
 
 
 class RouteRule(Rule, frozen=True, kw_only=True):

@@ -22,14 +22,27 @@ _TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]
 _BROWSER_TEMPLATE = re.compile(
     r"<script[^<>]{0,300}(?:template|html)['\"](?:(?!</?script).)*+", re.DOTALL | re.IGNORECASE
 )
-_PLAIN_NAME = re.compile(r"[/._-](?:text|txt|plain|subject|sms)\.\w+$")
+_PLAIN_NAME = re.compile(r"[/._-](?:text|txt|plain|subject|sms|message)\.\w+$")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")
+_FIELD = re.compile(r"(?:\w+\()*\w+\??[.\[]")
+_LOOP = re.compile(
+    r"\b(?:for|each)\b[\w ,=(\"]{1,80}? (?:in|of) |#each [^{}]{1,80}\}"
+    r"|(?:forEach|map)\([\w (,]{1,40}|\bset \w+ ?= ?\w+[.\[]"
+)
+# How code fills a template's variable with what someone outside may have written: a request's input, or a field.
+_WRITTEN = r"""\bNAME['"]? ?[=:] ?\w+(?:(?:\.\w+)+\b(?![.(])|\[|\.get\()|\breq\w*\.\w+(?:\.get\(['"]|\[['"]|\.)NAME\b"""
 
 
 class Output(Struct, frozen=True):
     place: Place
     variable: str
     trusted: bool  # its name says that it holds markup, so it is reported only if input is seen to reach it
+    stored: bool  # it is a field of a record, or an item of a list, which someone outside may have written
+
+
+def writers(output: Output) -> str:
+    """A pattern for code through which someone outside may write the value."""
+    return _WRITTEN.replace("NAME", output.variable)
 
 
 def line_finder(text: str) -> Callable[[int], int]:
@@ -52,6 +65,7 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
             found += _EXPRESSION.finditer(text, mark.end(), end)
         elif mark[1] and not mark[1].startswith("autoescape"):
             inert |= set(range(line_at(mark.start()), line_at(end) + 1))
+    items = {name for loop in _LOOP.finditer(text) for name in _VARIABLE.findall(loop[0])} if found else set()
     for each in found:
         shown, line = each["shown"].strip(), line_at(each.start("shown"))
         variable = _VARIABLE.match(shown) if not _FORM_FIELD.fullmatch(shown) else None
@@ -61,7 +75,8 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
             and not re.search(r"\|\s*(e|escape\w*|force_?escape|tojson|urlencode)\b", shown)
         ):
             place = Place(path, line, f"The template writes {variable[0]} without escaping it.")
-            yield Output(place, variable[0], bool(rulebook.pattern(rules.trusted_output).search(shown)))
+            trusted = bool(rulebook.pattern(rules.trusted_output).search(shown))
+            yield Output(place, variable[0], trusted, variable[0] in items or bool(_FIELD.match(shown)))
 
 
 def scripts(text: str) -> str:

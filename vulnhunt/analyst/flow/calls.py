@@ -23,7 +23,7 @@ from vulnhunt.analyst.flow.arguments import (
 )
 from vulnhunt.analyst.flow.guards import Proved, trusted
 from vulnhunt.analyst.flow.interpreter import Frame, written
-from vulnhunt.analyst.flow.library import Effects, Site, item
+from vulnhunt.analyst.flow.library import PART_KEYS_MAX, Effects, Site, item
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.outside import Outside, unfollowed
 from vulnhunt.analyst.flow.program import Scope
@@ -54,7 +54,7 @@ class Summary(Struct, frozen=True):
     result: Value
     receiver: Value
     effects: Effects
-    cut_at: tuple[int, int] | None  # the depths that it was run at, if a limit on them kept it from following a call
+    cut_at: tuple[int, int]  # the idle depth and the depth that it ran at, each 0 unless its limit stopped a call
     changed: tuple[tuple[int, Value], ...]  # the arguments that it changed in place, by position
     closes: bool  # it returns a function that sees its variables
     proved: Proved
@@ -66,7 +66,7 @@ class Calls:
         self._summaries: dict[tuple[Defined, Arguments], Summary] = {}
         self._shapes: Counter[int] = Counter()
         self._active: list[int] = []
-        self._depth = self._idle_depth = self._cuts = 0
+        self._depth = self._idle_depth = self._idle_cuts = self._depth_cuts = 0
         self.on_server = True  # the handler that is being followed serves requests
         self.ran: set[int] = set()  # the ids of the definitions that were called
 
@@ -200,7 +200,8 @@ class Calls:
     def _made(self, frame: Frame, of: Defined, arguments: Arguments, site: Site) -> Value:
         members, instance = self._engine.members, Value(referents=(Instance(of),))
         if any(taint.whole for each in arguments.given for taint in each.taints):
-            schemas.validate(arguments.pick("all"), members.narrow_fields(frame, of), frame.effects)
+            narrow = (((name,), True) for name in members.narrow_fields(frame, of))
+            schemas.validate(arguments.pick("all"), narrow, frame.effects)
         constructor = members.inherited(of, "__init__") or members.inherited(of, "constructor") or UNKNOWN
         for target in constructor.referents:
             if isinstance(target, Defined):
@@ -227,9 +228,10 @@ class Calls:
         relays = self.on_server and gives_closure(arguments)
         idle = not (target.scope.running or relays or carries_input(arguments))
         depth_max = DEPTH_MAX if self.on_server else BROWSER_DEPTH_MAX
-        too_deep = self._depth >= depth_max or (idle and self._idle_depth >= IDLE_DEPTH_MAX)
-        if too_deep or self._active.count(id(definition)) > relays:
-            self._cuts += too_deep
+        too_deep, too_idle = self._depth >= depth_max, idle and self._idle_depth >= IDLE_DEPTH_MAX
+        if too_deep or too_idle or self._active.count(id(definition)) > relays:
+            self._depth_cuts += too_deep
+            self._idle_cuts += too_idle
             if self._depth >= DEPTH_MAX:
                 unfollowed(frame, arguments, site, f"a call that is more than {DEPTH_MAX} calls deep")
             return UNKNOWN, arguments.receiver
@@ -248,10 +250,11 @@ class Calls:
         if (target, shape) not in self._summaries and self._shapes[id(definition)] >= SHAPES_MAX:
             shape = shape.changing(widened if self._shapes[id(definition)] < 2 * SHAPES_MAX else anonymous)
         summary = self._summaries.get((target, shape))
-        if summary is None or (summary.cut_at and (self._idle_depth, self._depth) < summary.cut_at):
+        if summary is None or self._idle_depth + 1 < summary.cut_at[0] or self._depth + 1 < summary.cut_at[1]:
             summary = self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
             self._shapes[id(definition)] += 1
-        self._cuts += bool(summary.cut_at)
+        self._idle_cuts += summary.cut_at[0]
+        self._depth_cuts += summary.cut_at[1]
         if summary.closes and actual and self.on_server:  # the function that it returns would see placeholders
             direct = self._run(target, arguments, frame.effects, idle)
             return direct.result, direct.receiver
@@ -273,7 +276,7 @@ class Calls:
         given = bound(scope.definition, arguments)
         scope.variables = dict(given)
         frame = self._engine.frame(scope, effects)
-        before, cuts = self._idle_depth, self._cuts
+        before, idle_cuts, depth_cuts = self._idle_depth, self._idle_cuts, self._depth_cuts
         self._active.append(id(scope.definition))
         self._depth, self._idle_depth, scope.running = self._depth + 1, before + 1 if idle else 0, True
         try:
@@ -284,7 +287,10 @@ class Calls:
         for name in frame.outer_writes & target.scope.variables.keys() if target.scope.running else ():
             target.scope.variables[name] = join(target.scope.variables[name], scope.variables.get(name, UNKNOWN))
         receiver = scope.variables.get(scope.definition.receiver, arguments.receiver)
-        cut_at = (before, self._depth) if self._cuts > cuts else None
+        cut_at = (
+            (before + 1) * (idle and self._idle_cuts > idle_cuts),
+            (self._depth + 1) * (self._depth_cuts > depth_cuts),
+        )
         changed = tuple(
             (position, scope.variables[each.name])
             for position, each in enumerate(scope.definition.parameters)
@@ -326,6 +332,8 @@ class _Filler(Struct):
             outer.markup or inner.markup,
             outer.source,
             outer.guessed or inner.guessed,
+            inner.part if renamed or outer.assembled else (*outer.part, *inner.part)[:PART_KEYS_MAX],
+            outer.unsure or inner.unsure,
         )
 
 

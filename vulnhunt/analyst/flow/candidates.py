@@ -62,6 +62,9 @@ class Candidates:
         functions = self._unrouted([self._engine.defined(path, index) for path, index, _ in named])
         return functions, len(functions) <= NAMESAKES_MAX and last not in _COMMON and HOLE not in last
 
+    def is_dangerous(self, function: Defined) -> bool:
+        return function.index in self._lowered[function.scope.module.path].dangerous
+
     @cached_property
     def _registered(self) -> list[Defined]:
         """The functions that may be in a table that is filled as the program starts."""

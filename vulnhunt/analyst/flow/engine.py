@@ -117,8 +117,9 @@ class Engine:
 
 
 def is_handler(definition: tree.Definition, module: Module) -> bool:
-    """Whether a framework calls it because of its name."""
-    return bool(rulebook.pattern(rulebook.family(module.family).handlers).fullmatch(definition.name))
+    """Whether a framework calls it because of its name and its parameters."""
+    head = f"{definition.name}({' '.join(each.name for each in definition.parameters)})"
+    return bool(rulebook.pattern(rulebook.family(module.family).handlers).match(head))
 
 
 def _positions(entry: EntryPoint) -> tuple[str, ...]:

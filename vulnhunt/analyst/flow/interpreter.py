@@ -181,6 +181,8 @@ class Frame:
         owner, key = self.evaluate(node.owner), self._key(node)
         site, members = self.site(node.line), self.engine.members
         found = self.library.keyed(owner, key, site) or item(owner, key, self.effects)
+        if key == ANY and node.key and owner.shape == "mapping" and len(owner.fields) > 2:
+            found = found.changing(lambda taint: replace(taint, unsure=True))
         if owner.shape and not (owner.fields or owner.taints):  # it may be a table that other code fills
             return Value(referents=("?[]",))
         is_named = isinstance(node.key, tree.Literal) and self.module.family == "javascript" and not found.tainted

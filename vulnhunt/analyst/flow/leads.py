@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import cast, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow import doubts
+from vulnhunt.analyst.flow import doubts, schemas
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
@@ -51,12 +52,17 @@ def follow(
     for path in (path for path in starts if lowered[path].dangerous):
         follower.public_functions(path, [each for each in entry_points.get(path, ()) if each.kind == "library"])
         follower.dangerous_calls(path, lowered[path].dangerous)
+    # A function that reads the request is followed by itself. A guess shows by which route, and so past which guards.
+    leads = follower.found.leads
+    unrouted = {(lead.rule, lead.root_cause.file, lead.root_cause.line) for lead in leads if not lead.entry_point}
+    leads += [each for each in follower.guessed if (each.rule, each.root_cause.file, each.root_cause.line) in unrouted]
     return follower.found
 
 
 class _Follower:
     def __init__(self, engine: Engine, templates: Outputs) -> None:
         self._engine, self._templates, self.found = engine, templates, Followed()
+        self.guessed: list[Lead] = []
         self._with_input: set[int] = set()  # the ids of the definitions that ran for a handler
 
     def middleware(self, definitions: Iterable[tuple[str, int]]) -> None:
@@ -82,12 +88,14 @@ class _Follower:
             if entry or effects.hits or effects.inputs:
                 self._with_input |= {id(definition), *engine.calls.ran}
             handled = Place(path, definition.first, "The request is handled here.")
-            for hit in (hit for hit in effects.hits.values() if hit.taint.input not in effects.narrowed):
-                leads = _leads(hit, library(module.family), entry, definition, effects, self._templates)
+            left = ((hit, schemas.checked(hit.taint, effects)) for hit in effects.hits.values())
+            for hit in (replace(hit, taint=taint) for hit, taint in left if taint):
+                leads = list(_leads(hit, library(module.family), entry, definition, effects, self._templates))
                 if hit.sink == UNFOLLOWED:
                     found.doubts += doubts.unfollowed(hit, handled)
                 elif hit.taint.guessed:
                     found.doubts += doubts.guessed(hit.taint.guessed, leads, handled)
+                    self.guessed += leads
                 else:
                     found.leads += leads
             if overruns == _OVERRUNS_MAX:
@@ -154,7 +162,8 @@ def _returned(frame: Frame, entry: EntryPoint | None) -> None:
         for each in (body or value,):
             if not each.shape and not (value.shape and re.search("json|text/plain", value.shown())):
                 name = "<return>" if entry and not frame.scope.definition.receiver else "<return from a function>"
-                frame.library.reach(name, Arguments((each,)), frame.site(line), frame.effects)
+                sent = each.holding(field for field in each.fields if field[0] != "headers")
+                frame.library.reach(name, Arguments((sent,)), frame.site(line), frame.effects)
 
 
 def _leads(
@@ -192,6 +201,7 @@ def _leads(
             entry_point=entry,
             sink=reached if kind in get_args(SinkKind) else None,
             input=taint.input,
+            unsure=taint.unsure,
             other_inputs=tuple(sorted(effects.inputs - {taint.input}))[:_OTHER_INPUTS_MAX],
         )
 

@@ -17,6 +17,7 @@ from vulnhunt.analyst.interface import Channel, Input, Place
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
+PART_KEYS_MAX = 2
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
@@ -51,7 +52,8 @@ class Effects:
     def __init__(self) -> None:
         self.hits: dict[object, Hit] = {}
         self.inputs: set[Input] = set()
-        self.narrowed: set[Input] = set()  # what a schema has held to a number, a choice or a pattern
+        # What a schema holds to a number, a choice or a pattern, by channel and keys: surely, or in some of its forms.
+        self.narrowed: dict[tuple[str, ...], bool] = {}
         self.consults = False  # it gave input to a library function of which the rules say nothing
         self.dangers: dict[Site, tuple[str, str]] = {}  # its own dangerous calls on unknown text: (call, weakness)
 
@@ -68,14 +70,17 @@ def tainted(channel: str, name: str, place: Place, source: str = "") -> Value:
 
 def selected(value: Value, key: object, effects: Effects) -> tuple[Taint, ...]:
     """The taints of one part of a value. Taking a key from a whole channel names the input."""
-    if not isinstance(key, str) or key == ANY or not any(taint.whole for taint in value.taints):
+    if not value.taints or not isinstance(key, str) or key == ANY:
         return value.taints
-    named = tuple(
-        replace(taint, input=Input(taint.input.channel, key), whole=False) if taint.whole else taint
-        for taint in value.taints
-    )
-    effects.inputs.update(taint.input for taint in named if taint.input.name)
-    return named
+    found = []
+    for taint in value.taints:
+        if taint.whole:
+            found.append(replace(taint, input=Input(taint.input.channel, key), whole=False))
+            effects.inputs.add(found[-1].input)
+        else:
+            is_nested = taint.input.channel == "json" and len(taint.part) < PART_KEYS_MAX and not taint.assembled
+            found.append(replace(taint, part=(*taint.part, key)) if is_nested else taint)
+    return tuple(found)
 
 
 def item(value: Value, key: object, effects: Effects) -> Value:
@@ -145,6 +150,8 @@ class Library:
                 values = [value.field(sink.part) or UNKNOWN for value in values]
             if sink.leading:
                 values = [each for value in values for each in _before_options_end(value) if each.text[:1] == HOLE]
+            if sink.whole:  # under a fixed key it is one value, whatever it was read by
+                values = [join(Value(value.taints), value.field(ANY) or UNKNOWN) for value in values]
             values = [value for value in values if not (sink.text and value.shape)]
             taints = merged(*(value.all_taints() for value in values))
             dangerous = rule.weakness in rulebook.GRAVEST and any(_is_unknown_text(each, rule) for each in values)
@@ -160,13 +167,13 @@ class Library:
                 for taint in value.all_taints():
                     effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
 
-    def retyped(self, response: Value, media_type: str, effects: Effects) -> None:
-        """A response that was just made is given another type, so its text is no page."""
+    def retyped(self, response: Value, media_type: str, effects: Effects, since: int = 0) -> None:
+        """A response that was just made, at the line `since` or later, is given another type, so it is no page."""
         makers = {each.partition("()")[0] for each in response.referents if isinstance(each, str)}
         made = {key: hit for key, hit in effects.hits.items() if hit.sink >= 0 and hit.call in makers}
         latest = max((hit.site.line for hit in made.values()), default=0)
         for key, hit in made.items() if not re.search("html|xml", media_type) else ():
-            if hit.site.line == latest and self.sinks[hit.sink][0].weakness == "xss":
+            if hit.site.line == latest >= since and self.sinks[hit.sink][0].weakness == "xss":
                 del effects.hits[key]
 
     def result(self, name: str, callee: Value, arguments: Arguments, site: Site, effects: Effects) -> Value:
@@ -200,6 +207,10 @@ class Library:
             value = Value(taints, text=text, made_with=f"{_described(arguments)} {receiver.made_with}".strip()[:300])
         if not roles and any(each.tainted for each in arguments.given):
             effects.consults = True
+        if "splitter" in roles and value.taints:
+            value = strings.split(value, name.rpartition(".")[2], arguments)
+        if "unmarker" in roles:
+            self.retyped(receiver, "text/plain", effects, site.line)
         if "decoder" in roles:  # it brings back whatever an earlier check or encoding kept out
             value = value.changing(lambda taint: replace(taint, cleared=frozenset()))
         if "remover" in roles and not first.tainted:

@@ -30,10 +30,13 @@ from vulnhunt.source.lowering import tree
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine
 
+GUESSES_MAX = 2  # within this many guessed calls, a further guess tries only the functions that make a dangerous call
+
 
 class Outside:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._guesses = 0  # how many of the calls that are running were guessed
 
     def call(self, frame: Frame, name: str, callee: Value, arguments: Arguments, site: Site) -> tuple[Value, Value]:
         roles, receiver, first = frame.library.roles(name), arguments.receiver, arguments.pick(0)
@@ -60,7 +63,7 @@ class Outside:
             return data.holding([("data", data)]) if "safe" in name.rpartition(".")[2] else data, receiver
         if "schema" in roles and not receiver.tainted:
             narrows = "narrowing" in roles or ("refiner" in roles and self._admits_little(frame, first, site))
-            return schemas.built(arguments, narrows=narrows, widens="widening" in roles), receiver
+            return schemas.built(arguments, roles, narrows=narrows), receiver
         if "factory" in roles and (classes := [each for each in receiver.referents if isinstance(each, Defined)]):
             return self._engine.calls.construct(frame, classes[0], Arguments((first,)), site), receiver
         if "exit" in roles:
@@ -156,13 +159,15 @@ class Outside:
         )
         effects, results = Effects(), []
         inner = Frame(self._engine, Scope(frame.module, frame.scope.index, frame.scope), effects)
-        for target in candidates:
-            if accepts(definition_of(target), arguments):
-                results.append(
-                    self._engine.calls.call_defined(inner, replace(node, arguments=()), target, UNKNOWN, marked, site)[
-                        0
-                    ]
-                )
+        if self._guesses >= GUESSES_MAX:
+            candidates = [each for each in candidates if self._engine.candidates.is_dangerous(each)]
+        calls, bare = self._engine.calls, replace(node, arguments=())
+        self._guesses += 1
+        try:
+            for target in (each for each in candidates if accepts(definition_of(each), arguments)):
+                results.append(calls.call_defined(inner, bare, target, UNKNOWN, marked, site)[0])
+        finally:
+            self._guesses -= 1
         for hit in effects.hits.values():
             frame.effects.add(replace(hit, taint=replace(hit.taint, guessed=hit.taint.guessed or place)))
         return [], [each.flat().changing(lambda taint: taint if taint.guessed else None) for each in results]

@@ -1,32 +1,54 @@
 """Validation by a declared schema: which inputs it narrows to a number, a choice or a pattern."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+
+from msgspec.structs import replace
 
 from vulnhunt.analyst.flow.library import Effects
-from vulnhunt.analyst.flow.values import ANY, Arguments, Value
-from vulnhunt.analyst.interface import Input
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Taint, Value, join_all
 
+Keys = tuple[str, ...]
 _OPEN, _NARROW = "<schema>", "<narrow>"
 
 
-def built(arguments: Arguments, *, narrows: bool, widens: bool) -> Value:
-    """What a call of a schema library returns. An object's schema holds those of its keys."""
-    receiver = arguments.receiver if {_OPEN, _NARROW} & set(arguments.receiver.referents) else Value()
-    narrow = (narrows and not receiver.fields) or (is_narrow(receiver) and not widens)
+def built(arguments: Arguments, roles: Container[str], *, narrows: bool) -> Value:
+    """What a call of a schema library returns. An object's schema holds its keys', and a list's is its item's."""
+    receiver = arguments.receiver if _is_schema(arguments.receiver) else UNKNOWN
+    if "combining" in roles:
+        listed = [each for given in arguments.positional if given.shape == "list" for _, each in given.fields]
+        options = listed or [each for each in (receiver, *arguments.positional) if each is not UNKNOWN]
+        return join_all([each if _is_schema(each) else Value(referents=(_OPEN,)) for each in options or [UNKNOWN]])
+    narrow = (narrows and not receiver.fields) or is_narrow(receiver)
     given = arguments.pick(0)
     keys = dict(receiver.fields) | dict(given.fields if given.shape != "list" else ())
     return Value(referents=(_NARROW if narrow else _OPEN,)).holding(each for each in keys.items() if each[0] != ANY)
 
 
+def _is_schema(value: Value) -> bool:
+    return _OPEN in value.referents or _NARROW in value.referents
+
+
 def is_narrow(schema: Value) -> bool:
-    return _NARROW in schema.referents and _OPEN not in schema.referents
+    return schema.referents == (_NARROW,)
 
 
-def narrow_keys(schema: Value) -> Iterator[str]:
-    return (str(key) for key, each in schema.fields if is_narrow(each))
+def narrow_keys(schema: Value, above: Keys = ()) -> Iterator[tuple[Keys, bool]]:
+    """Each with whether it is narrow in every form that the schema allows."""
+    for key, each in schema.fields:
+        if _NARROW in each.referents:
+            yield (*above, str(key)), is_narrow(each)
+        else:
+            yield from narrow_keys(each, (*above, str(key)))
 
 
-def validate(given: Value, keys: Iterable[str], effects: Effects) -> None:
+def validate(given: Value, keys: Iterable[tuple[Keys, bool]], effects: Effects) -> None:
     """It holds for the whole request, since a handler is taken to refuse one that fails its schema."""
     channels = {taint.input.channel for taint in given.all_taints() if taint.whole}
-    effects.narrowed.update(Input(channel, key) for key in (keys if channels else ()) for channel in channels)
+    effects.narrowed.update(((channel, *key), sure) for key, sure in (keys if channels else ()) for channel in channels)
+
+
+def checked(taint: Taint, effects: Effects) -> Taint | None:
+    """What is left of input once the request's schemas are applied."""
+    keys = taint.input.channel, taint.input.name, *taint.part
+    found = [effects.narrowed[keys[:end]] for end in range(2, len(keys) + 1) if keys[:end] in effects.narrowed]
+    return None if any(found) else replace(taint, unsure=True) if found else taint

@@ -8,11 +8,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow.values import ANY, HOLE, UNKNOWN, Arguments, Taint, Value, literal, merged, shortened
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    DOTLESS,
+    HOLE,
+    UNKNOWN,
+    Arguments,
+    Taint,
+    Value,
+    literal,
+    merged,
+    shortened,
+)
 from vulnhunt.analyst.interface import Place
 
 _MARKUP = re.compile(r"</[a-zA-Z]|<(?:[abpi]|br|hr|h\d|div|span|img|input|pre|li|t[dr]|script|html|body|form)\b")
 _WORDS = re.compile(r"[a-zA-Z]{2}")
+_NAME_AND_DOT = re.compile(r"[\w\0]\.$")
 _BRACES = re.compile(r"(?<!\{)\{(\w*)[^{}\s]*\}")
 _PERCENT = re.compile(r"%(?:\((\w+)\))?[-#0 +\d.]*([a-z%])")
 _ALL_BUT_WORDS = re.compile(r"(?:\\[WD]|\[\^(?:\\[wd-]|[\w-])+\])[+*]?")
@@ -32,7 +44,8 @@ def concatenate(pieces: Sequence[Value], path: str, line: int) -> Value:
     for piece in pieces:
         if piece.tainted:
             safe = safe_after(text)
-            groups.append(tuple(_joined(taint, own, safe, place) for taint in piece.all_taints()))
+            ends_name = bool(_NAME_AND_DOT.search(text))
+            groups.append(tuple(_joined(taint, own, safe, place, ends_name) for taint in piece.all_taints()))
         text = shortened(text + piece.text)
     if all(isinstance(piece.constant, str) for piece in pieces) and HOLE not in text:
         return literal(text)
@@ -45,12 +58,14 @@ def safe_after(text: str) -> frozenset[str]:
     return frozenset(name for name, each in listed if each.safe_after and rulebook.pattern(each.safe_after).match(text))
 
 
-def _joined(taint: Taint, literal_text: str, safe: frozenset[str], place: Place) -> Taint:
+def _joined(taint: Taint, literal_text: str, safe: frozenset[str], place: Place, ends_name: bool) -> Taint:
+    if ends_name and DOTLESS in taint.cleared:
+        safe |= {"path"}
     assembled = taint.assembled or (place if _WORDS.search(literal_text) else None)
     markup = taint.markup or (place if _MARKUP.search(literal_text) else None)
     if (assembled, markup) != (taint.assembled, taint.markup):
         taint = taint.through(place)
-    return replace(taint, whole=False, assembled=assembled, markup=markup, cleared=taint.cleared | safe)
+    return replace(taint, whole=False, assembled=assembled, markup=markup, cleared=taint.cleared - {DOTLESS} | safe)
 
 
 def formatted(template: Value, arguments: Arguments, path: str, line: int, *, percent: bool = False) -> Value:
@@ -69,6 +84,17 @@ def formatted(template: Value, arguments: Arguments, path: str, line: int, *, pe
         pieces += [Value(text=text[end : found.start()]), UNKNOWN if percent and found[2] in "dfx" else value]
         end, position = found.end(), position + 1
     return concatenate([*pieces, Value(text=text[end:])], path, line)
+
+
+def split(pieces: Value, method: str, arguments: Arguments) -> Value:
+    """What is cut at each dot, or follows the last, holds none. A file's extension holds no slash either."""
+    is_at_dots = arguments.pick(0).text == "." and not arguments.pick(0).tainted
+    if is_at_dots and method.endswith("split") and len(arguments.given) == 1:
+        return pieces.clearing([DOTLESS])
+    if method != "splitext" and not (is_at_dots and method.startswith("r")):
+        return pieces
+    last = pieces.clearing(["path" if method == "splitext" else DOTLESS])
+    return Value(shape="list").holding([(0, pieces), (2 if method == "rpartition" else 1, last), (-1, last)])
 
 
 def removes(what: str, call: str) -> Iterable[str]:

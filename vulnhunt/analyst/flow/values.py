@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 HOLE = "\0"  # in a value's text, a part that is not known
 ANY = "*"  # as a field's key, one that is not known; as a weakness, all of them
 DOTS = "dots"  # among the weaknesses that are ruled out: as a path, it has been resolved, and holds no ".."
+DOTLESS = "dotless"  # likewise: it was cut from between dots, so after a name it cannot lead out of a folder
 TEXT_CHARS_MAX = 240
 TAINTS_MAX = 24
 REFERENTS_MAX = 200
@@ -37,6 +38,8 @@ class Taint(Struct, frozen=True):
     markup: Place | None = None  # where it first joined literal HTML
     source: str = ""  # the dotted name that it was read from
     guessed: Place | None = None  # the first call on its way whose callee is only one of several that it may be
+    part: tuple[str, ...] = ()  # the keys that were taken from a named input of JSON
+    unsure: bool = False  # it was read by a computed key from among other values, so it may not be the one
 
     @property
     def identity(self) -> object:
@@ -44,7 +47,7 @@ class Taint(Struct, frozen=True):
 
     @property
     def key(self) -> object:
-        return self.identity, self.cleared, self.assembled, self.markup, self.guessed
+        return self.identity, self.cleared, self.assembled, self.markup, not self.guessed, self.part, self.unsure
 
     def through(self, step: Place) -> Taint:
         return replace(self, steps=(*self.steps, step))

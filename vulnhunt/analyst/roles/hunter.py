@@ -7,13 +7,14 @@ from anyio.lowlevel import checkpoint
 from vulnhunt.agents.interface import Tools
 from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.proof.wording import count, cut, listing
-from vulnhunt.analyst.roles.leads import Leads, claim_of, is_analysed, languages
+from vulnhunt.analyst.roles.leads import Leads, claim_of, is_analysed, languages, note_of
 from vulnhunt.formats.terms import is_prose
 from vulnhunt.method.contract.assignments import HuntUnits, UnitBrief
 from vulnhunt.method.contract.submissions import Answer, Checked, Claim, Found, Hunt
 from vulnhunt.source.interface import Source
 
 _CANDIDATES_MAX = 500
+_NOTES_MAX = 50
 _PATHS_MAX = 1000
 _UNRESOLVED_MAX = 20
 _DOUBTS_MAX = 10
@@ -37,6 +38,7 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
 
     owners: dict[Lead, list[str]] = {}
     claims: dict[Lead, Claim] = {}
+    noted: dict[Lead, None] = {}
     answers = []
     for unit in assignment.units:
         await checkpoint()
@@ -71,16 +73,20 @@ async def hunt(assignment: HuntUnits, tools: Tools, leads: Leads) -> Hunt:
             gaps.append(f"A rule matched at {_places(unquoted)}, but its trace has a line that cannot be quoted.")
         gaps += _unanalysed(paths, leads)
         gaps[:0] = map(cut, leads.doubts_of(tools.source, unit)[: min(_DOUBTS_MAX, _UNRESOLVED_MAX - len(gaps))])
+        noted |= dict.fromkeys(notes := leads.notes_of(unit))
+        result = _result(listed, len(held) - len(fresh) - len(unquoted), notes, whole=not gaps)
         answers.append(
             Answer(
                 units=(unit.handle,),
                 status="candidate" if listed else "blocked" if gaps else "covered",
-                checks=_checks(paths, rules, _result(listed, len(held) - len(fresh) - len(unquoted), whole=not gaps)),
+                checks=_checks(paths, rules, result),
                 unresolved=tuple(gaps),
             )
         )
     candidates = [Found(tuple(handles), claims[lead]) for lead, handles in owners.items()]
-    return Hunt(answers=tuple(answers), candidates=tuple(candidates))
+    hardening = [await note_of(note, tools) for note in list(noted)[:_NOTES_MAX]]
+    quoted = tuple(note for note in hardening if is_prose(note.quote))
+    return Hunt(answers=tuple(answers), candidates=tuple(candidates), hardening=quoted)
 
 
 def _unanalysed(paths: tuple[str, ...], leads: Leads) -> list[str]:
@@ -95,14 +101,16 @@ def _places(leads: list[Lead]) -> str:
     return listing(f"{lead.root_cause.file}:{lead.root_cause.line}" for lead in leads)
 
 
-def _result(listed: list[Lead], known: int, *, whole: bool) -> str:
+def _result(listed: list[Lead], known: int, notes: list[Lead], *, whole: bool) -> str:
     if listed:
         result = f"Matched at {_places(listed)}."
     else:
         result = f"No {'new ' if known else ''}match{'' if whole else ' in what could be analysed'}."
     if known:
         result += f" Passed over as known already: {count(known, 'root cause')}."
-    return f"{result} {_LIMITS}"
+    if notes:
+        result += f" Only a matter of hardening: {_places(notes)}."
+    return cut(f"{result} {_LIMITS}")
 
 
 def _checks(paths: tuple[str, ...], rules: tuple[str, ...], result: str) -> tuple[Checked, ...]:

@@ -9,7 +9,8 @@ from vulnhunt.analyst.interface import Analysis, Doubt, Lead, Place
 from vulnhunt.analyst.proof.wording import LINE_MAX, cut
 from vulnhunt.formats.doubts import INPUT_NOT_FOLLOWED
 from vulnhunt.method.contract.assignments import UnitBrief
-from vulnhunt.method.contract.submissions import Cite, Claim
+from vulnhunt.method.contract.submissions import Cite, Claim, Note
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.planning.planner import AUDITED
 from vulnhunt.method.target.survey import Range
 from vulnhunt.source.interface import Source
@@ -24,9 +25,10 @@ class Leads:
         self.skipped = dict(analysis.skipped)
         places = defaultdict(set)
         for index, lead in enumerate(self.all):
-            for place in (lead.root_cause, *lead.trace, *lead.also_from):
+            for place in (lead.root_cause, *lead.trace, *lead.also_from, *lead.places):
                 places[place.file].add((place.line, index))
         self._places = {path: sorted(found) for path, found in places.items()}
+        self._notes = grouped((note.root_cause.file, note) for note in analysis.notes)
         self._doubts: dict[str, list[Doubt]] = defaultdict(list)
         for doubt in analysis.doubts:
             for path in {place.file for place in doubt.trace}:
@@ -55,6 +57,14 @@ class Leads:
 
     def of_unit(self, unit: UnitBrief) -> list[Lead]:
         return [lead for lead in self.through(unit.ranges) if lead.attack_class == unit.attack_class]
+
+    def notes_of(self, unit: UnitBrief) -> list[Lead]:
+        return [
+            note
+            for lines in unit.ranges
+            for note in self._notes.get(lines.path, ())
+            if note.attack_class == unit.attack_class and lines.holds(lines.path, note.root_cause.line)
+        ]
 
     def rules_for(self, source: Source, unit: UnitBrief) -> tuple[str, ...]:
         """The rules of the unit's class that ran on every one of its files."""
@@ -97,7 +107,13 @@ async def claim_of(lead: Lead, tools: Tools) -> Claim:
         affected=cut(lead.affected),
         root_cause=await _cite(lead.root_cause, tools),
         trace=tuple([await _cite(place, tools) for place in trace]),
+        places=tuple([await _cite(place, tools) for place in lead.places]),
     )
+
+
+async def note_of(note: Lead, tools: Tools) -> Note:
+    cite = await _cite(note.root_cause, tools)
+    return Note(file=cite.file, line=cite.line, quote=cite.quote, cwe=note.cwe, note=cut(f"{note.title}. {note.fix}"))
 
 
 async def _cite(place: Place, tools: Tools) -> Cite:

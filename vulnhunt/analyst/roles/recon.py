@@ -29,6 +29,7 @@ def reconnoitre(assignment: Reconnoitre, source: Source, briefing: Briefing, lea
         case "surfaces":
             audited = [lead for lead in leads.all if is_audited(lead.root_cause.file, source, briefing)]
             busiest = Counter(lead.trace[0].file for lead in audited).most_common(50)
+            audited += [note for note in leads.analysis.notes if is_audited(note.root_cause.file, source, briefing)]
             unplanned = surfaces_of([lead for lead in audited if not _is_planned(lead, source)])
             return Recon(
                 summary=_summary(_surfaces(source, leads)),

@@ -51,7 +51,8 @@ async def validate(assignment: Validate, tools: Tools, leads: Leads) -> None:
     suspect = Suspect(checks=(check,), blockers=(cut(outcome.reason),), validation_plan=plan, fix=cut(lead.fix))
     # Another finder may have traced what a check only matches, or another way in than the one that was tried.
     traced = lead.input is not None
-    derived = Derivation(traced=traced, held=outcome.held and is_same and not lead.also_from)
+    held = outcome.held and is_same and not (lead.also_from or lead.places)
+    derived = Derivation(traced=traced, held=held, unsure=lead.unsure and is_same)
     await tools.submit(ValidationByRules(suspect, derived=derived if traced or is_same else None))
 
 
@@ -99,7 +100,7 @@ def _is_like(one: int, other: int) -> bool:
 def _is_at(lead: Lead, claim: Claim) -> bool:
     """The same root cause; or the same sink, with the claim's root cause on the way to it."""
     cause, end = claim.root_cause, claim.trace[-1]
-    if (cause.file, cause.line) == (lead.root_cause.file, lead.root_cause.line):
+    if any(cause.place == (each.file, each.line) for each in (lead.root_cause, *lead.places)):
         return True
     if lead.sink is None:
         return False

@@ -1,5 +1,6 @@
 """Entry points of Django and its REST framework."""
 
+import re
 from functools import partial
 
 from vulnhunt.source.surveying.project import Project
@@ -17,6 +18,11 @@ _ACTIONS = {
     "partial_update": ("patch", True),
     "destroy": ("delete", True),
 }
+_SIGN_IN = "LoginRequiredMiddleware"
+_EXEMPT = re.compile("(?i)public|not_?required|login_exempt")
+_EXEMPTING = re.compile(r"\w*(?:PUBLIC|EXEMPT|OPEN|IGNORE)\w*_(?:URLS|PATHS|VIEWS|NAMES)")
+_FIXED_START = re.compile(r"^\^?([\w/-]*)")
+_PLAIN_VIEWS = ("View", "TemplateView", "ListView", "DetailView", "FormView", "CreateView", "UpdateView", "DeleteView")
 _DEPTH_MAX = 12
 _VISITS_MAX = 8
 
@@ -26,6 +32,33 @@ class Urls:
         self.project, self.entries = project, entries
         self._visits: dict[Term, int] = {}
         self._viewsets: dict[Term, list[Term]] = {}
+        # Only if every list of middleware has it, since any of them may be the one that is deployed.
+        lists = [
+            self._setting(path, "MIDDLEWARE") for path, each in project.modules.items() if "MIDDLEWARE" in each.values
+        ]
+        lists = [each for each in lists if any("AuthenticationMiddleware" in name for name in each)]
+        self._signs_in = bool(lists) and all(any(name.endswith(f".{_SIGN_IN}") for name in each) for each in lists)
+        self._open_starts = [
+            _FIXED_START.findall(text)[0].lstrip("/") if name.endswith(("URLS", "PATHS")) else ""
+            for path, module in project.modules.items()
+            for name in module.values
+            if self._signs_in and _EXEMPTING.fullmatch(name)
+            for text in self._setting(path, name) or [""]
+        ]
+
+    def _setting(self, path: str, name: str) -> list[str]:
+        return [text for value in self.project.modules[path].values[name] for text in self.project.texts(value)]
+
+    def _by_middleware(self, route: str, view: Term, *definitions: Term) -> tuple[str, ...]:
+        """The guard of every view that no decorator or setting exempts."""
+        if not self._signs_in:
+            return ()
+        marks = [view, *(each for definition in definitions for each in definition.decorators)]
+        marks += [part for each in marks for part in each.parts]
+        is_open = any(_EXEMPT.search(each.spelling) for each in marks) or any(
+            route.lstrip("/").startswith(start) or not route for start in self._open_starts
+        )
+        return () if is_open else (_SIGN_IN,)
 
     def survey(self) -> None:
         project, rows = self.project, []
@@ -104,9 +137,14 @@ class Urls:
             return
         if handler.kind == "function":
             guards += decorator_guards(project, handler.decorators)
+            if not any(each.verb == "api_view" for each in handler.decorators):  # the REST framework exempts its own
+                guards += self._by_middleware(route, view, handler)
             add(handler, "django", route, self._allowed(handler), guards)
             return
         guards += class_guards(project, handler)
+        lineage = project.lineage(handler)
+        if all(base.verb in _PLAIN_VIEWS for base in lineage if base.kind == "foreign"):
+            guards += self._by_middleware(route, view, *lineage, *project.members(handler, "dispatch"))
         methods = view_methods(project, handler)
         if view.verb == "as_view" and (actions := view.argument(0, "actions")):
             named = ((verb, project.members(handler, name.text)) for verb, name in actions.keywords)
