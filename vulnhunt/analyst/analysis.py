@@ -10,8 +10,8 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow.leads import follow
-from vulnhunt.analyst.interface import Analysis, Doubt, Lead
-from vulnhunt.analyst.templates import Output, writers
+from vulnhunt.analyst.interface import PASSED_TO, Analysis, Doubt, Lead
+from vulnhunt.analyst.templates import Output, named_in, unused, writers
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
@@ -64,6 +64,8 @@ async def _compute(source: Source) -> Analysis:
             leads += answer
     serves = bool(entries) or any(each.lowered and each.lowered.serves for each in examined.values())
     outputs = [output for each in examined.values() for output in each.outputs if not output.trusted]
+    if any(each.kind == "http" for each in source.survey.entry_points):  # whatever has no route may have no caller
+        leads = [replace(lead, unsure=True) if lead.input and not lead.entry_point else lead for lead in leads]
     found = await _in_context(leads, outputs, files, source.root, serves)
     analysis = await anyio.to_thread.run_sync(_assembled, source, files, found, skipped)
     return replace(analysis, doubts=tuple(dict.fromkeys(doubts)))
@@ -84,7 +86,12 @@ async def _in_context(
     present = {control for answer in answers if isinstance(answer, list) for control in answer}
     if any(isinstance(answer, WorkerFailed) for answer in answers):  # a writer may be in the file that was not searched
         present |= set(map(writers, outputs))
-    return [*(lead for lead in leads if control_of[lead.rule] not in present), *_unescaped(outputs, present)]
+    written = [each for each in outputs if each.in_page and (each.stored or writers(each) in present)]
+    names = await map_isolated(named_in, list(files) if written else [], root, timeout_s=FILE_TIMEOUT_S)
+    sets = [each for each in names if isinstance(each, set)]
+    idle = set(unused(files, set[str]().union(*sets))) if len(sets) == len(names) else set()
+    harmful = {each for each in written if each.place.file not in idle}
+    return [*(lead for lead in leads if control_of[lead.rule] not in present), *_unescaped(outputs, harmful)]
 
 
 async def _flows(
@@ -161,18 +168,23 @@ def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
 
 
 def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Lines]) -> Iterator[Lead]:
-    """The lines of one function that have one flaw with one call are one lead. So are a template's unescaped values."""
-
     def cause(lead: Lead) -> object:
         at = lead.root_cause
         if source.files[at.file].purpose == "template":  # with input, they are namesakes that one call may render
             return lead.rule, lead.trace[:-1] or at.file
-        around = [each for each in source.symbols(at.file) if each.range.holds(at.file, at.line)]
-        functions = [each.range for each in around if each.kind == "function"]
-        if not (lead.sink and functions):
+        if not lead.sink:
             return lead
-        is_shared = (lead.sink.file, lead.sink.line) != (at.file, at.line)
-        return lead.rule, functions[-1], lead.sink if is_shared else (lead.sink.call, lead.input)
+        around = (each for each in source.symbols(at.file) if each.range.holds(at.file, at.line))
+        functions = [each.range for each in around if each.kind == "function"]
+        if (lead.sink.file, lead.sink.line) != (at.file, at.line):  # branches that build text for one call
+            return lead.rule, lead.sink, functions[-1] if functions else at
+        if lead.sink.kind == "redirect" and functions and len(lead.trace) > 2:
+            helper = lead.trace[-2]
+            if functions[-1].holds(helper.file, helper.line) and helper.description.startswith(PASSED_TO):
+                return lead.rule, helper.description  # one helper chose each destination
+        if lead.sink.kind in ("path", "ssrf") and lead.entry_point and not lead.also_from[1:]:
+            return lead.rule, lead.entry_point, lead.input, lead.also_from  # one check of the input mends them all
+        return lead
 
     for alike in grouped((cause(lead), lead) for lead in leads).values():
         for start in range(0, len(alike), _PLACES_MAX):
@@ -182,10 +194,10 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
             yield replace(best, places=tuple(other.root_cause for other in others), also_from=also_from)
 
 
-def _unescaped(outputs: Iterable[Output], present: Container[str]) -> Iterator[Lead]:
+def _unescaped(outputs: Iterable[Output], harmful: Container[Output]) -> Iterator[Lead]:
     """A variable that many templates trust is one question to ask, so it is one lead."""
     rule = rulebook.family("templates").output[1]
-    by_variable = grouped(((each.variable, each.stored or writers(each) in present), each.place) for each in outputs)
+    by_variable = grouped(((each.variable, each in harmful), each.place) for each in outputs)
     for (_, is_written), places in by_variable.items():
         is_habit = len({place.file for place in places}) > _TEMPLATES_APART_MAX
         for group in [places] if is_habit else [[place] for place in places]:

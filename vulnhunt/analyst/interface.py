@@ -15,6 +15,8 @@ SinkKind: TypeAlias = Literal[
 # `argument` is a parameter of the entry point whose origin is not known; `url` is the whole path or address.
 Channel: TypeAlias = Literal["query", "form", "json", "path", "header", "cookie", "body", "file", "url", "argument"]
 
+PASSED_TO = "The input is passed to "  # how a step of a trace begins that goes into a function of the target
+
 
 class Place(Struct, frozen=True):
     file: str
@@ -64,7 +66,7 @@ class Lead(Described, frozen=True, kw_only=True):
     other_inputs: tuple[Input, ...] = ()  # what else the handler reads
     also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
     places: tuple[Place, ...] = ()  # further lines with the same cause
-    unsure: bool = False  # what reaches the sink may be another value than the input, or may be held by a schema
+    unsure: bool = False  # the input may not be what reaches the sink, a schema may hold it, or it has no route
     harmless_alone: bool = False  # it is reported as a hardening note
 
 

@@ -3,12 +3,15 @@
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.interface import Place
+from vulnhunt.method.grouping import grouped
+from vulnhunt.source.text import read_text
 
 _COMMENTS = re.compile(r"\{#[^\n]{0,500}?#\}")
 _REGIONS = re.compile(
@@ -30,7 +33,13 @@ _LOOP = re.compile(
     r"|(?:forEach|map)\([\w (,]{1,40}|\bset \w+ ?= ?\w+[.\[]"
 )
 # How code fills a template's variable with what someone outside may have written: a request's input, or a field.
-_WRITTEN = r"""\bNAME['"]? ?[=:] ?\w+(?:(?:\.\w+)+\b(?![.(])|\[|\.get\()|\breq\w*\.\w+(?:\.get\(['"]|\[['"]|\.)NAME\b"""
+_WRITTEN = (
+    r"""(?:[rR]ender\w*\(|TemplateResponse\(|(?:context|ctx)(?: = \{|\[))(?s:.){0,400}?"""
+    r"""\bNAME['"]?\]? ?[=:] ?\w+(?:(?:\.\w+)+\b(?![.(])|\[|\.get\()|\breq\w*\.\w+(?:\.get\(['"]|\[['"]|\.)NAME\b"""
+)
+_NAMED = re.compile(r"""['"/]([\w.-]{1,100})\.html?['"]""")
+_NAMED_BY_CONVENTION = re.compile(r"(?:_(?:list|detail|form|delete|archive\w*)|^\d+|^index)$")
+_PAGE = re.compile(r"</(?!(?:b|i|code)>)\w|\{%-?\s*extends|<(?:img|input|meta)\b")
 
 
 class Output(Struct, frozen=True):
@@ -38,11 +47,24 @@ class Output(Struct, frozen=True):
     variable: str
     trusted: bool  # its name says that it holds markup, so it is reported only if input is seen to reach it
     stored: bool  # it is a field of a record, or an item of a list, which someone outside may have written
+    in_page: bool  # its template shows signs of being HTML, and not the text of a message
 
 
 def writers(output: Output) -> str:
     """A pattern for code through which someone outside may write the value."""
     return _WRITTEN.replace("NAME", output.variable)
+
+
+def named_in(path: str, root: Path) -> set[str]:
+    return set(_NAMED.findall(read_text(root / path)))
+
+
+def unused(paths: Iterable[str], named: Container[str]) -> Iterator[str]:
+    """The pages that no file names, in folders where most are named, and so are not found by a computed name."""
+    stems = ((path, posixpath.basename(path).removesuffix(".html")) for path in paths if path.endswith(".html"))
+    for pages in grouped((posixpath.dirname(path), (path, stem)) for path, stem in stems).values():
+        left = [path for path, stem in pages if stem not in named and not _NAMED_BY_CONVENTION.search(stem)]
+        yield from left if 2 * sum(stem in named for _, stem in pages) > len(pages) else ()
 
 
 def line_finder(text: str) -> Callable[[int], int]:
@@ -65,6 +87,7 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
             found += _EXPRESSION.finditer(text, mark.end(), end)
         elif mark[1] and not mark[1].startswith("autoescape"):
             inert |= set(range(line_at(mark.start()), line_at(end) + 1))
+    in_page = bool((_PAGE if _PLAIN_NAME.search(path) else _TAG).search(text)) or not path.endswith(".html")
     items = {name for loop in _LOOP.finditer(text) for name in _VARIABLE.findall(loop[0])} if found else set()
     for each in found:
         shown, line = each["shown"].strip(), line_at(each.start("shown"))
@@ -76,7 +99,7 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
         ):
             place = Place(path, line, f"The template writes {variable[0]} without escaping it.")
             trusted = bool(rulebook.pattern(rules.trusted_output).search(shown))
-            yield Output(place, variable[0], trusted, variable[0] in items or bool(_FIELD.match(shown)))
+            yield Output(place, variable[0], trusted, variable[0] in items or bool(_FIELD.match(shown)), in_page)
 
 
 def scripts(text: str) -> str:

@@ -46,7 +46,7 @@ def urgency_of(
     # A traced, untried lead of a high kind that anyone can reach is P1. The others are some steps away from that.
     steps = LEVELS.index("high") - LEVELS.index(worst) + (barrier if traced else 2) + 2 * tried
     if derived and derived.unsure and not tried:
-        steps, known = max(steps, 1), "Outside input may reach the sink, among other values or through a schema."
+        steps, known = max(steps, 1), "Outside input may reach the sink, but a step of the trace is in doubt."
     return Urgency(
         priority="P1" if steps <= 0 else "P2" if steps == 1 else "P3",
         reason=f"At worst this kind of defect {_CAN[worst]}. {known} {who}".strip(),

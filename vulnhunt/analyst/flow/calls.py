@@ -38,7 +38,7 @@ from vulnhunt.analyst.flow.values import (
     join,
     join_all,
 )
-from vulnhunt.analyst.interface import Input, Place
+from vulnhunt.analyst.interface import PASSED_TO, Input, Place
 from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
@@ -258,7 +258,7 @@ class Calls:
         if summary.closes and actual and self.on_server:  # the function that it returns would see placeholders
             direct = self._run(target, arguments, frame.effects, idle)
             return direct.result, direct.receiver
-        step = Place(site.path, site.line, f"The input is passed to {definition.name or 'a function'}.")
+        step = Place(site.path, site.line, f"{PASSED_TO}{definition.name or 'a function'}.")
         fill = _Filler(id(definition), list(actual), step)
         self._engine.spend(len(summary.effects.hits))
         for hit in summary.effects.hits.values():
@@ -332,7 +332,7 @@ class _Filler(Struct):
             outer.markup or inner.markup,
             outer.source,
             outer.guessed or inner.guessed,
-            inner.part if renamed or outer.assembled else (*outer.part, *inner.part)[:PART_KEYS_MAX],
+            outer.part if outer.assembled else (*outer.part, *inner.part)[:PART_KEYS_MAX],
             outer.unsure or inner.unsure,
         )
 

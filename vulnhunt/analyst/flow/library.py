@@ -18,6 +18,7 @@ from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
 PART_KEYS_MAX = 2
+_NESTING = ("json", "query")
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
@@ -78,7 +79,7 @@ def selected(value: Value, key: object, effects: Effects) -> tuple[Taint, ...]:
             found.append(replace(taint, input=Input(taint.input.channel, key), whole=False))
             effects.inputs.add(found[-1].input)
         else:
-            is_nested = taint.input.channel == "json" and len(taint.part) < PART_KEYS_MAX and not taint.assembled
+            is_nested = taint.input.channel in _NESTING and len(taint.part) < PART_KEYS_MAX and not taint.assembled
             found.append(replace(taint, part=(*taint.part, key)) if is_nested else taint)
     return tuple(found)
 
@@ -191,6 +192,9 @@ class Library:
             value = receiver.storing(ANY, join_all(each for given in arguments.given for each in _elements(given)))
         elif "join" in roles:
             value = strings.concatenate(self._joined(name, arguments), site.path, site.line).loose()
+        elif "keys" in roles and first.shape == "mapping":  # those that the program wrote are no input
+            computed = (first.field(ANY) or UNKNOWN).flat().changing(lambda taint: replace(taint, unsure=True))
+            value = Value(merged(first.taints, computed.taints))
         elif "continuation" in roles:
             value = receiver
         elif "identity" in roles:

@@ -38,7 +38,7 @@ class Taint(Struct, frozen=True):
     markup: Place | None = None  # where it first joined literal HTML
     source: str = ""  # the dotted name that it was read from
     guessed: Place | None = None  # the first call on its way whose callee is only one of several that it may be
-    part: tuple[str, ...] = ()  # the keys that were taken from a named input of JSON
+    part: tuple[str, ...] = ()  # the keys that were taken from a named input
     unsure: bool = False  # it was read by a computed key from among other values, so it may not be the one
 
     @property

@@ -128,7 +128,7 @@ class Derivation(Struct, frozen=True, kw_only=True):
 
     traced: bool  # by following outside input, and not by a check of one place
     held: bool  # it ran hostile input into the sink, with no effect and no error
-    unsure: bool = False  # what reaches the sink may be another value than the input, or be held by a schema
+    unsure: bool = False  # the input may not be what reaches the sink, a schema may hold it, or it has no route
 
 
 class Located(Struct, frozen=True, kw_only=True):
