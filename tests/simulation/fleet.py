@@ -297,7 +297,7 @@ class Simulation:
             supervisor,
             keeper=keeper,
             broker=Broker(HOME.sandbox, owner="daemon", engine=self.engine, planner=plan_tracing),
-            gateway=Gateway(wait_for_credit=True, transport=self.server),
+            gateway=lambda shared: Gateway(wait_for_credit=True, transport=self.server, shared=shared),
             agents=self.agents,
             quotas=quotas,
             library=library(),

@@ -75,9 +75,10 @@ class Gate:
 
 
 class Installation:
-    def __init__(self, folder, config="", home=None):
+    def __init__(self, folder, config="", home=None, name=""):
         self.folder = Path(folder)
         self.home, self.socket = home or self.folder / "home", self.folder / "s"
+        self.name = name
         self.process = None
         self.configure(config)
 
@@ -87,6 +88,7 @@ class Installation:
     @property
     def env(self):
         places = {"HOME": self.home, "SOCKET": self.socket, "CONFIG": self.folder / "config.toml"}
+        places |= {"HOST_NAME": self.name} if self.name else {}
         return os.environ | {f"VULNHUNT_{name}": str(path) for name, path in places.items()}
 
     def launch(self, *before, env=None, **options):

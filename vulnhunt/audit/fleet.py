@@ -1,14 +1,15 @@
 """The supervisor of conductors. Whatever happens to one, its run is brought to one of the two endings.
 
 A run first waits until the daily ceiling has room for its cap, and then for a place in its models' window, which
-users get in turn.
+users get in turn. On a shared database it waits in the queue of all hosts, and comes here once it can start.
 """
 
 import logging
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import TypeAlias, assert_never
 
@@ -21,18 +22,32 @@ from vulnhunt.audit.asking import ANSWER_S, insist, pause_s
 from vulnhunt.audit.bank import Post
 from vulnhunt.audit.conductor import Conductor, Wiring
 from vulnhunt.audit.context import models_of
-from vulnhunt.audit.messages import Conducted, Publish, Read, ReadAdmission, Unfinished
+from vulnhunt.audit.messages import Adopt, Conducted, Publish, Read, ReadAdmission, Recall, Unfinished
 from vulnhunt.audit.postings import SetAside
-from vulnhunt.audit.quotas import LARGE_LINES, Quotas, Unaffordable
+from vulnhunt.audit.quotas import Quotas, Unaffordable
+from vulnhunt.audit.taking import Taker
 from vulnhunt.method.state import events
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.endings import GAPS
-from vulnhunt.store.interface import StoreError
+from vulnhunt.source.integrity import Damaged
+from vulnhunt.store.hosts import LARGE_LINES, Claim, Verdict
+from vulnhunt.store.interface import Fenced, Passing, StoreError, Unreachable
 from vulnhunt.store.rows import Admission
 
 CANCELLED = Stop("cancelled", GAPS["cancelled"])
+KILLED = Stop(
+    "internal_error",
+    "The process that ran this audit was killed, or could not write its results. A later one ended it.",
+)
+_STOPS: dict[Verdict | None, Stop | None] = {
+    None: None,
+    "cancelled": CANCELLED,
+    "killed": KILLED,
+    "unaffordable": Stop("cost_ceiling_reached", "The daily ceiling was lowered below this audit's cap."),
+}
 _CONDUCTING = Policy(restart="transient", restarts_max=12, window_s=3600, backoff_s=0.02, backoff_max_s=1)
 _REPEATS = 4
+_STILL_OURS_S = 5.0
 _HELD_PAUSE_S = 30.0  # for midnight, and for runs that end in other processes
 
 log = logging.getLogger(__name__)
@@ -62,7 +77,13 @@ class ReadRestarts(Request[int], frozen=True):
     """How often conductors have been restarted."""
 
 
-FleetMessage: TypeAlias = Begin | Cancel | End | ReadRestarts
+class Refrain(Message, frozen=True):
+    """Take no more runs from a shared queue, for this reason. With none, take them; until then it takes none."""
+
+    why: str
+
+
+FleetMessage: TypeAlias = Begin | Cancel | End | ReadRestarts | Refrain
 
 
 @dataclass
@@ -73,10 +94,15 @@ class _Life:
     windows: dict[Hashable, Turns] = field(default_factory=dict)
     held: dict[str, anyio.Event] = field(default_factory=dict)
     stirred: anyio.Event = field(default_factory=anyio.Event)  # something may have changed for those held
+    taker: Taker | None = None
 
 
 class Fleet:
-    def __init__(self, wiring: Wiring, quotas: Quotas) -> None:
+    """On a shared database, `bring` gets a run's snapshot onto this host."""
+
+    def __init__(self, wiring: Wiring, quotas: Quotas, bring: Callable[[str], Awaitable[object]] | None) -> None:
+        self._bring = bring
+        self._refraining = "it is starting"
         self._wiring = wiring
         self._keeper = wiring.keeper
         self._bank = wiring.bank
@@ -87,12 +113,18 @@ class Fleet:
         life = _Life()
 
         def begin(run_id: str) -> None:
-            if run_id not in life.running:
+            if life.taker:
+                life.taker.stir()
+            elif run_id not in life.running:
                 life.running[run_id] = anyio.CancelScope()
                 inbox.children.start_soon(self._run, life, run_id)
 
-        for status in await insist(self._keeper, Unfinished(), repeats=_REPEATS):
-            begin(status.run_id)
+        if self._bring:
+            life.taker = Taker(self._wiring, self._quotas, partial(self._run_taken, life), lambda: life.stirred.set())
+            inbox.children.start_soon(life.taker.keep_taking, lambda: self._refraining)
+        else:
+            for status in await insist(self._keeper, Unfinished(), repeats=_REPEATS):
+                begin(status.run_id)
         inbox.children.start_soon(self._admit_held, life)
         async for letter in inbox:
             match message := letter.message:
@@ -105,6 +137,8 @@ class Fleet:
                     inbox.start(letter.reply(message), self._end_abandoned, message)
                 case ReadRestarts():
                     letter.reply(message).answer(self._restarts)
+                case Refrain():
+                    self._refraining = message.why
                 case _:
                     assert_never(message)
 
@@ -113,7 +147,10 @@ class Fleet:
 
     async def _cancel(self, life: _Life, reply: Reply[None], run_id: str) -> None:
         try:
-            await insist(self._bank, self._ending(run_id, CANCELLED), repeats=_REPEATS)
+            while life.taker is None or not await insist(self._keeper, Recall(run_id), repeats=_REPEATS):
+                with anyio.move_on_after(_STILL_OURS_S if life.taker else None):  # it may be lost meanwhile
+                    await insist(self._bank, self._ending(run_id, CANCELLED), repeats=_REPEATS)
+                    break
         except (ActorError, Refused) as error:
             reply.fail(Refused(f"The cancellation may not have been stored: {error}"))
         else:
@@ -127,22 +164,49 @@ class Fleet:
         except ActorError as error:
             raise Refused(str(error)) from error
 
-    async def _run(self, life: _Life, run_id: str) -> None:
+    async def _run_taken(self, life: _Life, claim: Claim) -> None:
+        assert self._bring
+        for step in (partial(self._keeper.ask, Adopt(claim), timeout_s=ANSWER_S), partial(self._bring, claim.run_id)):
+            for failures in count(1):
+                try:
+                    await step()
+                    break
+                except (Passing, ActorError):
+                    await anyio.sleep(pause_s(failures))
+                except (Damaged, StoreError):  # whatever reads it next ends the run, and says why
+                    break
+        life.running[claim.run_id] = anyio.CancelScope()
+        await self._run(life, claim.run_id, _STOPS[claim.needs.ending])
+
+    async def _run(self, life: _Life, run_id: str, stop: Stop | None = None) -> None:
         current_run.set(run_id)
-        stop = None
-        with life.running[run_id]:
-            try:
-                async with self._admitted(life, run_id):
-                    name = f"the conductor of {run_id}"
-                    await supervise(name, lambda: self._conduct(run_id), _CONDUCTING, self._count_restart)
-            except Unaffordable as refusal:
-                stop = Stop("cost_ceiling_reached", str(refusal))
-            except Exception as error:
-                stop = Stop("internal_error", str(error)[:1000])
+        try:
+            with life.running[run_id]:
+                stop = stop or await self._conducted(life, run_id)
+            await self._see_ended(run_id, stop)
+        finally:
+            del life.running[run_id]
+            life.stirred.set()
+
+    async def _conducted(self, life: _Life, run_id: str) -> Stop | None:
+        """Why it stopped, unless the stored state says."""
+        try:
+            async with self._admitted(life, run_id):
+                name = f"the conductor of {run_id}"
+                await supervise(name, lambda: self._conduct(run_id), _CONDUCTING, self._count_restart)
+        except Unaffordable as refusal:
+            return Stop("cost_ceiling_reached", str(refusal))
+        except Exception as error:
+            return Stop("internal_error", str(error)[:1000])
+        return None
+
+    async def _see_ended(self, run_id: str, stop: Stop | None) -> None:
         for failures in count(1):
             try:
                 await self._finish(run_id, stop)
                 break
+            except (Fenced, Unreachable):
+                pass
             except (ActorError, Refused) as error:
                 if failures == _REPEATS:
                     log.error("the run cannot be ended yet: %s", error)
@@ -150,8 +214,6 @@ class Fleet:
                     stuck = str(error) if failures >= _REPEATS else ""
                     await self._keeper.ask(Conducted(run_id, stuck), timeout_s=ANSWER_S)
             await anyio.sleep(pause_s(failures))
-        del life.running[run_id]
-        life.stirred.set()
 
     def _count_restart(self) -> None:
         self._restarts += 1
@@ -188,10 +250,10 @@ class Fleet:
 
     async def _admit_held(self, life: _Life) -> None:
         while True:
-            with anyio.move_on_after(_HELD_PAUSE_S if life.held else None):
+            with anyio.move_on_after(_HELD_PAUSE_S if life.held or life.taker else None):
                 await life.stirred.wait()
             life.stirred = anyio.Event()
-            if waiting := dict(life.held):
+            if (waiting := dict(life.held)) or (life.taker and life.taker.held):
                 try:
                     still_held = await insist(self._bank, SetAside(), repeats=_REPEATS)
                 except (ActorError, StoreError):

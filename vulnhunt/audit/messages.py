@@ -2,10 +2,14 @@
 
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from actors import Refused, Request
 from vulnhunt.audit.index_messages import IndexRequest
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
+from vulnhunt.models.interface import SharedLimits
+from vulnhunt.store.hosts import Claim, Host, Waiting
 from vulnhunt.store.rows import Admission, News, Status
 
 
@@ -73,6 +77,49 @@ class Sweep(Request[None], frozen=True, kw_only=True):
     transcripts_before: str
 
 
-KeeperRequest: TypeAlias = (
+class Outlook(Struct, frozen=True, kw_only=True):
+    claims: tuple[Claim, ...]
+    beat: int  # counts this host's; the rest is as the last one found it
+    waiting: tuple[Waiting, ...]  # those queues from which this host may take
+    held: int
+    takers: tuple[Host, ...]  # this one included
+
+
+class Look(Request[Outlook], frozen=True):
+    """Which runs are this host's now, and which wait. It also says what the other hosts are to know of this one."""
+
+    refraining: str
+    lacks: dict[str, str]
+    conducting: frozenset[str]
+
+
+class Take(Request[Claim | None], frozen=True):
+    """The first run of this queue. Whatever becomes of the answer, the next `Look` has it."""
+
+    queue: str
+
+
+class Adopt(Request[None], frozen=True):
+    """Let events of the run through under this claim. Ask only once all work under an earlier claim has stopped."""
+
+    claim: Claim
+
+
+class Recall(Request[bool], frozen=True):
+    """Have a run ended as cancelled, wherever it is. False, with nothing done, if it is this host's own."""
+
+    run_id: str
+
+
+class DrainHost(Request[bool], frozen=True):
+    """Whether a host of that name is known."""
+
+    name: str
+    drained: bool
+
+
+# These need a shared database.
+HostsRequest: TypeAlias = Look | Take | Adopt | Recall | DrainHost | SharedLimits
+KeeperRequest: TypeAlias = HostsRequest | (
     Reserve | Share | Withdraw | Unfinished | Read | ReadAdmission | Conducted | Publish | Follow | IndexRequest | Sweep
 )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from actors import Refused
 from vulnhunt.models.interface import Model
 
-LARGE_LINES = 20_000
 _AUDITS_MIN, _AUDITS_MAX = 16, 512
 _AGENTS_MIN, _AGENTS_MAX = 16, 768
 _BUILTIN_AGENTS = 64

@@ -15,7 +15,7 @@ from vulnhunt.audit.pools import AgentPool
 from vulnhunt.audit.postings import KeeperMessage
 from vulnhunt.audit.quotas import Quotas
 from vulnhunt.method.target.classes import Library
-from vulnhunt.models.interface import GatewayMessage, Model
+from vulnhunt.models.interface import GatewayMessage, Model, SharedLimits
 from vulnhunt.source.interface import Source
 from vulnhunt.store.home import Home
 
@@ -30,7 +30,7 @@ def spawn(
     *,
     keeper: Behaviour[KeeperMessage],
     broker: Behaviour[BrokerMessage],
-    gateway: Behaviour[GatewayMessage],
+    gateway: Callable[[Address[SharedLimits] | None], Behaviour[GatewayMessage]],
     agents: Callable[[Address[GatewayMessage]], Agents],
     quotas: Quotas,
     library: Library,
@@ -39,8 +39,12 @@ def spawn(
     open_source: Callable[[Path], Awaitable[Source]],
     offload: Offload,
     now: Callable[[], str],
+    bring: Callable[[str], Awaitable[object]] | None = None,
 ) -> tuple[Wiring, Address[FleetMessage]]:
-    """The arguments are all that the actors touch outside themselves, so a simulation can give its own."""
+    """The arguments are all that the actors touch outside themselves, so a simulation can give its own.
+
+    `bring` is for a shared database, and gets a run's snapshot onto this host.
+    """
 
     def actor(name: str, behaviour: Behaviour[M]) -> Address[M]:
         return supervisor.spawn(name, behaviour, capacity=_MAILBOX, policy=_SHARED)
@@ -48,7 +52,7 @@ def spawn(
     to_keeper = actor("keeper", keeper)
     to_bank = actor("bank", Bank(to_keeper))
     to_broker = actor("broker", broker)
-    to_gateway = actor("gateway", gateway)
+    to_gateway = actor("gateway", gateway(to_keeper if bring else None))
     invoker = Invoker(own_agents := agents(to_gateway), to_bank, to_broker)
     wiring = Wiring(
         keeper=to_keeper,
@@ -65,4 +69,4 @@ def spawn(
         offload=offload,
         now=now,
     )
-    return wiring, actor("fleet", Fleet(wiring, quotas))
+    return wiring, actor("fleet", Fleet(wiring, quotas, bring))

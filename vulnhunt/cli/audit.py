@@ -1,5 +1,6 @@
 """`vulnhunt audit`."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,9 @@ def command(
     local: Annotated[bool, _how("--local", help="In this process, even if a daemon answers.")] = False,
     detach: Annotated[bool, _how("--detach", help="Hand over to the daemon and print the run ids.")] = False,
     keep_going: Annotated[bool, _how("--keep-going", help="Start the others if a target is refused.")] = False,
+    once_a_day: Annotated[
+        bool, _how("--once-a-day", help="If you gave the same order today, on any host, answer with that run.")
+    ] = False,
     json: Json = False,
     **flags: Any,
 ) -> None:
@@ -44,6 +48,9 @@ def command(
     orders = orders_of(
         targets or (), targets_file, flags | {"needs_sandbox": fail_on not in (None, "lead")}, keep_going
     )
+    if once_a_day:
+        today = time.strftime("%Y-%m-%d")
+        orders = [replace(each, idempotency_key=f"{today}-{each.digest}") for each in orders]
     model_url, repo_id = flags["model_url"], flags["repo_id"]
     if len(orders) > 1 and (out_dir or repo_id):
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")

@@ -10,6 +10,7 @@ from vulnhunt.service.protocol import Health
 from vulnhunt.store.rows import Status
 
 _REASONS_MAX = 5
+_SILENT_S = 5
 
 
 def state_of(status: Status) -> Text:
@@ -26,10 +27,11 @@ def runs_table(statuses: Sequence[Status], width: int) -> Table:
     """Counts are left out before a plan exists, where a zero would read as a result."""
     priced, users = any(each.cost_usd for each in statuses), len({each.user for each in statuses}) > 1
     numbers = ["Units", "Agents", *["Cost"] * priced, "Confirmed", "Leads"]
-    heads = ["Run", *["User"] * users, "Repository", "State", *numbers]
+    hosts = any(each.host for each in statuses)
+    heads = ["Run", *["User"] * users, *["Host"] * hosts, "Repository", "State", *numbers]
     rows = []
     for each in statuses:
-        cells: list[str | Text] = [each.run_id, *[each.user] * users]
+        cells: list[str | Text] = [each.run_id, *[each.user] * users, *[Text(visible(each.host or "-"))] * hosts]
         cells += [Text(visible(each.repo.rstrip("/").rpartition("/")[2])), state_of(each)]
         cells.append(f"{each.units_examined}/{each.units}" if each.units else "-")
         cells.append(f"{each.agents_spent}" + ("" if each.budget is None else f"/{each.budget}"))
@@ -66,9 +68,14 @@ def health_lines(health: Health | None) -> Iterator[Text]:
         parts.append(f"{today} and ${ceiling.set_aside_usd:.2f} set aside of ${ceiling.limit_usd:.2f}")
     elif ceiling.spent_usd:
         parts.append(today)
-    yield Text.assemble(("Daemon: ", "bold"), ", ".join(parts))
+    yield Text.assemble(("All hosts: " if health.hosts else "Daemon: ", "bold"), ", ".join(parts))
     if health.state != "ok":
         yield Text(visible(health.detail or "It is stopping. Its runs go on at the next start."), "red")
+    for host in health.hosts:
+        said = [host.state, f"{host.running} running", f"version {host.version}"]
+        said += [f"silent for {host.silent_s:.0f} s"] * (host.silent_s >= _SILENT_S) + [host.detail] * bool(host.detail)
+        is_well = host.state == "active" and host.silent_s < _SILENT_S and not host.detail
+        yield Text(visible(f"  {host.name}: {', '.join(said)}"), "" if is_well else "yellow")
     for model in health.models:
         if model.paused:
             yield Text(visible(f"{model.model} is paused, {model.paused}"), "yellow")

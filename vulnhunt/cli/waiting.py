@@ -40,7 +40,7 @@ class Waiting:
         return [status for _, status in sorted(self._runs.items())]
 
     async def submit(self, orders: Sequence[Order], keep_going: bool) -> None:
-        orders = [replace(order, idempotency_key=secrets.token_hex(16)) for order in orders]
+        orders = [replace(order, idempotency_key=order.idempotency_key or secrets.token_hex(16)) for order in orders]
         with self._submitting:
             if keep_going:
                 await self._submit_each(orders)

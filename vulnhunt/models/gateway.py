@@ -1,19 +1,35 @@
 """The actor through which every model request goes. It alone holds keys and connections, and it decides on retries."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Final, assert_never
 
 import anyio
 from msgspec.structs import replace
 
-from actors import Inbox
+from actors import ActorError, Address, Inbox, Refused
 from vulnhunt.errors import InputError
 from vulnhunt.models.endpoints import Endpoint
 from vulnhunt.models.exchange import Exchange
-from vulnhunt.models.interface import PING, Complete, Failure, GatewayMessage, Model, Preflight, Prompt, Reply, States
+from vulnhunt.models.interface import (
+    PING,
+    BackOff,
+    Complete,
+    Failure,
+    GatewayMessage,
+    Lacks,
+    Model,
+    Permit,
+    Preflight,
+    Prompt,
+    Reply,
+    SharedLimits,
+    States,
+)
 from vulnhunt.models.limiter import Attempt, Limiter, backoff_s
 from vulnhunt.models.rejections import Rejection
 from vulnhunt.models.specs import describe
@@ -24,12 +40,21 @@ log = logging.getLogger(__name__)
 PREFLIGHT_OUTPUT_TOKENS = 32
 SERVER_ERRORS_MAX = 4  # for one request
 REJECTIONS_MAX = 20  # for one request, while others get through
+_PERMIT_S = 3600.0  # then it is asked for again
+_SHARING_S = 5.0
+_RETRY_S = 0.5
 
 
 class Gateway:
-    """When credit runs out, `wait_for_credit` keeps requests waiting and lets one through now and then as a probe."""
+    """When credit runs out, `wait_for_credit` keeps requests waiting and lets one through now and then as a probe.
 
-    def __init__(self, *, wait_for_credit: bool, transport: Transport | None = None) -> None:
+    With `shared`, rates and back-offs hold across hosts, and nothing is sent while this host is out of touch with them.
+    """
+
+    def __init__(
+        self, *, wait_for_credit: bool, transport: Transport | None = None, shared: Address[SharedLimits] | None = None
+    ) -> None:
+        self._shared = shared
         self._wait_for_credit = wait_for_credit
         self._transport = transport
         self._limiters: dict[Hashable, Limiter] = {}
@@ -47,6 +72,8 @@ class Gateway:
                             requests.start_soon(letter.reply(message).answer_with, self._preflight, message.model)
                         case States():
                             letter.reply(message).answer(tuple(each.state() for each in self._limiters.values()))
+                        case Lacks():
+                            letter.reply(message).answer(self._lacks(message.model))
                         case _:
                             assert_never(message)
                 requests.cancel_scope.cancel()
@@ -62,6 +89,14 @@ class Gateway:
             self._transport = Connections()
         return self._transport
 
+    def _lacks(self, model: Model) -> str:
+        try:
+            limiter = self._limiters.get(_identity(model, Endpoint(model)))
+        except InputError as error:
+            return str(error)
+        # Only a request that waits can end a pause.
+        return f"it is paused, {limiter.paused}" if limiter and limiter.paused and limiter.turns.taken else ""
+
     async def _preflight(self, model: Model) -> Failure | None:
         # A server refuses an output limit that is below the budget for thinking, which `body` may set.
         small = model if model.body else replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
@@ -75,12 +110,12 @@ class Gateway:
             endpoint = Endpoint(model)
         except InputError as error:
             return Failure("unavailable", str(error))
-        identity = (endpoint.url, model.model, endpoint.key_source)
-        limiter = self._limiters.get(identity) or self._limiters.setdefault(identity, Limiter(model))
+        if (limiter := self._limiters.get(identity := _identity(model, endpoint))) is None:
+            limiter = self._limiters[identity] = Limiter(model, hashlib.sha256(ascii(identity).encode()).hexdigest())
         limiter.tighten(model)
         verdicts_seen = limiter.verdicts
         async with limiter.turns.turn(group), limiter.prefixes.turn(model, prompt) as cached:
-            outcome = await self._persist(model, prompt, endpoint, limiter, verdicts_seen, cached)
+            outcome = await self._persist(model, prompt, group, endpoint, limiter, verdicts_seen, cached)
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
         limiter.proven |= prompt is not PING
@@ -90,6 +125,7 @@ class Gateway:
         self,
         model: Model,
         prompt: Prompt,
+        group: str,
         endpoint: Endpoint,
         limiter: Limiter,
         verdicts_seen: int,
@@ -106,6 +142,9 @@ class Gateway:
             if not limiter.takes_max_tokens:
                 model = replace(model, output_field="max_completion_tokens")
             try:
+                if self._shared and not await _is_permitted(self._shared, limiter, attempt, group):
+                    continue
+                attempt.send()
                 exchange = Exchange(model, prompt, endpoint, partial(_begin, attempt, cached))
                 outcome = await exchange.run(self._connections())
             finally:
@@ -129,8 +168,13 @@ class Gateway:
                 case "no_credit":
                     self._run_dry(limiter, attempt, rejection, model)
                 case "rate_limited" | "overloaded" | "unreachable":
-                    self._hold_back(limiter, attempt, rejection, model)
+                    wait_s = self._hold_back(limiter, attempt, rejection, model)
                     rejections += limiter.setbacks == 1  # the one before it got through
+                    # A server that cannot be reached from here may well serve the other hosts.
+                    if self._shared and wait_s and rejection.kind != "unreachable":
+                        with suppress(ActorError, Refused):
+                            back_off = BackOff(limiter.shared_as, min(wait_s, model.timeout_s))
+                            await self._shared.ask(back_off, timeout_s=_SHARING_S)
                     if rejections >= REJECTIONS_MAX:
                         return Failure("exhausted", f"{rejection.detail} (tried {rejections} times)")
                 case _:
@@ -146,14 +190,15 @@ class Gateway:
         limiter.paused = rejection.explanation
         limiter.shut(attempt, None)
 
-    def _hold_back(self, limiter: Limiter, attempt: Attempt, rejection: Rejection, model: Model) -> None:
-        limiter.shut(attempt, rejection.wait_s)
+    def _hold_back(self, limiter: Limiter, attempt: Attempt, rejection: Rejection, model: Model) -> float:
+        wait_s = limiter.shut(attempt, rejection.wait_s)
         if limiter.paused or not limiter.setbacks:
-            return
+            return wait_s
         troubled_s = anyio.current_time() - limiter.troubled_since
         if troubled_s >= model.timeout_s or limiter.setbacks >= self._setbacks_max(rejection, limiter):
             kind: Final = "unavailable" if rejection.kind == "unreachable" else "exhausted"
             limiter.turn_away(Failure(kind, f"{rejection.detail} (tried for {troubled_s:.0f} s)"))
+        return wait_s
 
     def _setbacks_max(self, rejection: Rejection, limiter: Limiter) -> float:
         """A wrong address should be reported soon. A server that has worked is worth waiting for, most in a daemon."""
@@ -162,6 +207,23 @@ class Gateway:
         if not limiter.proven:
             return 3 if rejection.kind == "unreachable" else 5
         return 6 if rejection.kind == "unreachable" and not self._wait_for_credit else math.inf
+
+
+def _identity(model: Model, endpoint: Endpoint) -> tuple[str, str, str]:
+    return endpoint.url, model.model, endpoint.key_source
+
+
+async def _is_permitted(shared: Address[SharedLimits], limiter: Limiter, attempt: Attempt, group: str) -> bool:
+    """If not, the attempt goes back to the gate."""
+    permit = Permit(model=limiter.shared_as, spacing_s=limiter.spacing_s, group=group)
+    try:
+        wait_s = await shared.ask(permit, timeout_s=_PERMIT_S)
+    except ActorError:
+        await anyio.sleep(_RETRY_S)
+        return False
+    if wait_s:
+        limiter.give_way(wait_s)
+    return not wait_s and attempt.round == limiter.round
 
 
 def _begin(attempt: Attempt, cached: Callable[[], None]) -> None:

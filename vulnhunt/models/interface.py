@@ -153,4 +153,31 @@ class States(Request[tuple[ModelState, ...]], frozen=True):
     pass
 
 
-GatewayMessage: TypeAlias = Complete | Preflight | States
+class Lacks(Request[str], frozen=True):
+    """Why this process could not use the model now, as far as it can tell with no request. Empty if it could."""
+
+    model: Model
+
+
+GatewayMessage: TypeAlias = Complete | Preflight | States | Lacks
+
+
+class Permit(Request[float], frozen=True, kw_only=True):
+    """What the gateway asks before each request where hosts share a model's limits.
+
+    It waits until the request may be sent, and is then answered with 0. Any more is how long to back off first.
+    """
+
+    model: str  # the same on every host
+    spacing_s: float
+    group: str
+
+
+class BackOff(Request[None], frozen=True):
+    """Tell the other hosts that the server has pushed back."""
+
+    model: str
+    wait_s: float
+
+
+SharedLimits: TypeAlias = Permit | BackOff

@@ -3,6 +3,7 @@
 A request first waits for one of `concurrency` turns, which the groups share fairly, and keeps it through its retries.
 Each attempt then passes the gate. When the server pushes back, the gate shuts for everyone, and reopens for a single
 request. Each request that the model starts on lets two more through, so the load doubles back and never storms.
+Where hosts share the model, an attempt that has passed the gate still needs a permit.
 """
 
 import math
@@ -25,7 +26,8 @@ def backoff_s(failures: int) -> float:
 
 
 class Limiter:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, shared_as: str = "") -> None:
+        self.shared_as = shared_as
         self.errors = Counter[str]()
         self.paused = ""
         self.proven = False  # a real turn has been answered, so the settings are right
@@ -39,7 +41,7 @@ class Limiter:
         self._verdict = Failure("exhausted", "")
         self._name = describe(model)
         self.turns = Turns(model.concurrency)
-        self._spacing_s = 0.0
+        self.spacing_s = 0.0
         self._in_flight = 0
         self._gate = anyio.Lock(fast_acquire=True)
         self._changed = anyio.Event()
@@ -52,7 +54,7 @@ class Limiter:
         """Two entries of the configuration may name one model. The stricter limits hold for both."""
         self.turns.resize(min(self.turns.size, model.concurrency))
         if model.requests_per_minute:
-            self._spacing_s = max(self._spacing_s, 60 / model.requests_per_minute)
+            self.spacing_s = max(self.spacing_s, 60 / model.requests_per_minute)
 
     def state(self) -> ModelState:
         return ModelState(
@@ -73,15 +75,15 @@ class Limiter:
                     return Failure("exhausted", f"the server asks for a wait of {wait_s:.0f} s, more than timeout_s")
                 opens = max(self._shut_until, self._next_start)
                 if now >= opens and self._unanswered < self._window:
-                    self._next_start = now + self._spacing_s
+                    self._next_start = now + self.spacing_s
                     return Attempt(self)
                 self._changed = anyio.Event()
                 with anyio.CancelScope(deadline=opens if now < opens else math.inf):
                     await self._changed.wait()
         return self._verdict
 
-    def shut(self, attempt: "Attempt", wait_s: float | None) -> None:
-        """Hold everyone back. Requests that were sent together and bounce together are one setback."""
+    def shut(self, attempt: "Attempt", wait_s: float | None) -> float:
+        """Hold everyone back, and say for how long. Requests that bounce together are one setback."""
         now = anyio.current_time()
         if attempt.round == self.round:
             self.troubled_since = self.troubled_since if self.setbacks else now
@@ -91,6 +93,13 @@ class Limiter:
             wait_s = wait_s or backoff_s(self.setbacks)
         if wait_s:
             self._shut_until = max(self._shut_until, now + wait_s)
+        self._changed.set()
+        return wait_s or 0
+
+    def give_way(self, wait_s: float) -> None:
+        """The server has pushed back on another host."""
+        self._shut_until = max(self._shut_until, anyio.current_time() + wait_s)
+        self._window = 1
         self._changed.set()
 
     def turn_away(self, failure: Failure) -> None:
@@ -108,8 +117,12 @@ class Attempt:
         self.round = limiter.round
         self._limiter = limiter
         self._unanswered = True
+        self._sent = False
         limiter._unanswered += 1
-        limiter._in_flight += 1
+
+    def send(self) -> None:
+        self._sent = True
+        self._limiter._in_flight += 1
 
     def begin(self) -> None:
         """The model has started on it. That is news only if it was sent since the gate last shut."""
@@ -120,7 +133,7 @@ class Attempt:
         self._answer()
 
     def close(self) -> None:
-        self._limiter._in_flight -= 1
+        self._limiter._in_flight -= self._sent
         self._answer()
 
     def _answer(self) -> None:

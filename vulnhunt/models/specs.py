@@ -50,6 +50,12 @@ def resumed(stored: msgspec.Raw, configured: Iterable[Model]) -> Model | None:
     return replace(now, price=now.price or then.price)
 
 
+def identity(stored: msgspec.Raw) -> str:
+    """Of the settings that a run was accepted with, only those that say which model it is. `resumed` takes them."""
+    settings = msgspec.json.decode(stored)
+    return msgspec.json.encode(settings and {name: settings.get(name) for name in _IDENTITY}).decode()
+
+
 def _known(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in kind.__struct_fields__}
 

@@ -79,6 +79,8 @@ class Api:
             "/v1/repos": {"GET": self._repos},
             "/v1/decisions": {"GET": self._decisions, "POST": self._decide},
             "/v1/targets": {"PUT": self._targets},
+            "/v1/hosts/(.+)/drain": {"POST": self._drain},
+            "/v1/hosts/(.+)/undrain": {"POST": self._undrain},
             "/v1/health": {"GET": self._health},
             "/metrics": {"GET": self._metrics},
         }
@@ -179,6 +181,14 @@ class Api:
         listed = _decode(await self._body(request, service), TargetList, TargetList)
         await self._relay(partial(service.list_targets, listed))
         return web.Response(status=204)
+
+    async def _drain(self, _: web.BaseRequest, service: LocalService, host: str) -> web.StreamResponse:
+        await self._relay(lambda: service.drain(host))
+        return _json(await service.health())
+
+    async def _undrain(self, _: web.BaseRequest, service: LocalService, host: str) -> web.StreamResponse:
+        await self._relay(lambda: service.drain(host, undo=True))
+        return _json(await service.health())
 
     async def _health(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         return _json(await service.health())

@@ -5,7 +5,7 @@
         async for news in client.follow(run.run_id):
             print(news.text)
 
-Every request can be repeated without harm, so the client rides out a restart of the daemon.
+Every request can be repeated without harm, so the client rides out a restart of the daemon or its database.
 """
 
 import math
@@ -33,7 +33,7 @@ from vulnhunt.service.protocol import (
     FindingRecord,
     Health,
     ServiceError,
-    Stopping,
+    NoDatabase,
     TargetList,
     Unreachable,
     no_finding,
@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 _ANSWER_S = 60.0
 _RETRY_S = 0.2
+_DATABASE_S = 30.0  # enough for it to restart
 _KINDS = {code: kind for kind, (code, _) in ERRORS.items()}
 
 
@@ -169,6 +170,10 @@ class Client:
         link = response.links.get("next", {}).get("url", "")
         return Page(_decode(response.content, kind), httpx.URL(link).params.get("after"))
 
+    async def drain(self, host: str, *, undo: bool = False) -> None:
+        """Have that daemon of a shared database finish its runs and take no more. For operators."""
+        await self._open("POST", f"/hosts/{quote(host, safe='')}/{'undrain' if undo else 'drain'}", stream=False)
+
     async def health(self) -> Health:
         return await self._call(Health, "GET", "/health")
 
@@ -192,12 +197,13 @@ class Client:
                 self._has_answered = True
                 if response.is_success:
                     return response
-                if not isinstance(error := _error(response.status_code, await response.aread()), Stopping):
+                if not isinstance(error := _error(response.status_code, await response.aread()), Unreachable):
                     raise error
             except httpx.TransportError as broken:
                 self._has_answered |= not isinstance(broken, httpx.ConnectError | httpx.TimeoutException)
                 error = Unreachable(f"The daemon does not answer on {self.socket}. Runs that it has accepted are kept.")
-            deadline = min(deadline, anyio.current_time() + self._patience_s)
+            patience_s = min(self._patience_s, _DATABASE_S) if isinstance(error, NoDatabase) else self._patience_s
+            deadline = min(deadline, anyio.current_time() + patience_s)
             if not self._has_answered or anyio.current_time() >= deadline:
                 raise error
             await anyio.sleep(_RETRY_S)

@@ -54,6 +54,7 @@ class FleetSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     free_bytes_min: Annotated[int, Meta(ge=0)] = 256 << 20
     drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 60.0
     request_s: Annotated[float, Meta(gt=0, le=3600)] = 10.0
+    lease_s: Annotated[float, Meta(ge=1, le=3600)] = 15.0
 
 
 class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ import anyio
 from actors import ActorError, Address
 from actors.tasks import for_each
 from vulnhunt import __version__
+from vulnhunt.audit.fleet import Refrain
 from vulnhunt.audit.pools import Drain
 from vulnhunt.models.specs import resolve
 from vulnhunt.service import places
@@ -25,10 +26,12 @@ from vulnhunt.service.local import LocalService
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime, open_runtime
 from vulnhunt.service.signals import stop_signals, until_next
+from vulnhunt.service.submit import shortage
 from vulnhunt.service.systemd import Notifier, activated_socket
 
 _DESCRIPTORS = 65_536
 _STATUS_S = 10.0
+_FITNESS_S = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ async def serve(config: Config) -> None:
                     log.info("vulnhunt %s listens on %s, and resumes %d runs", __version__, address, resumed)
                     notifier.say("READY=1", patience_s=30)
                     tasks.start_soon(_reassure, notifier, runtime)
+                    if runtime.stored.home.server is not None:
+                        tasks.start_soon(_refrain_when_unfit, runtime)
                     await anext(signals)
                     await _drain(runtime, notifier, signals)
             tasks.cancel_scope.cancel()
@@ -79,6 +84,13 @@ async def _reassure(notifier: Notifier, runtime: Runtime) -> None:
         status = f"STATUS={health.state}: {health.running} running, {health.queued} queued, {health.held} held"
         notifier.say(status, *(["WATCHDOG=1"] if notifier.watchdog_s else []))
         await anyio.sleep(min(notifier.watchdog_s / 3 or _STATUS_S, _STATUS_S))
+
+
+async def _refrain_when_unfit(runtime: Runtime) -> None:
+    while True:
+        why = "it is stopping" if runtime.stopping else "its disk is nearly full" if shortage(runtime) else ""
+        await runtime.fleet.tell(Refrain(why))
+        await anyio.sleep(_FITNESS_S)
 
 
 async def _drain(runtime: Runtime, notifier: Notifier, signals: AsyncIterator[signal.Signals]) -> None:

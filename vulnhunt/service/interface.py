@@ -80,6 +80,9 @@ class Service(Reading, Protocol):
     async def list_targets(self, listed: TargetList) -> None:
         """They replace the caller's list of that name."""
 
+    async def drain(self, host: str, *, undo: bool = False) -> None:
+        """Have that daemon of a shared database finish its runs and take no more. For operators."""
+
 
 @asynccontextmanager
 async def open_service(*, local: bool = False, model_url: str | None = None) -> AsyncIterator[Service]:

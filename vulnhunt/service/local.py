@@ -10,20 +10,25 @@ from actors import Crashed, TimedOut
 from vulnhunt import __version__
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.fleet import CANCELLED, Cancel
-from vulnhunt.audit.messages import Elsewhere, Follow
+from vulnhunt.audit.messages import DrainHost, Elsewhere, Follow
 from vulnhunt.audit.offloading import now
 from vulnhunt.formats.run import RunStatus
 from vulnhunt.service.access import Caller, Rules
 from vulnhunt.service.deciding import Deciding
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import Ceiling, DiskFull, Health, ServiceError, no_run
+from vulnhunt.service.protocol import Ceiling, DiskFull, Forbidden, Health, NotFound, ServiceError, no_run
 from vulnhunt.service.runtime import Runtime
+from vulnhunt.errors import InputError
+from vulnhunt.service.hosts import health_of
 from vulnhunt.service.submit import Submission, explained, shortage
 from vulnhunt.store import locks
 from vulnhunt.store.interface import StoreError
+from vulnhunt.store.hosts import ceiling_of, strictest
+from vulnhunt.store.interface import Passing
 from vulnhunt.store.rows import HELD, News, Selection, Status
 
 _POLL_S = 0.25
+_SHARED_POLL_S = 1.0  # most runs are other hosts', and each look costs the database
 _CANCEL_S = 30.0
 _FOLLOW_S = 60.0
 
@@ -35,6 +40,7 @@ class LocalService(Deciding):
         super().__init__(runtime, client)
         self._statuses = runtime.statuses
         self._keeper = runtime.actors.keeper
+        self._is_shared = runtime.stored.home.server is not None
         self._only_of = self.user if client and not client[1].operator else None
 
     async def submit(self, *orders: Order) -> tuple[Status, ...]:
@@ -93,8 +99,8 @@ class LocalService(Deciding):
                 news = await self._keeper.ask(Follow(run_id, after), timeout_s=_FOLLOW_S if is_daemon else 1.0)
             except TimedOut:
                 continue
-            except (Elsewhere, Crashed):
-                await anyio.sleep(_POLL_S)
+            except (Elsewhere, Crashed, Passing):
+                await anyio.sleep(_SHARED_POLL_S if is_daemon and self._is_shared else _POLL_S)
                 continue
             if not news:
                 return
@@ -109,7 +115,7 @@ class LocalService(Deciding):
         if full := self._statuses.full():
             raise DiskFull(f"The cancellation cannot be stored. {full}")
         with explained(), anyio.move_on_after(_CANCEL_S):
-            if self._statuses.get(run_id):
+            if self._is_shared or self._statuses.get(run_id):
                 await self._runtime.fleet.ask(Cancel(run_id), timeout_s=ANSWER_S)
             else:
                 await self._cancel_elsewhere(run_id)
@@ -138,19 +144,32 @@ class LocalService(Deciding):
     async def health(self) -> Health:
         """It waits for nothing, and any thread may ask."""
         runtime, counts = self._runtime, self._statuses.counts()
-        detail = shortage(runtime)
+        away, full = self._statuses.out_of_touch(), shortage(runtime)
+        hosts = self._statuses.hosts()
+        ceiling = strictest((runtime.quotas.daily_microusd, ceiling_of(hosts)))
         return Health(
             version=__version__,
-            state="stopping" if runtime.stopping else "disk_full" if detail else "ok",
-            detail=detail,
+            state="stopping" if runtime.stopping else "no_database" if away else "disk_full" if full else "ok",
+            detail=away or full,
             running=counts["running"],
             queued=counts["queued"],
             held=counts["held"],
             ceiling=Ceiling(
                 day=now()[:10],
-                limit_usd=runtime.config.fleet.daily_cost,
+                limit_usd=ceiling and ceiling / 1e6,
                 spent_usd=runtime.money.spent / 1e6,
                 set_aside_usd=runtime.money.set_aside / 1e6,
             ),
             models=runtime.models,
+            hosts=tuple(map(health_of, hosts)),
         )
+
+    async def drain(self, host: str, *, undo: bool = False) -> None:
+        if self._only_of is not None:
+            raise Forbidden("Only an operator may drain a host.")
+        if not self._is_shared:
+            raise InputError("Draining is for daemons that share a PostgreSQL. This one has its own SQLite file.")
+        with explained():
+            if not await self._keeper.ask(DrainHost(host, not undo), timeout_s=ANSWER_S):
+                names = [each.name for each in self._statuses.hosts()]
+                raise NotFound(f"There is no host {host[:200]!r}. The hosts are: {', '.join(names) or 'none'}.")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +13,7 @@ from vulnhunt.audit.fleet import ReadRestarts
 from vulnhunt.audit.pools import Load, ReadLoad
 from vulnhunt.service.protocol import Ceiling, Health
 from vulnhunt.service.runtime import Runtime
+from vulnhunt.store.hosts import HostState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ANSWER_S = 30.0
@@ -29,6 +31,7 @@ async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, in
             yield from _audits(runtime, health, loads)
             yield from _money(runtime, health.ceiling)
             yield from _models(health)
+            yield from _hosts(health) if runtime.stored.home.server else ()
             yield from _machinery(runtime, sandboxes, restarts, answered)
 
     return generate_latest(Figures())
@@ -80,6 +83,16 @@ def _models(health: Health) -> Iterator[Metric]:
     for labels, count in failed.items():
         errors.add_metric(labels, count)
     yield errors
+
+
+def _hosts(health: Health) -> Iterator[Metric]:
+    states, running = Counter(dict.fromkeys(get_args(HostState), 0)), Counter[str]()
+    for host in health.hosts:
+        states[host.state] += 1
+        running[host.name] += host.running
+    yield _family("database_up", "1 while this daemon renews its lease.", health.state != "no_database")
+    yield _family("hosts", "Daemons on this database.", states, "state")
+    yield _family("host_audits", "Audits that each daemon has taken.", running, "host")
 
 
 def _machinery(runtime: Runtime, counts: Counts, conductors: int, answered: Mapping[int, int]) -> Iterator[Metric]:

@@ -13,7 +13,8 @@ from vulnhunt.method.index.queries import Cwes
 from vulnhunt.method.index.rows import Finding, Happening
 from vulnhunt.models.interface import ModelState
 from vulnhunt.service.orders import Name
-from vulnhunt.store.interface import StoreError
+from vulnhunt.store import interface as store
+from vulnhunt.store.hosts import HostState
 
 ORDERS_MAX = 5000
 DECISIONS_MAX = 5000
@@ -55,6 +56,10 @@ class Stopping(Unreachable):
     pass
 
 
+class NoDatabase(Unreachable):
+    """The daemon answers, and cannot reach its PostgreSQL."""
+
+
 class Busy(ServiceError):
     pass
 
@@ -73,7 +78,9 @@ ERRORS: dict[type[Exception], tuple[str, int]] = {
     Busy: ("queue_full", 429),
     DiskFull: ("disk_full", 507),
     Stopping: ("stopping", 503),
-    StoreError: ("internal", 500),
+    store.Unreachable: ("no_database", 503),
+    NoDatabase: ("no_database", 503),
+    store.StoreError: ("internal", 500),
     ServiceError: ("internal", 500),
 }
 
@@ -136,12 +143,22 @@ class Ceiling(Struct, frozen=True, kw_only=True):
     set_aside_usd: float
 
 
+class HostHealth(Struct, frozen=True, kw_only=True):
+    name: str
+    version: str
+    state: HostState
+    detail: str = ""  # why it takes no runs, or passes over some
+    running: int
+    silent_s: float
+
+
 class Health(Struct, frozen=True, kw_only=True):
     version: str
-    state: Literal["ok", "disk_full", "stopping"]
+    state: Literal["ok", "disk_full", "stopping", "no_database"]
     detail: str = ""
     running: int
     queued: int
     held: int
     ceiling: Ceiling
     models: tuple[ModelState, ...]
+    hosts: tuple[HostHealth, ...] = ()  # the daemons of a shared database

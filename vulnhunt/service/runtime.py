@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 from actors import ActorError, Address, Refused, Supervisor
 from sandbox.broker import Broker
 from sandbox.interface import SandboxError
+from vulnhunt import __version__
 from vulnhunt.agents.library import load_library
 from vulnhunt.analyst.analysis import EXAMINING
 from vulnhunt.audit.agents import RealAgents
@@ -31,12 +32,14 @@ from vulnhunt.service import places
 from vulnhunt.service.access import user_of
 from vulnhunt.service.config import Config
 from vulnhunt.service.indexing import Indexing
+from vulnhunt.service.hosts import host_name
 from vulnhunt.service.intake import Intake
 from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
 from vulnhunt.service.upkeep import Upkeep
 from vulnhunt.source.reader import open_source
 from vulnhunt.store.home import Home
-from vulnhunt.store.interface import StoreError
+from vulnhunt.store.hosts import Host
+from vulnhunt.store.interface import Passing, StoreError
 from vulnhunt.store.locks import DAEMON, ProcessLock
 from vulnhunt.store.rows import Money
 
@@ -75,7 +78,8 @@ class Runtime:
         return self.lock.name == DAEMON
 
     async def _refresh(self) -> None:
-        self.money = await self.stored.query(lambda rows: rows.money(now()[:10]))
+        with suppress(Passing):
+            self.money = await self.stored.query(lambda rows: rows.money(now()[:10]))
         with suppress(ActorError):
             self.models = await self.actors.gateway.ask(States(), timeout_s=_SETTLE_S)
         with suppress(OSError, Refused, ActorError):
@@ -117,10 +121,13 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
         queued_max=config.fleet.queued_max if daemon else None,
         daily_microusd=None if config.fleet.daily_cost is None else round(config.fleet.daily_cost * 1e6),
     )
+    host = Host(
+        name=host_name(home), version=__version__, lease_s=config.fleet.lease_s, daily_microusd=quotas.daily_microusd
+    )
     with ExitStack() as opened:
         lock = opened.enter_context(closing(_lock(home, DAEMON if daemon else f"local-{secrets.token_hex(6)}")))
         try:
-            keeper = opened.enter_context(open_keeper(home, lock, render, quotas))
+            keeper = opened.enter_context(open_keeper(home, lock, render, quotas, host))
         except StoreError as error:
             raise InputError(str(error)) from None
         stored = opened.enter_context(open_stored_runs(home))
@@ -129,7 +136,7 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 supervisor,
                 keeper=keeper,
                 broker=Broker(home.sandbox, config.sandbox, owner=lock.name),
-                gateway=Gateway(wait_for_credit=daemon),
+                gateway=lambda shared: Gateway(wait_for_credit=daemon, shared=shared),
                 agents=lambda gateway: RealAgents(gateway, library, config.agents),
                 quotas=quotas,
                 library=library,
@@ -138,6 +145,7 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
                 open_source=lambda snapshot: open_source(snapshot, EXAMINING),
                 offload=Threads(2),
                 now=now,
+                bring=stored.bring_snapshot if home.server else None,
             )
             runtime = Runtime(
                 config=config,

@@ -45,7 +45,12 @@ class StoredRuns:
         return await self._thread(self._rows.unfinished)
 
     async def abandoned(self) -> dict[str, str]:
-        """The runs in progress of one-off processes that are gone, each with its process."""
+        """The runs in progress of one-off processes that are gone, each with its process.
+
+        On a shared database the queue ends those.
+        """
+        if self.home.server is not None:
+            return {}
         return {run_id: name for run_id, name in (await self._unattended()).items() if name != locks.DAEMON}
 
     async def _unattended(self) -> dict[str, str]:
@@ -55,14 +60,14 @@ class StoredRuns:
 
     async def explained(self, statuses: tuple[Status, ...]) -> tuple[Status, ...]:
         """With why each is waiting, as far as can be told from outside its process."""
-        unattended = await self._unattended() if any(each.run_status == "in_progress" for each in statuses) else {}
+        run_ids = [each.run_id for each in statuses if each.run_status == "in_progress"]
+        delays = await self._delays(run_ids) if run_ids else {}
+        return tuple(replace(each, waiting=delays.get(each.run_id, HELD if each.held else "")) for each in statuses)
 
-        def why(status: Status) -> str:
-            if status.run_id in unattended:
-                return NO_DAEMON if unattended[status.run_id] == locks.DAEMON else KILLED
-            return HELD if status.held else ""
-
-        return tuple(replace(each, waiting=why(each)) for each in statuses)
+    async def _delays(self, run_ids: list[str]) -> dict[str, str]:
+        if self.home.server is not None:
+            return await self._thread(self._rows.delays, run_ids)
+        return {run: NO_DAEMON if name == locks.DAEMON else KILLED for run, name in (await self._unattended()).items()}
 
     async def recounted(self, statuses: tuple[Status, ...]) -> tuple[Status, ...]:
         """Without what is dismissed today."""

@@ -21,11 +21,11 @@ from vulnhunt.errors import InputError
 from vulnhunt.service.access import LOCAL_ADVICE
 from vulnhunt.service.intake import new_run_id
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import Busy, Conflict, DiskFull, ServiceError, Stopping
+from vulnhunt.service.protocol import Busy, Conflict, DiskFull, NoDatabase, ServiceError, Stopping
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.service.unchanged import standing_run
 from vulnhunt.source.access import Reader
-from vulnhunt.store.interface import Full, KeyReused
+from vulnhunt.store.interface import Full, KeyReused, Unreachable
 from vulnhunt.store.rows import Admission, Status
 
 _AT_ONCE = 4
@@ -50,7 +50,7 @@ def _for_caller(error: BaseException) -> BaseException:
     cause = error if isinstance(error, OSError) else error.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(f"The state folder's disk is full. {error}")
-    kinds = {QueueFull: Busy, Unaffordable: InputError, KeyReused: Conflict, Full: DiskFull}
+    kinds = {QueueFull: Busy, Unaffordable: InputError, KeyReused: Conflict, Full: DiskFull, Unreachable: NoDatabase}
     for kind, known in kinds.items():
         if isinstance(error, kind):
             return known(str(error))
@@ -105,7 +105,8 @@ class Submission:
                 await done.wait()
         if self._error is not None and self._statuses:
             accepted = ", ".join(status.run_id for status in self._statuses.values())
-            raise ServiceError(f"{self._error} These runs were accepted before that: {accepted}.")
+            kind = NoDatabase if isinstance(self._error, Unreachable) else ServiceError
+            raise kind(f"{self._error} These runs were accepted before that: {accepted}.")
         if self._error is not None:
             raise self._error
         return tuple(self._statuses[index] for index in range(len(orders)))

@@ -9,7 +9,7 @@ import anyio
 from actors import ActorError, Address, Refused
 from sandbox.interface import SandboxError
 from vulnhunt.audit.asking import ANSWER_S
-from vulnhunt.audit.fleet import End, FleetMessage
+from vulnhunt.audit.fleet import KILLED, End, FleetMessage
 from vulnhunt.audit.messages import KeeperRequest, Sweep
 from vulnhunt.audit.offloading import now
 from vulnhunt.method.state.budget import Stop
@@ -18,10 +18,6 @@ from vulnhunt.service.stored_runs import StoredRuns
 from vulnhunt.store.locks import ProcessLock
 
 _ROUND_S = 300.0
-KILLED = Stop(
-    "internal_error",
-    "The process that ran this audit was killed, or could not write its results. A later one ended it.",
-)
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ A method of the rows is one transaction, and calls on one object come one at a t
 has changed no row.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -32,6 +32,10 @@ class Unreachable(Passing):
     """There is no connection to the database. The next call tries to make one."""
 
 
+class Fenced(Passing):
+    """The run has gone to another host. Whoever waits to try again is stopped when the fleet hears of that."""
+
+
 class Outdated(StoreError):
     """A reader met an earlier format, which only a writer migrates."""
 
@@ -55,6 +59,9 @@ class RowReader(Protocol):
 
     def unfinished(self) -> dict[str, str]:
         """The process of each run in progress."""
+
+    def delays(self, run_ids: Collection[str]) -> dict[str, str]:
+        """On a shared database, why those of these runs wait that are not being worked on."""
 
     def admission(self, run_id: str) -> Admission:
         """Raises `UnknownRun`, as `load` does."""
@@ -85,7 +92,7 @@ class RowWriter(RowReader, Protocol):
         """The runs that are no longer held. None overtakes another, so a large cap gets its turn."""
 
     def commit(self, updates: Sequence[Update], day: str) -> None:
-        """What a run has cost since its last commit counts for `day`."""
+        """What a run has cost since its last commit counts for `day`. Raises `Fenced`."""
 
     def spend(self, day: str, microusd: int, ceiling: int | None) -> bool:
         """Money that belongs to no run. False, with nothing changed, if it does not fit under the day's `ceiling`."""

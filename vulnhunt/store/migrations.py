@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from vulnhunt.store import contents, index_tables
+from vulnhunt.store import contents, queue_tables
 from vulnhunt.store.home import run_number
 from vulnhunt.store.sql import Database
 
@@ -52,6 +53,7 @@ _FORMAT_3: tuple[Callable[[Database], None], ...] = (
     _endings,
     contents.create,
     index_tables.create,
+    queue_tables.create,
 )
 
 

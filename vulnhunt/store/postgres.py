@@ -9,7 +9,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -90,7 +90,7 @@ class PostgresDatabase(Database):
             self.connection.close()
             raise explained from None
 
-    def _send(self, query: bytes, values: Sequence[object] | None = None) -> psycopg.Cursor[Any]:
+    def _send(self, query: bytes, values: Sequence[object] | Mapping[str, object] | None = None) -> psycopg.Cursor[Any]:
         """Outside a transaction, a connection that was lost since its last use is replaced."""
         may_repeat = not self._is_writing
         while True:
@@ -98,7 +98,7 @@ class PostgresDatabase(Database):
                 self._connect()
                 may_repeat = False
             try:
-                return self.connection.execute(query, values, binary=values is not None)
+                return self.connection.execute(query, values, binary=isinstance(values, Sequence))
             except psycopg.Error as error:
                 if not (may_repeat and self.connection.closed):
                     raise self._explained(error) from None
@@ -109,6 +109,12 @@ class PostgresDatabase(Database):
                 return self._execute(query, values)
         cursor = self._send(_translated(query), values)
         return [] if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount
+
+    def named_rows(self, query: str, values: Mapping[str, object]) -> list[dict[str, Any]]:
+        """For a library's statement, in psycopg's own form. Outside a transaction it may be sent twice."""
+        cursor = self._send(query.encode(), values)
+        names = [each.name for each in cursor.description or ()]
+        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
     def _execute_many(self, query: str, rows: Sequence[Sequence[object]]) -> None:
         if len(rows) == 1:
@@ -166,8 +172,7 @@ class PostgresDatabase(Database):
             return Full(f"Cannot write to the database {self.name}: its disk is full.")
         if state == "55P03":
             self._roll_back()
-            with suppress(psycopg.Error):
-                self.connection.execute(_END_STALLED, [STALL_S])
+            self.end_stalled()
             return Passing(f"Cannot use the database {self.name}: another program has locked it.")
         if state == "25006" and self._to_write:  # a standby; the next connection may find the primary
             self.connection.close()
@@ -181,11 +186,18 @@ class PostgresDatabase(Database):
         }
         return StoreError(f"The database {self.name} failed: {said}.{advice.get(state, '')}")
 
+    def end_stalled(self) -> None:
+        with suppress(psycopg.Error):
+            self.connection.execute(_END_STALLED, [STALL_S])
+
     def define(self, statement: str) -> None:
         self._send(re.sub(rf"\b({'|'.join(_TYPES)})\b", lambda found: _TYPES[found[0]], statement).encode())
 
     def lock(self, name: str) -> None:
         self.run("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", f"vulnhunt {name}")
+
+    def try_lock(self, name: str) -> bool:
+        return bool(self.rows("SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))", f"vulnhunt {name}")[0][0])
 
     def version(self) -> int:
         # Not `to_regclass`, whose cache may not know yet of a table that was made while we waited for a lock.

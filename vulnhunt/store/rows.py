@@ -58,6 +58,7 @@ class Status(Struct, frozen=True, kw_only=True):
     held: bool = False  # back, by the daily money ceiling
     waiting: str = ""  # why it is not moving now; never stored
     unchanged: bool = False  # it answers an order with `skip_unchanged`, which started no run; never stored
+    host: str = ""  # the last that worked on it, on a shared database
     model: str = "builtin"
     verifier_model: str = "builtin"
     budget: int | None = None
@@ -126,6 +127,7 @@ class Update:
     status: Status
     rows: dict[tuple[str, str], bytes] = field(default_factory=dict)  # by kind and key
     news: list[News] = field(default_factory=list)
+    epoch: int | None = None  # under which it was made, on a shared database
 
     def add(self, change: Change, news: Sequence[News]) -> None:
         """Adds all or, if something cannot be encoded, nothing."""

@@ -1,7 +1,7 @@
 """The rows, in either database."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from vulnhunt.formats.run import Triage
 from vulnhunt.method.state.rows import Candidate, Change, Progress, Ticket, Work
 from vulnhunt.store import index_reader, index_writer
+from vulnhunt.store import fence, queue_tables
 from vulnhunt.store.home import beneath, run_number
 from vulnhunt.store.interface import KeyReused, UnknownRun
 from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update
@@ -88,6 +89,9 @@ class Reader:
     def unfinished(self) -> dict[str, str]:
         return dict(self._db.rows(f"SELECT run_id, process FROM runs WHERE {_RUNNING}"))
 
+    def delays(self, run_ids: Collection[str]) -> dict[str, str]:
+        return queue_tables.delays(self._db, run_ids)
+
     def admission(self, run_id: str) -> Admission:
         for admission in self._state(Admission, run_id, "admission"):
             return admission
@@ -157,11 +161,13 @@ class Writer(Reader):
                     break
                 admitted.append(replace(self.find(Selection(run_id=run_id))[0], held=False))
             rows = [(encode(each), each.run_id) for each in admitted]
-            self._db.many("UPDATE runs SET held = 0, status = ? WHERE run_id = ?", rows)
+            self._db.many("UPDATE runs SET held = 0, status = ? WHERE run_id = ? AND epoch = 0", rows)
         return admitted
 
     def _held(self, process: str, limit: int = _ALL) -> list[tuple[int, str]]:
-        query = f"SELECT cap, run_id FROM runs WHERE {_RUNNING} AND held = 1 AND process = ? ORDER BY number LIMIT ?"
+        """One that has an epoch is being ended."""
+        held = f"{_RUNNING} AND held = 1 AND epoch = 0"
+        query = f"SELECT cap, run_id FROM runs WHERE {held} AND process = ? ORDER BY number LIMIT ?"
         return self._db.rows(query, process, limit)
 
     def _room(self, day: str, ceiling: int) -> int:
@@ -176,6 +182,7 @@ class Writer(Reader):
         ended = [(each.status.run_id,) for each in updates if each.status.phase == "ended"]
         db = self._db
         with db.writing():
+            fence.check(db, {each.status.run_id: each.epoch for each in updates if each.epoch is not None})
             db.many(_PUT, rows)
             db.many(_ADD_NEWS, news)
             # From here on the run's folder holds its ledger and findings.

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 
 from vulnhunt.formats.run import Run
-from vulnhunt.store import files, shared_files, tables
+from vulnhunt.store import fence, files, shared_files, tables
 from vulnhunt.store.contents import Connections
 from vulnhunt.store.databases import open_database
 from vulnhunt.store.home import Home
+from vulnhunt.store.hosts import Queue
 from vulnhunt.store.interface import FileWriter, RowWriter, StoreError
 from vulnhunt.store.locks import ProcessLock
 
@@ -29,6 +30,23 @@ def open_writers(
     with closing(db):
         if db.shared:
             with closing(Connections(lambda: open_database(home, to_write=True), _FILE_WRITERS)) as connections:
-                yield tables.Writer(db, home.runs), shared_files.Writer(home, lock, render, connections)
+                yield (
+                    tables.Writer(db, home.runs),
+                    shared_files.Writer(home, lock, render, connections, fence.check_files),
+                )
         else:
             yield tables.Writer(db), files.Writer(home, lock, render)
+
+
+@contextmanager
+def open_queue(home: Home, process: str) -> Iterator[Queue | None]:
+    """Of the database that `open_writers` has opened, if that is shared. Closing it gives up this process's runs."""
+    if home.server is None:
+        yield None
+        return
+    from vulnhunt.store import postgres, queue
+
+    db = open_database(home, to_write=True)
+    assert isinstance(db, postgres.PostgresDatabase)
+    with closing(db), closing(queue.PostgresQueue(db, process)) as opened:
+        yield opened

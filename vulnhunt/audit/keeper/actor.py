@@ -4,6 +4,7 @@ It takes all the letters that are waiting, applies the method's rules to each in
 transaction, and only then answers. Of a run whose write fails, what it changed in memory is forgotten and read again.
 """
 
+import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -11,11 +12,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple, assert_never
 
+from msgspec.structs import replace
+
 from actors import Crashed, Inbox, Letter, Refused
 from actors.mailbox import Reply
 from vulnhunt.audit import messages
 from vulnhunt.audit.index_messages import AddRun, Decide, ListTargets
 from vulnhunt.audit.keeper import indexing, retention, writing
+from vulnhunt.audit.keeper.lease import Lease
 from vulnhunt.audit.keeper.status_cache import StatusCache, Statuses, status_of
 from vulnhunt.audit.offloading import Offload, Threads, now
 from vulnhunt.audit.postings import Accept, Applied, Apply, KeeperMessage, SetAside, Spend
@@ -25,11 +29,14 @@ from vulnhunt.method import transitions
 from vulnhunt.method.state import events
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import Audit, View
+from vulnhunt.models.interface import BackOff, Permit
+from vulnhunt.store import fence
 from vulnhunt.store.home import Home
-from vulnhunt.store.interface import FileWriter, Full, RowWriter, StoreError, UnknownRun
-from vulnhunt.store.locks import ProcessLock
+from vulnhunt.store.hosts import Host
+from vulnhunt.store.interface import Fenced, FileWriter, Full, RowWriter, StoreError, UnknownRun, Unreachable
+from vulnhunt.store.locks import DAEMON, ProcessLock
 from vulnhunt.store.rows import Admission, News, Selection, Status
-from vulnhunt.store.writers import open_writers
+from vulnhunt.store.writers import open_queue, open_writers
 
 R = TypeVar("R")
 Args = TypeVarTuple("Args")
@@ -47,10 +54,14 @@ class _Open:
     audit: Audit
     status: Status
     last_seq: int
+    epoch: int | None
 
 
 class Keeper:
-    """`process` marks the runs that this process conducts. `storing` needs one thread, and `offload` others."""
+    """`process` marks the runs that this process conducts. `storing` needs one thread, and `offload` others.
+
+    On a shared database, its `lease` says which runs those are.
+    """
 
     def __init__(
         self,
@@ -62,7 +73,9 @@ class Keeper:
         storing: Offload,
         offload: Offload,
         now: Callable[[], str],
+        lease: Lease | None = None,
     ) -> None:
+        self._lease = lease
         self._rows = rows
         self._files = files
         self._process = process
@@ -71,8 +84,8 @@ class Keeper:
         self._offload = offload
         self._now = now
         self._own = Selection(process=process, run_status="in_progress", limit=None)
-        self._cache = StatusCache()
-        self._cache.reset(reversed(rows.find(self._own)))
+        self._cache = StatusCache(lease)
+        self._cache.reset(() if lease else reversed(rows.find(self._own)))
         self.statuses: Statuses = self._cache
 
     async def __call__(self, inbox: Inbox[KeeperMessage]) -> None:
@@ -82,10 +95,14 @@ class Keeper:
         # These two wait for the next commit.
         self._pending: dict[str, writing.Pending] = {}
         self._answers: dict[str, list[tuple[Reply[Any], object]]] = defaultdict(list)
-        self._cache.reset(reversed(await self._storing(self._rows.find, self._own)))
+        if self._lease:
+            await self._lease.join()
+            inbox.children.start_soon(self._lease.keep)
+        else:
+            self._cache.reset(reversed(await self._storing(self._rows.find, self._own)))
         async for first in inbox:
             for letter in (first, *inbox.drain(_BATCH_MAX)):
-                if isinstance(letter.message, SetAside | Spend | messages.Publish):
+                if isinstance(letter.message, SetAside | Spend | messages.Publish | messages.Adopt):
                     # These act on what is stored. A commit that breaks must crash the keeper, so it is not tried below.
                     await self._commit()
                 with _failing_alone(letter):
@@ -115,7 +132,7 @@ class Keeper:
             case SetAside():
                 letter.reply(message).answer(await self._set_aside())
             case Spend(day=day, microusd=microusd):
-                ceiling = self._quotas.daily_microusd if message.ahead else None
+                ceiling = self._in_force.daily_microusd if message.ahead else None
                 letter.reply(message).answer(await self._storing(self._rows.spend, day, microusd, ceiling))
             case messages.Unfinished():
                 letter.reply(message).answer(tuple(self._cache.live.values()))
@@ -133,7 +150,37 @@ class Keeper:
             case messages.Sweep():
                 self._start(letter.reply(message), self._sweep, message)
             case _:
+                assert self._lease, "only a shared database has hosts"
+                await self._handle_for_hosts(self._lease, letter, message)
+
+    async def _handle_for_hosts(
+        self, lease: Lease, letter: Letter[KeeperMessage], message: messages.HostsRequest
+    ) -> None:
+        match message:
+            case messages.Look():
+                letter.reply(message).answer(lease.look(message))
+            case messages.Take():
+                self._start(letter.reply(message), lease.take, message.queue)
+            case messages.Adopt(claim=claim):
+                lease.adopt(claim)
+                self._open.pop(claim.run_id, None)
+                for status in await self._storing(self._rows.find, Selection(run_id=claim.run_id)):
+                    self._cache.post(replace(status, host=lease.host.name))
+                letter.reply(message).answer(None)
+            case messages.Recall():
+                self._start(letter.reply(message), lease.recall, message.run_id)
+            case messages.DrainHost():
+                self._start(letter.reply(message), lease.drain, message.name, message.drained)
+            case Permit():
+                self._inbox.start(letter.reply(message), lease.permit, message)
+            case BackOff():
+                self._start(letter.reply(message), lease.back_off, message.model, message.wait_s)
+            case _:
                 assert_never(message)
+
+    @property
+    def _in_force(self) -> Quotas:
+        return dataclasses.replace(self._quotas, daily_microusd=self._lease.ceiling) if self._lease else self._quotas
 
     def _once_stored(self, run_id: str, reply: Reply[R], answer: R) -> None:
         self._answers[run_id].append((reply, answer))
@@ -148,11 +195,13 @@ class Keeper:
         self._inbox.children.start_soon(child)
 
     async def _load(self, run_id: str) -> _Open:
+        epoch = self._lease.epoch_of(run_id) if self._lease else None
         if run_id not in self._open:
             stored = await self._storing(self._rows.load, run_id)
+            status = replace(stored.status, host=self._lease.host.name) if self._lease else stored.status
             audit = Audit(stored.admission.spec)
             audit.apply(stored.rows)
-            self._open[run_id] = _Open(stored.admission, audit, stored.status, stored.last_seq)
+            self._open[run_id] = _Open(stored.admission, audit, status, stored.last_seq, epoch)
             self._answers.setdefault(run_id, [])  # so that the next commit drops it again if it has ended
         return self._open[run_id]
 
@@ -164,17 +213,20 @@ class Keeper:
         raise UnknownRun(f"There is no run {run_id!r}.")
 
     async def _reserve(self, run_ids: tuple[str, ...]) -> None:
-        self._quotas.check_queue(len(self._cache.live) + len(self._cache.reserved), len(run_ids))
+        self._quotas.check_queue(self._cache.unfinished(), len(run_ids))
         self._cache.reserved.update(run_ids)
         await self._storing(self._files.claim, run_ids)
 
     async def _accept(self, admission: Admission) -> Status:
         status = await self._storing(
-            writing.accept, self._rows, self._files, admission, self._quotas, self._process, self._now()[:10]
+            writing.accept, self._rows, self._files, admission, self._in_force, self._process, self._now()[:10]
         )
         if status.run_id == admission.run_id:
-            self._cache.post(status)
             self._cache.reserved.discard(status.run_id)
+            if self._lease:
+                self._lease.accepted(status.run_id)
+            else:
+                self._cache.post(status)
         return status
 
     async def _withdraw(self, run_ids: tuple[str, ...]) -> None:
@@ -191,9 +243,10 @@ class Keeper:
         await self._offload(tidy)
 
     async def _set_aside(self) -> frozenset[str]:
-        ceiling = self._quotas.daily_microusd
+        ceiling = self._in_force.daily_microusd
         for status in await self._storing(self._rows.set_aside, self._process, self._now()[:10], ceiling):
-            self._cache.post(status)
+            if status.run_id in self._cache.live:
+                self._cache.post(status)
             if status.run_id in self._open:
                 self._open[status.run_id].status = status
         return frozenset(run_id for run_id, status in self._cache.live.items() if status.held)
@@ -205,7 +258,7 @@ class Keeper:
         if change.progress or change.works or change.candidates or change.tickets:
             phase = (change.progress or run.audit.progress).phase
             news = [News(run.last_seq + index, self._now(), phase, text) for index, text in enumerate(change.news, 1)]
-            pending = self._pending.setdefault(run.status.run_id, writing.Pending(run.status))
+            pending = self._pending.setdefault(run.status.run_id, writing.Pending(run.status, epoch=run.epoch))
             pending.add(change, news)
             run.audit.apply(change)
             run.last_seq += len(news)
@@ -229,16 +282,33 @@ class Keeper:
                 failed = dict.fromkeys(pending, error)
         for run_id in answers:
             if run_id in failed:
-                self._note(run_id, failed[run_id])
+                self._note(self._open[run_id], failed[run_id])
             elif run_id in pending:
                 self._announce(pending[run_id])
             for reply, answer in answers[run_id]:
                 reply.fail(failed[run_id]) if run_id in failed else reply.answer(answer)
-            if run_id in failed or self._open[run_id].status.phase == "ended":
+            if run_id in failed:
                 del self._open[run_id]
+            elif self._open[run_id].status.phase == "ended":
+                self._let_go(self._open.pop(run_id))
+        while self._lease and self._lease.gone:
+            self._forget(self._lease.gone.pop())
 
-    def _note(self, run_id: str, error: StoreError) -> None:
-        if not (isinstance(error, Full) and self._cache.full()):
+    def _let_go(self, run: _Open) -> None:
+        if self._lease:
+            self._lease.let_go(run.status.run_id, run.epoch)
+
+    def _forget(self, run_id: str) -> None:
+        self._open.pop(run_id, None)
+        self._cache.drop(run_id)
+        for reply in self._followers.pop(run_id, ()):
+            reply.fail(messages.Elsewhere(f"Run {run_id} has left this host."))
+
+    def _note(self, run: _Open, error: StoreError) -> None:
+        run_id = run.status.run_id
+        if isinstance(error, Fenced):
+            self._let_go(run)
+        if not (isinstance(error, Unreachable) or (isinstance(error, Full) and self._cache.full())):
             log.error("%s", error, extra={"run_id": run_id})
         self._cache.no_room.pop(run_id, None)
         if isinstance(error, Full) and run_id in self._cache.live:
@@ -276,11 +346,12 @@ class Keeper:
             raise events.Illegal(f"the run is in its {view.progress.phase} phase")
         decisions = await self._storing(self._rows.decisions, run.admission.repo_folder)
         try:
-            return await self._offload(
-                writing.publish, self._files, run.admission, run.status.output_dir, view, decisions
-            )
+            with fence.under(run.epoch):
+                return await self._offload(
+                    writing.publish, self._files, run.admission, run.status.output_dir, view, decisions
+                )
         except StoreError as error:
-            self._note(run.status.run_id, error)
+            self._note(run, error)
             raise
 
     async def _sweep(self, limits: messages.Sweep) -> None:
@@ -304,8 +375,11 @@ def _failing_alone(reply: Reply[Any]) -> Iterator[None]:
 
 @contextmanager
 def open_keeper(
-    home: Home, lock: ProcessLock, render: Callable[[Run], Mapping[str, bytes]], quotas: Quotas
+    home: Home, lock: ProcessLock, render: Callable[[Run], Mapping[str, bytes]], quotas: Quotas, host: Host
 ) -> Iterator[Keeper]:
     """Raises `StoreError` if the store cannot be used, before anything in it is changed."""
-    with open_writers(home, lock, render) as (rows, files):
-        yield Keeper(rows, files, process=lock.name, quotas=quotas, storing=Threads(1), offload=Threads(2), now=now)
+    with open_writers(home, lock, render) as (rows, files), open_queue(home, lock.name) as queue:
+        lease = Lease(queue, host, Threads(1), is_daemon=lock.name == DAEMON) if queue else None
+        yield Keeper(
+            rows, files, process=lock.name, quotas=quotas, storing=Threads(1), offload=Threads(2), now=now, lease=lease
+        )

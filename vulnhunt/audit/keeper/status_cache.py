@@ -6,7 +6,9 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from vulnhunt.audit.keeper.lease import Lease
 from vulnhunt.method.state.rows import Audit
+from vulnhunt.store.hosts import Host
 from vulnhunt.store.rows import HELD, QUEUED, Status
 
 _ENDED_MAX = 2000
@@ -25,7 +27,13 @@ class Statuses(Protocol):
         """Why some run cannot be written for lack of room."""
 
     def counts(self) -> Counter[str]:
-        """How many runs are `preparing`, `held`, `queued` and `running`."""
+        """How many runs are `preparing`, `held`, `queued` and `running`. All but the first count every host's."""
+
+    def hosts(self) -> tuple[Host, ...]:
+        """The daemons of a shared database, as last heard of."""
+
+    def out_of_touch(self) -> str:
+        """Why a shared database cannot be used."""
 
     @property
     def endings(self) -> Mapping[str, int]:
@@ -37,7 +45,8 @@ class Statuses(Protocol):
 
 
 class StatusCache:
-    def __init__(self) -> None:
+    def __init__(self, lease: Lease | None) -> None:
+        self._lease = lease
         self.live: dict[str, Status] = {}  # in the order of acceptance
         self.reserved: set[str] = set()
         self.conducted: dict[str, str] = {}  # with why its ending is stuck, if it is
@@ -49,7 +58,7 @@ class StatusCache:
     def get(self, run_id: str) -> Status | None:
         if (status := self.live.get(run_id)) is None:
             return self._ended.get(run_id)
-        why = self.stuck(run_id) or {"held": HELD, "queued": QUEUED}.get(self._state(status))
+        why = self.stuck(run_id) or self.out_of_touch() or {"held": HELD, "queued": QUEUED}.get(self._state(status))
         return replace(status, waiting=why) if why else status
 
     def stuck(self, run_id: str) -> str:
@@ -59,15 +68,35 @@ class StatusCache:
         return next(iter(self.no_room.copy().values()), "")
 
     def counts(self) -> Counter[str]:
-        return Counter(map(self._state, self.live.copy().values())) + Counter(preparing=len(self.reserved))
+        preparing = Counter(preparing=len(self.reserved))
+        if self._lease is None or not self._lease.is_daemon:
+            return Counter(map(self._state, self.live.copy().values())) + preparing
+        beat = self._lease.last
+        running, queued = sum(each.running for each in beat.hosts), sum(each.count for each in beat.waiting)
+        return Counter(running=running, queued=queued, held=beat.held) + preparing
+
+    def unfinished(self) -> int:
+        return self.counts().total() if self._lease else len(self.live) + len(self.reserved)
+
+    def hosts(self) -> tuple[Host, ...]:
+        return self._lease.last.hosts if self._lease else ()
+
+    def out_of_touch(self) -> str:
+        return self._lease.trouble if self._lease else ""
 
     def _state(self, status: Status) -> str:
-        if status.run_id in self.conducted or status.phase == "reporting":
+        is_taken = self._lease is not None and self._lease.is_daemon
+        if is_taken or status.run_id in self.conducted or status.phase == "reporting":
             return "running"
         return "held" if status.held else "queued"
 
     def reset(self, unfinished: Iterable[Status]) -> None:
         self.live = {status.run_id: status for status in unfinished}
+
+    def drop(self, run_id: str) -> None:
+        """It is no longer this process's."""
+        for runs in (self.live, self.conducted, self.no_room):
+            runs.pop(run_id, None)
 
     def post(self, status: Status) -> None:
         run_id, before = status.run_id, self.live.get(status.run_id, status)

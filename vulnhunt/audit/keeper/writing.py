@@ -13,7 +13,8 @@ from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.rows import View
 from vulnhunt.method.target.masking import Masker
 from vulnhunt.source.integrity import Damaged
-from vulnhunt.store.interface import FileWriter, KeyReused, Passing, RowWriter, StoreError
+from vulnhunt.store import fence
+from vulnhunt.store.interface import Fenced, FileWriter, KeyReused, Passing, RowWriter, StoreError
 from vulnhunt.store.rows import Admission, Selection, Status, Update
 
 log = logging.getLogger(__name__)
@@ -64,9 +65,10 @@ def commit(rows: RowWriter, files: FileWriter, runs: Sequence[Pending], day: str
     # Files first: a row may never name an artifact that is not there.
     for run in runs:
         try:
-            files.keep(run.status, run.artifacts, run.transcripts)
-            if run.masker is not None:
-                files.mask_transcripts(run.status.run_id, run.masker)
+            with fence.under(run.epoch):
+                files.keep(run.status, run.artifacts, run.transcripts)
+                if run.masker is not None:
+                    files.mask_transcripts(run.status.run_id, run.masker)
         except Exception as error:
             failed[run.status.run_id] = error if isinstance(error, StoreError) else StoreError(repr(error))
     return failed | _commit_rows(rows, [run for run in runs if run.status.run_id not in failed], day)
@@ -76,7 +78,7 @@ def _commit_rows(rows: RowWriter, runs: Sequence[Update], day: str) -> dict[str,
     try:
         rows.commit(runs, day)
     except StoreError as error:
-        if len(runs) == 1 or isinstance(error, Passing):
+        if len(runs) == 1 or (isinstance(error, Passing) and not isinstance(error, Fenced)):
             return {run.status.run_id: error for run in runs}
         return {run_id: cause for run in runs for run_id, cause in _commit_rows(rows, [run], day).items()}
     return {}
