@@ -148,6 +148,8 @@ def random_story(run_id, dice):
 
 
 class Simulation:
+    MODULE = "fleet"
+
     def __init__(self, seed, stories=None, calm=False):
         self.seed = seed
         self._dice = dice = random.Random(seed)
@@ -239,7 +241,7 @@ class Simulation:
                 (status,) = self._store.find(Selection(run_id=each.run_id))
                 rules.check(each, status, self.disk.published[each.run_id], self)
         except Exception as error:
-            raise AssertionError(f"seed {self.seed} failed: python -m tests.simulation.fleet {self.seed}") from error
+            raise AssertionError(f"seed {self.seed} failed: python -m tests.simulation.{self.MODULE} {self.seed}") from error
         finally:
             logging.disable(logging.NOTSET)
         return [self.disk.published[each.run_id] for each in self.stories]
@@ -257,7 +259,7 @@ class Simulation:
         for killed_at in (*self._kills, None):
             power = Power(self._dice, self._disk_fault)
             async with Supervisor() as supervisor:
-                actors, fleet = self._spawn(supervisor, power)
+                actors, fleet = self._spawn(supervisor, power, self.engine, self.agents)
                 with anyio.CancelScope(deadline=killed_at or DEADLINE_S) as life:
                     async with anyio.create_task_group() as clients:
                         for each in self.stories:
@@ -277,9 +279,9 @@ class Simulation:
                 workers.damage(Path(self._snapshots, each.run_id), self._dice)
                 each.damaged = True
 
-    def _spawn(self, supervisor, power):
+    def _spawn(self, supervisor, power, engine, agents, lease=None):
         # A new process remembers nothing.
-        self.agents.analyst, reader.line_cache = Analyst(), type(reader.line_cache)()
+        agents.analyst, reader.line_cache = Analyst(), type(reader.line_cache)()
 
         async def open_source(folder):
             (own,) = (each for each in self.stories if each.run_id == folder.name)
@@ -292,20 +294,21 @@ class Simulation:
             audits_at_once=self._dice.choice([1, 2, 64]),
             agents_at_once=self._dice.choice([1, 2, 256, 256]),
         )
-        keeper = Keeper(self._store, self.disk, process="daemon", quotas=quotas, storing=power, offload=power, now=now)
+        keeper = Keeper(self._store, self.disk, process="daemon", quotas=quotas, storing=power, offload=power, now=now, lease=lease)
         return spawn(
             supervisor,
             keeper=keeper,
-            broker=Broker(HOME.sandbox, owner="daemon", engine=self.engine, planner=plan_tracing),
+            broker=Broker(HOME.sandbox, owner="daemon", engine=engine, planner=plan_tracing),
             gateway=lambda shared: Gateway(wait_for_credit=True, transport=self.server, shared=shared),
-            agents=self.agents,
+            agents=agents,
             quotas=quotas,
             library=library(),
-            models=(),
+            models=tuple(each.model for each in self.stories) if lease else (),
             home=HOME,
             open_source=open_source,
             offload=power,
             now=now,
+            bring=lease and (lambda run_id: anyio.sleep(0.1)),
         )
 
     def _status(self, run_id):
@@ -332,11 +335,11 @@ async def _insist(address, request):
         await anyio.sleep(1)
 
 
-def main():
+def main(kind=Simulation):
     first = int(sys.argv[1])
     endings, faults = Counter(), Counter()
     for seed in range(first, int(sys.argv[2]) if sys.argv[2:] else first + 1):
-        simulation = Simulation(seed)
+        simulation = kind(seed)
         endings.update(run.metadata.incomplete_reason or "complete" for run in simulation.run())
         faults += simulation.faults()
         if seed % 500 == 499:
