@@ -69,7 +69,10 @@ def _blocks(request: Request) -> Iterator[dict]:
 class ModelServer:
     """Runs on a thread of its own, where the script runs too: a script that waits should be async."""
 
-    def __init__(self, script: Script, *, record: bool = True, cache: PromptCache | None = None) -> None:
+    def __init__(
+        self, script: Script, *, record: bool = True, cache: PromptCache | None = None, address: str = "127.0.0.1"
+    ) -> None:
+        self._address = address
         self._cache = cache
         self.script = script
         self.requests: list[Request] = []  # stays empty without `record`
@@ -85,7 +88,7 @@ class ModelServer:
         ready: Future[int] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
         self._thread.start()
-        self.url = f"http://127.0.0.1:{ready.result(30)}/v1"
+        self.url = f"http://{self._address}:{ready.result(30)}/v1"
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -99,7 +102,7 @@ class ModelServer:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+        await web.TCPSite(runner, self._address, 0, backlog=1024).start()
         ready.set_result(runner.addresses[0][1])
         await self._stop.wait()
         await runner.cleanup()

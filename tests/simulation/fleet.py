@@ -241,7 +241,9 @@ class Simulation:
                 (status,) = self._store.find(Selection(run_id=each.run_id))
                 rules.check(each, status, self.disk.published[each.run_id], self)
         except Exception as error:
-            raise AssertionError(f"seed {self.seed} failed: python -m tests.simulation.{self.MODULE} {self.seed}") from error
+            raise AssertionError(
+                f"seed {self.seed} failed: python -m tests.simulation.{self.MODULE} {self.seed}"
+            ) from error
         finally:
             logging.disable(logging.NOTSET)
         return [self.disk.published[each.run_id] for each in self.stories]
@@ -294,7 +296,9 @@ class Simulation:
             audits_at_once=self._dice.choice([1, 2, 64]),
             agents_at_once=self._dice.choice([1, 2, 256, 256]),
         )
-        keeper = Keeper(self._store, self.disk, process="daemon", quotas=quotas, storing=power, offload=power, now=now, lease=lease)
+        keeper = Keeper(
+            self._store, self.disk, process="daemon", quotas=quotas, storing=power, offload=power, now=now, lease=lease
+        )
         return spawn(
             supervisor,
             keeper=keeper,

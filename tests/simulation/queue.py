@@ -1,4 +1,4 @@
-"""The queue of a shared database, on the virtual clock. The epochs are in the real table, where the real fence looks."""
+"""The queue of a shared database, on the virtual clock. The epochs are in the real table, where the fence looks."""
 
 import itertools
 from dataclasses import dataclass

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from bench.postgres_server import PASSWORD
 from tests.store.test_moving import FORMATS, restored
-from tests.support.postgres import PASSWORD
 from tests.support.repositories import vulnhunt
 from tests.support.stores import accept, rows_at
 

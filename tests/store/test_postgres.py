@@ -10,8 +10,9 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
+from bench.postgres_server import PASSWORD
 from tests.support.daemons import target
-from tests.support.postgres import PASSWORD, Wire
+from tests.support.postgres import Wire
 from tests.support.repositories import vulnhunt
 from tests.support.stores import accept, home_at, rows_at
 from vulnhunt.store.interface import Passing, StoreError, Unreachable

@@ -12,19 +12,18 @@ from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.fleet import CANCELLED, Cancel
 from vulnhunt.audit.messages import DrainHost, Elsewhere, Follow
 from vulnhunt.audit.offloading import now
+from vulnhunt.errors import InputError
 from vulnhunt.formats.run import RunStatus
 from vulnhunt.service.access import Caller, Rules
 from vulnhunt.service.deciding import Deciding
+from vulnhunt.service.hosts import health_of
 from vulnhunt.service.orders import Order
 from vulnhunt.service.protocol import Ceiling, DiskFull, Forbidden, Health, NotFound, ServiceError, no_run
 from vulnhunt.service.runtime import Runtime
-from vulnhunt.errors import InputError
-from vulnhunt.service.hosts import health_of
 from vulnhunt.service.submit import Submission, explained, shortage
 from vulnhunt.store import locks
-from vulnhunt.store.interface import StoreError
 from vulnhunt.store.hosts import ceiling_of, strictest
-from vulnhunt.store.interface import Passing
+from vulnhunt.store.interface import Passing, StoreError
 from vulnhunt.store.rows import HELD, News, Selection, Status
 
 _POLL_S = 0.25

@@ -31,8 +31,8 @@ from vulnhunt.reports.folder import render
 from vulnhunt.service import places
 from vulnhunt.service.access import user_of
 from vulnhunt.service.config import Config
-from vulnhunt.service.indexing import Indexing
 from vulnhunt.service.hosts import host_name
+from vulnhunt.service.indexing import Indexing
 from vulnhunt.service.intake import Intake
 from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
 from vulnhunt.service.upkeep import Upkeep

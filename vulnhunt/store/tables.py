@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from vulnhunt.formats.run import Triage
 from vulnhunt.method.state.rows import Candidate, Change, Progress, Ticket, Work
-from vulnhunt.store import index_reader, index_writer
-from vulnhunt.store import fence, queue_tables
+from vulnhunt.store import fence, index_reader, index_writer, queue_tables
 from vulnhunt.store.home import beneath, run_number
 from vulnhunt.store.interface import KeyReused, UnknownRun
 from vulnhunt.store.rows import Admission, Money, News, Selection, Status, Stored, Update

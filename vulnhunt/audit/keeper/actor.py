@@ -149,9 +149,19 @@ class Keeper:
                 self._start(letter.reply(message), self._publish, run, run.audit.view())
             case messages.Sweep():
                 self._start(letter.reply(message), self._sweep, message)
-            case _:
+            case (
+                messages.Look()
+                | messages.Take()
+                | messages.Adopt()
+                | messages.Recall()
+                | messages.DrainHost()
+                | Permit()
+                | BackOff()
+            ):
                 assert self._lease, "only a shared database has hosts"
                 await self._handle_for_hosts(self._lease, letter, message)
+            case _:
+                assert_never(message)
 
     async def _handle_for_hosts(
         self, lease: Lease, letter: Letter[KeeperMessage], message: messages.HostsRequest
