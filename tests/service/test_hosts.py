@@ -13,6 +13,8 @@ from tests.support.postgres import Wire
 
 pytestmark = pytest.mark.slow
 
+NO_SANDBOX = '[sandbox]\ntoolchain = "none-of-that-name"'
+
 
 @pytest.fixture
 def gate():
@@ -51,7 +53,7 @@ def states(host):
 
 
 def asked_by(server, name):
-    return [View(each).role for each in server.requests if each.headers["x-host"] == name]
+    return [View(each).role for each in server.requests if each.headers["x-host"] == name and not each.is_preflight]
 
 
 def test_runs_are_shared_out_and_any_daemon_answers_for_any_run(hosts, gate, tmp_path):
@@ -82,19 +84,31 @@ def test_runs_are_shared_out_and_any_daemon_answers_for_any_run(hosts, gate, tmp
     assert run not in runs and a.wait(run)
 
 
-def test_a_run_waits_for_a_host_that_has_its_model_and_is_not_drained(hosts, tmp_path):
-    (a,), (b,) = hosts("a"), hosts("b", models="")
+def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drained(hosts, tmp_path):
+    (a,), (b,) = hosts("a"), hosts("b", models=NO_SANDBOX)
     assert b.run("drain", "a", "--wait").returncode == 0
-    until(lambda: states(a)["a"] == "draining")
+    assert states(b)["a"] == "drained"
     run = a.submit(target(tmp_path / "t"), model="m")
     until(lambda: "not in its configuration" in a.status(run)["waiting"])
     assert "drained" in b.status(run)["waiting"]
     assert a.wait(a.submit(target(tmp_path / "builtin")))["host"] == "b"
-    assert a.status(run)["agents_spent"] == 0
+    sandboxed = a.submit(target(tmp_path / "sandboxed"), no_sandbox=False)
+    until(lambda: "no sandbox" in a.status(sandboxed)["waiting"])
+    assert a.status(run)["agents_spent"] == a.status(sandboxed)["agents_spent"] == 0
+    a.cancel(sandboxed)
 
     assert (refused := b.run("drain", "c")).returncode == 2 and "a, b" in refused.stderr
     assert b.run("drain", "a", "--undo").returncode == 0
     assert b.wait(run)["host"] == "a"
+
+
+def test_a_host_whose_key_is_refused_takes_a_run_only_if_every_host_fails(hosts, gate, server, tmp_path):
+    a, b = hosts("a", "b")
+    server.script = lambda request: Error(401, "bad key") if request.headers["x-host"] == "a" else gate(request)
+    runs = [a.submit(target(tmp_path / f"t{number}"), model="m") for number in range(3)]
+    assert {(status["run_status"], status["host"]) for status in map(a.wait, runs)} == {("complete", "b")}
+    assert b.stop() == 0
+    assert a.wait(a.submit(target(tmp_path / "last"), model="m"))["incomplete_reason"] == "model_unavailable"
 
 
 def test_a_daemon_that_is_stopped_hands_over_at_once(hosts, gate, server, tmp_path):

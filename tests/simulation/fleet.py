@@ -248,6 +248,9 @@ class Simulation:
             logging.disable(logging.NOTSET)
         return [self.disk.published[each.run_id] for each in self.stories]
 
+    def requests_for(self, run_id):
+        return self.server.requests[run_id]
+
     def faults(self):
         return Counter(
             crashes=self.crashed.total(),

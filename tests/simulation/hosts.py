@@ -85,6 +85,10 @@ class Farm(fleet.Simulation):
             self._wrote(each.status.run_id)
             self._ended |= {each.status.run_id} if each.status.phase == "ended" else set()
 
+    def requests_for(self, run_id):
+        """A host tries a model before it takes the model's runs."""
+        return self.server.requests[run_id] - self.server.pings[run_id]
+
     def faults(self):
         return self.struck + Counter(crashes=self.crashed.total(), takeovers=self.jobs.takeovers)
 

@@ -33,6 +33,7 @@ class ModelServer:
         self._random = random
         self._fault_rate = fault_rate
         self.requests = Counter()
+        self.pings = Counter()
         self.billed_microusd = Counter()
         self.billed_by_day = Counter()
 
@@ -40,6 +41,7 @@ class ModelServer:
     async def post(self, url, headers, body):
         run_id = orjson.loads(body)["model"]
         self.requests[run_id] += 1
+        self.pings[run_id] += b"ping" in body
         fault = self._random.random() < self._fault_rate and self._random.choice(
             ["connect", 429, 429, 500, 503, "cut", "cut", "stall", "content_filter", "length", 401]
         )

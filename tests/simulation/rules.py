@@ -94,7 +94,7 @@ def budget(story, status, run, world):
     if spec.budget is not None:
         assert metadata.agents_spent <= spec.budget
         if spec.budget < (7 if spec.profile == "quick" else 9):
-            assert metadata.agents_spent == world.server.requests[story.run_id] == 0
+            assert metadata.agents_spent == world.requests_for(story.run_id) == 0
             assert metadata.incomplete_reason.startswith("budget_cannot_") or story.cancel_at is not None
     if world.daily_microusd is not None:
         assert max(world.server.billed_by_day.values(), default=0) <= world.daily_microusd

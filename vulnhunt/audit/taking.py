@@ -19,12 +19,13 @@ from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.conductor import Wiring
 from vulnhunt.audit.messages import Look, Outlook, Take
 from vulnhunt.audit.quotas import Quotas
-from vulnhunt.models.interface import Lacks, Model
+from vulnhunt.models.interface import Lacks, Model, Probe
 from vulnhunt.models.specs import describe, resumed
 from vulnhunt.store.hosts import Claim, Host, Needs, Waiting
 
 _LOOK_S = 0.25
 _CHECKED_S = 10.0  # how long it is believed that this host has, or lacks, what a queue needs
+_PROBE_S = 30.0
 _OVERDUE_S = 2.5  # then the other hosts, which should have taken the run, are not waited for
 _ENDINGS_AT_ONCE = 16
 
@@ -40,11 +41,15 @@ class _Queue:
     oldest: int = 0
     oldest_since: float = 0.0
     lack: str = ""
+    is_doubt: bool = False  # the lack is that the model failed a request
+    all_lack: bool = False
     checked_until: float = -math.inf
     is_being_checked: bool = False
 
     def is_open(self) -> bool:
-        return self.share > 0 and not self.lack and anyio.current_time() <= self.checked_until
+        """If the model works on no host, its runs are taken all the same, to wait or end as they would on one."""
+        is_able = not self.lack or (self.is_doubt and self.all_lack)
+        return self.share > 0 and is_able and anyio.current_time() <= self.checked_until
 
 
 class Taker:
@@ -112,11 +117,14 @@ class Taker:
         if more_held:
             self._on_held()
         now, known = anyio.current_time(), self._queues
-        self._queues = {name: queue for name, queue in known.items() if now <= queue.checked_until}
+        self._queues = {
+            name: queue for name, queue in known.items() if queue.is_being_checked or now <= queue.checked_until
+        }
         for each in outlook.waiting:
             queue = self._queues[each.queue] = known.get(each.queue) or _Queue()
             if queue.oldest != each.oldest:
                 queue.oldest, queue.oldest_since = each.oldest, now
+            queue.all_lack = all(each.queue in host.lacks for host in outlook.takers)
             is_overdue = each.needs.ending or now - queue.oldest_since >= _OVERDUE_S
             queue.share = each.count if is_overdue else self._share(each, outlook.takers)
             if now > queue.checked_until and not queue.is_being_checked:
@@ -153,12 +161,27 @@ class Taker:
 
     async def _check(self, queue: _Queue, needs: Needs) -> None:
         with suppress(ActorError):
-            lack = await self._lack(needs)
-            if lack and lack != queue.lack:
-                log.warning("some runs are left to other hosts: %s", lack)
-            queue.lack, queue.checked_until = lack, anyio.current_time() + _CHECKED_S
+            try:
+                lack = await self._lack(needs)
+            except (ValueError, TypeError) as error:
+                lack = f"what they need cannot be read: {error}"
+            doubt = "" if lack else await self._doubt(needs)
+            if (lack or doubt) not in ("", queue.lack):
+                log.warning("some runs are left to other hosts: %s", lack or doubt)
+            queue.lack, queue.is_doubt = lack or doubt, bool(doubt)
+            queue.checked_until = anyio.current_time() + _CHECKED_S
             self.stir()
         queue.is_being_checked = False
+
+    async def _doubt(self, needs: Needs) -> str:
+        """A host with a bad key or no route to the model would fail runs faster than the others could take them."""
+        for model in filter(None, dict.fromkeys(self._models(needs))):
+            try:
+                if failure := await self._wiring.gateway.ask(Probe(model), timeout_s=_PROBE_S):
+                    return f"{describe(model)}: {failure.detail}"
+            except TimedOut:
+                return f"{describe(model)} does not answer"
+        return ""
 
     async def _lack(self, needs: Needs) -> str:
         if needs.version and Version(needs.version) > Version(__version__):

@@ -38,4 +38,4 @@ async def _is_drained(service: Service, host: str) -> bool:
     health = await service.health()
     if health is None or health.state == "no_database":
         return False
-    return not any(each.running for each in health.hosts if each.name == host)
+    return all(each.state in ("drained", "lost") for each in health.hosts if each.name == host)

@@ -25,6 +25,7 @@ from vulnhunt.models.interface import (
     Model,
     Permit,
     Preflight,
+    Probe,
     Prompt,
     Reply,
     SharedLimits,
@@ -74,6 +75,8 @@ class Gateway:
                             letter.reply(message).answer(tuple(each.state() for each in self._limiters.values()))
                         case Lacks():
                             letter.reply(message).answer(self._lacks(message.model))
+                        case Probe():
+                            requests.start_soon(letter.reply(message).answer_with, self._probe, message.model)
                         case _:
                             assert_never(message)
                 requests.cancel_scope.cancel()
@@ -97,6 +100,12 @@ class Gateway:
         # Only a request that waits can end a pause.
         return f"it is paused, {limiter.paused}" if limiter and limiter.paused and limiter.turns.taken else ""
 
+    async def _probe(self, model: Model) -> Failure | None:
+        with suppress(InputError, KeyError):
+            if self._limiters[_identity(model, Endpoint(model))].is_well:
+                return None
+        return await self._preflight(model)
+
     async def _preflight(self, model: Model) -> Failure | None:
         # A server refuses an output limit that is below the budget for thinking, which `body` may set.
         small = model if model.body else replace(model, output_tokens=min(model.output_tokens, PREFLIGHT_OUTPUT_TOKENS))
@@ -116,6 +125,7 @@ class Gateway:
         verdicts_seen = limiter.verdicts
         async with limiter.turns.turn(group), limiter.prefixes.turn(model, prompt) as cached:
             outcome = await self._persist(model, prompt, group, endpoint, limiter, verdicts_seen, cached)
+        limiter.is_well = isinstance(outcome, Reply) or outcome.kind not in ("unavailable", "exhausted")
         if isinstance(outcome, Failure):
             return replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
         limiter.proven |= prompt is not PING
@@ -155,6 +165,7 @@ class Gateway:
                 return outcome
             rejection = replace(outcome, detail=endpoint.fit_to_show(outcome.detail))
             limiter.errors[rejection.kind] += 1
+            limiter.is_well &= rejection.kind != "unreachable"
             log.info("%s: %s", describe(model), rejection.explanation)
             match rejection.kind:
                 case "no_cache_boundaries" if model.cache_boundaries:
@@ -210,7 +221,8 @@ class Gateway:
 
 
 def _identity(model: Model, endpoint: Endpoint) -> tuple[str, str, str]:
-    return endpoint.url, model.model, endpoint.key_source
+    """A credential goes by its name, since each systemd unit has it at another path."""
+    return endpoint.url, model.model, model.key_file or endpoint.key_source
 
 
 async def _is_permitted(shared: Address[SharedLimits], limiter: Limiter, attempt: Attempt, group: str) -> bool:

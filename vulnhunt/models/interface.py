@@ -159,7 +159,13 @@ class Lacks(Request[str], frozen=True):
     model: Model
 
 
-GatewayMessage: TypeAlias = Complete | Preflight | States | Lacks
+class Probe(Request[Failure | None], frozen=True):
+    """A preflight, unless the model's last request from this process went well."""
+
+    model: Model
+
+
+GatewayMessage: TypeAlias = Complete | Preflight | States | Lacks | Probe
 
 
 class Permit(Request[float], frozen=True, kw_only=True):

@@ -30,6 +30,7 @@ class Limiter:
         self.shared_as = shared_as
         self.errors = Counter[str]()
         self.paused = ""
+        self.is_well = False  # the last request reached the model
         self.proven = False  # a real turn has been answered, so the settings are right
         self.takes_boundaries = True
         self.takes_max_tokens = True

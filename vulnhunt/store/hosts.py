@@ -16,7 +16,7 @@ LARGE_LINES = 20_000
 
 # Why whoever takes a run only ends it.
 Verdict: TypeAlias = Literal["cancelled", "killed", "unaffordable"]
-HostState: TypeAlias = Literal["active", "draining", "refraining", "lost"]
+HostState: TypeAlias = Literal["active", "draining", "drained", "refraining", "lost"]
 
 
 class Needs(Struct, frozen=True, kw_only=True):

@@ -76,7 +76,7 @@ class PostgresQueue:
             hosts=tuple(daemons.values()),
             waiting=tuple(Waiting(name, decode(needs, type=Needs), *rest) for name, needs, *rest in db.rows(_WAITING)),
             held=held,
-            drained=self._process in daemons and daemons[self._process].state == "draining",
+            drained=self._process in daemons and daemons[self._process].state in ("draining", "drained"),
             silent_s=silent_s,
             back_offs=back_offs or {},
             more=more,

@@ -44,7 +44,11 @@ def processes(db: Database) -> tuple[dict[str, Host], dict[str, Host]]:
         host = replace(decode(report, type=Host), silent_s=round(max(silent_s, 0), 1))
         if worker is None:
             host = replace(host, state="lost", running=0, detail="", lacks={})
-        (daemons if is_daemon else others)[process] = replace(host, state="draining") if drained and worker else host
+        elif not (is_daemon and drained):
+            host = replace(host, state="active") if host.state == "drained" else host
+        elif host.state != "drained":  # only the host can say that it has heard of it, and has no run left
+            host = replace(host, state="draining")
+        (daemons if is_daemon else others)[process] = host
     return daemons, others
 
 
@@ -74,7 +78,9 @@ def _why_queued(queue: str | None, hosts: list[Host]) -> str:
     def reason(host: Host) -> str:
         if _silence(host):
             return "the daemon is silent"
-        return "the daemon is drained" if host.state == "draining" else host.detail or host.lacks.get(queue or "", "")
+        if host.state in ("draining", "drained"):
+            return "the daemon is drained"
+        return host.detail or host.lacks.get(queue or "", "")
 
     if not hosts:
         return NO_DAEMON

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from vulnhunt.audit.messages import Look, Outlook
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.models.interface import Permit
-from vulnhunt.store.hosts import Beat, Claim, Host, HostState, Queue, ceiling_of, strictest
+from vulnhunt.store.hosts import Beat, Claim, Host, HostState, Queue, Waiting, ceiling_of, strictest
 from vulnhunt.store.interface import Fenced, StoreError
 
 _BEAT_S = 1.0
@@ -86,7 +86,8 @@ class Lease:
     async def _beat(self) -> None:
         async with self._claiming:
             sent, epochs = anyio.current_time(), {run_id: each.epoch for run_id, each in self.claims.items()}
-            beat = await self._calling(self._queue.beat, replace(self.host, running=len(epochs)), epochs)
+            state = "drained" if self.last.drained and not epochs else self.host.state
+            beat = await self._calling(self._queue.beat, replace(self.host, state=state, running=len(epochs)), epochs)
         now = anyio.current_time()
         if now > self._trusted_until or now < self._sound_since:
             self._sound_since = now
@@ -140,24 +141,29 @@ class Lease:
             self.gone.append(run_id)
 
     def look(self, look: Look) -> Outlook:
-        """A host that takes no more work still ends the runs that are cancelled."""
         state: HostState = "refraining" if look.refraining else "active"
         host, self.host = self.host, replace(self.host, state=state, detail=look.refraining, lacks=look.lacks)
         if host != self.host:
             self.hurry()
         self._stopping &= look.conducting
-        takes = self.is_daemon and not (look.refraining or self.last.drained)
-        in_touch = anyio.current_time() <= self._trusted_until and not self.trouble
         return Outlook(
             claims=tuple(self.claims.values()),
             beat=self.beats,
-            waiting=tuple(each for each in self.last.waiting if in_touch and (takes or each.needs.ending)),
+            waiting=self._open_queues(),
             held=self.last.held if self.is_daemon else 0,
             takers=tuple(each for each in self.last.hosts if each.state == "active"),
         )
 
+    def _open_queues(self) -> tuple[Waiting, ...]:
+        """A host that takes no more work still ends the runs that are cancelled."""
+        takes = self.is_daemon and self.host.state == "active" and not self.last.drained
+        in_touch = anyio.current_time() <= self._trusted_until and not self.trouble
+        return tuple(each for each in self.last.waiting if in_touch and (takes or each.needs.ending))
+
     async def take(self, queue: str) -> Claim | None:
         async with self._claiming:
+            if all(each.queue != queue for each in self._open_queues()):
+                return None
             if claim := await self._calling(self._queue.take, queue):
                 self.let_go(claim.run_id, self._adopted.get(claim.run_id))
                 self.claims[claim.run_id] = claim
