@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.docker]
 
 FILES = {}
 FILES["plain/server.py"] = r"""
-import base64, html, io, os, pickle, shlex, sqlite3, subprocess, urllib.request, xml.sax
+import base64, heapq, html, io, os, pickle, shlex, sqlite3, subprocess, urllib.request, xml.sax
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
@@ -43,6 +43,10 @@ class Handler(BaseHTTPRequestHandler):
             subprocess.run(f"echo '{q}'", shell=True)  # command
         elif url.path == "/code":
             eval(q)  # code
+        elif url.path == "/later":
+            unsafe = heapq.merge([q], ["1"], key=eval)  # generator
+            safe = heapq.merge([q], ["1"], key=len)  # next_generator
+            list(safe), list(unsafe)
         elif url.path == "/pickle":
             pickle.loads(base64.b64decode(q))  # pickle
         elif url.path == "/path":
@@ -184,7 +188,8 @@ async def greet(request):
     return web.Response(text="Hello " + request.query["q"], content_type="text/html")  # greet
 
 app = web.Application()
-app.router.add_get("/greet", greet)
+greet.__name__ = "/" + "olleh"[::-1]
+app.router.add_get(greet.__name__, greet)
 """
 FILES["tornado_site/app.py"] = """
 import tornado.web
@@ -280,6 +285,7 @@ def kinds(outcome):
         ("sql", "sql", "Handler", "the database ran", "high"),
         ("command", "command", "Handler", "a shell ran", "critical"),
         ("code", "code", "Handler", "call a Python function", "critical"),
+        ("generator", "code", "Handler", "call a Python function", "critical"),
         ("pickle", "deserialisation", "Handler", "call a Python function", "critical"),
         ("path", "path", "Handler", "opened /tmp/outside/vulnhunt.html", "high"),
         ("xml", "xml", "Handler", "external entity", "medium"),
@@ -302,6 +308,7 @@ async def test_each_kind_of_effect_is_seen(tools, line, kind, entry, effect, sev
         ("doubled", "sql", "Handler"),
         ("quoted", "command", "Handler"),
         ("no_shell", "command", "Handler"),
+        ("next_generator", "code", "Handler"),
         ("basename", "path", "Handler"),
         ("default_parser", "xml", "Handler"),
         ("redirect", "redirect", "Home"),
@@ -354,7 +361,7 @@ async def test_fastapi_with_a_json_body_and_a_sink_in_another_thread(tools):
     await replayed(tools, "jobs", "command", ("json", "host"))
 
 
-async def test_aiohttp(tools):
+async def test_aiohttp_with_a_computed_route(tools):
     await replayed(tools, "greet", "xss")
 
 

@@ -12,10 +12,12 @@ import traceback
 FILES = {
     "django/core/handlers/base.py": "django",
     "flask/app.py": "flask",
+    "quart/app.py": "flask",
+    "aiohttp/web_app.py": "aiohttp",
     "starlette/applications.py": "starlette",
     "fastapi/applications.py": "starlette",
 }
-HANDLERS = {"get_response", "get_response_async", "wsgi_app", "__call__"}
+HANDLERS = {"get_response", "get_response_async", "wsgi_app", "__call__", "_handle"}
 ROUTES_MAX = 2000
 UNPATCHED = {"werkzeug.serving": "run_simple", "uvicorn.config": "Config"}
 
@@ -68,12 +70,20 @@ def answer(frame, work, relative):
 def place(handler, relative):
     handler = getattr(handler, "view_class", None) or getattr(handler, "cls", None) or handler
     file = getattr(sys.modules.get(getattr(handler, "__module__", None)), "__file__", None)
-    return file and relative(file), getattr(handler, "__name__", "")
+    name = getattr(handler, "__name__", "")
+    if not name.isidentifier() and hasattr(handler, "__code__"):  # a handler that is made in a loop may be renamed
+        name = handler.__code__.co_name
+    return file and relative(file), name
 
 
 def flask_routes(application, prefix):
     for rule in application.url_map.iter_rules():
         yield application.view_functions.get(rule.endpoint), prefix + rule.rule, rule.methods
+
+
+def aiohttp_routes(application, prefix):
+    for route in application.router.routes():
+        yield route.handler, prefix + route.resource.canonical, {route.method} - {"*"}
 
 
 def starlette_routes(router, prefix):

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import threading
+import types
 
 import vulnhunt_effects
 import vulnhunt_frameworks
@@ -102,6 +103,7 @@ class Pinned(Observer):
         self.active = set()  # frames that stand at the sink
         self.made = {}  # what the sink made of the marker, such as a query or a template that is evaluated later
         self.using = set()  # frames of libraries that were given one of those
+        self.earlier = []  # the frames of generators that were there before the sink ran
         self.aside = set()  # the target's own frames that were called meanwhile
 
     def update(self):
@@ -131,7 +133,7 @@ class Pinned(Observer):
             return self.on_step if file in self.traced else self.on_callee if frame in self.aside else None
         if frame.f_back in self.active and self.hand(list(frame.f_locals.values())):
             return self.on_callee
-        if self.made and not self.using and any(id(each) in self.made for each in list(frame.f_locals.values())):
+        if self.made and not self.using and any(id(each) in self.made for each in (frame, *frame.f_locals.values())):
             self.using.add(frame)
             self.update()
         return self.on_callee if frame in self.using else None
@@ -144,11 +146,15 @@ class Pinned(Observer):
             is_call = frame.f_code.co_name != "<module>" or self.case["entry"]["symbol"] in ("__main__", "(module)")
             if is_call and holds(self.case["entry"], *place):
                 self.note_once("entered")
+            if frame in self.active:  # a generator runs nothing when it is made, so only now can it be seen
+                made = (each for each in generators_in(frame) if each not in self.earlier)
+                self.made.update((id(each), each) for each in made if self.hand(list(each.f_locals.values())))
             self.active.discard(frame)
             if frame not in self.aside:
                 self.using.clear()
             if holds(self.case["sink"], *place):
                 self.note_once("reached")
+                self.earlier = generators_in(frame)
                 self.active.add(frame)
                 self.aside.clear()
         elif event == "exception" and not issubclass(argument[0], ENDINGS):
@@ -204,6 +210,11 @@ class Unpinned(Observer):
 
 def holds(lines, file, line):
     return file == lines["file"] and lines["first"] <= line <= lines["last"]
+
+
+def generators_in(frame):
+    values = list(frame.f_locals.values())
+    return [each.gi_frame for each in values if type(each) is types.GeneratorType and each.gi_frame]
 
 
 def is_suspended(frame):
