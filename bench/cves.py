@@ -134,14 +134,16 @@ def semgrep(program, rules, chosen, cache):
         wanted = [each.id for each in chosen if each.language == language and not (kept / each.id).is_file()]
         if not wanted:
             continue
-        files = sorted(path for folder in folders for path in (rules / folder).rglob("*.yaml"))
+        files = sorted(path for folder in folders for path in (rules / folder).rglob("*.y*ml"))
         configs = [f"--config={path}" for path in files if re.search(r"category: *security", path.read_text())]
         flags = ["--metrics=off", "--disable-version-check", "--no-git-ignore", "--dataflow-traces", "--jobs=1"]
+        flags.append("--timeout=60")  # for a rule on a file: its own 5 seconds would cost it results on a busy machine
         command = [program, "scan", "--json", "--quiet", *flags, *configs, *wanted]
         ran = subprocess.run(command, cwd=cache / "before", capture_output=True, text=True)
         report = json.loads(ran.stdout or "{}")
         if not report.get("paths", {}).get("scanned"):
             sys.exit(f"Semgrep scanned nothing:\n{(ran.stderr or ran.stdout)[-2000:]}")
+        (kept / f"{language}-{wanted[0]}.errors").write_text(json.dumps(report["errors"]))
         for name in wanted:
             own = [each for each in report["results"] if each["path"].startswith(f"{name}/")]
             (kept / name).write_text(json.dumps([from_semgrep(each) for each in own]))
