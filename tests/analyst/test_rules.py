@@ -31,6 +31,8 @@ async def test_each_rule_tells_its_two_cases_apart(tmp_path, side):
         for family, rule in RULES
         for path, text in files_for(family, rule, getattr(rule, side)).items()
     }
+    for _, rule in (each for each in RULES if each[1].published):
+        files |= {f"{rule.id}/package.json": '{"version": "1"}', f"{rule.id}/pyproject.toml": "[project]"}
     analysis = await analysed(tmp_path, files)
     assert analysis.skipped == ()
     reported = {

@@ -6,9 +6,10 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from vulnhunt.analyst import rulebook
+from vulnhunt.analyst import offers, rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.credentials import credential_leads
+from vulnhunt.analyst.flow import callers
 from vulnhunt.analyst.flow.leads import follow
 from vulnhunt.analyst.interface import PASSED_TO, Analysis, Doubt, Lead
 from vulnhunt.analyst.templates import Output, named_in, unused, writers
@@ -24,6 +25,7 @@ from vulnhunt.source.worker import WorkerFailed, map_isolated
 
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
+_ROUTES_OF_AN_APPLICATION_MIN = 5  # a library may have a few, such as a server to try it with
 _TEMPLATES_APART_MAX = 4
 _PLACES_MAX = 20
 # How the reason begins for a file that was skipped because a worker failed.
@@ -53,8 +55,14 @@ async def _compute(source: Source) -> Analysis:
     skipped = {path: why for path, why in source.survey.failed if path in files}
     skipped |= {path: f"{_EXAMINING} {why}" for path, why in results.failed.items()}
     skipped |= {path: each.fault for path, each in examined.items() if each.fault}
-    leads, doubts = await _flows(source, examined, offered, skipped)
-    leads += [lead for each in examined.values() for lead in each.leads]
+    code = [
+        (path, each.lowered.family) for path, each in examined.items() if each.lowered and files[path].purpose == "code"
+    ]
+    published = await anyio.to_thread.run_sync(offers.published, code, Location(source.root, source.manifest.folder))
+    leads, doubts = await _flows(source, examined, offered, skipped, published)
+    of_packages = {rule.id for name in rulebook.FAMILIES for rule in rulebook.family(name).rules if rule.published}
+    for path, each in examined.items():
+        leads += [lead for lead in each.leads if path in published or lead.rule not in of_packages]
     jobs = [(files[path], own) for path, own in entries.items() if path in examined]
     answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
     for (file, _), answer in zip(jobs, answers, strict=True):
@@ -99,6 +107,7 @@ async def _flows(
     examined: Mapping[str, Examined],
     entries: Mapping[str, Sequence[EntryPoint]],
     skipped: dict[str, str],
+    published: set[str],
 ) -> tuple[list[Lead], list[Doubt]]:
     """One worker follows each language, so that summaries are shared. If it fails, halving finds the file to blame."""
     outputs = [output for each in examined.values() for output in each.outputs]
@@ -109,11 +118,16 @@ async def _flows(
         lowered = {
             path: each.lowered for path, each in examined.items() if each.lowered and each.lowered.family == name
         }
-        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in remote]]
+        own = published & lowered.keys()
+        routes = [each for path in own for each in entries.get(path, ()) if each.kind == "http"]
+        is_served = len(routes) >= _ROUTES_OF_AN_APPLICATION_MIN
+        public = await anyio.to_thread.run_sync(callers.starts, lowered, own, is_served)
+        wanted = remote | public.keys()
+        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in wanted]]
         while pending and (starts := pending.pop()):
             timeout_s = FILE_TIMEOUT_S + sum(source.files[path].lines for path in starts) / FLOW_LINES_PER_S_MIN
             [answer] = await map_isolated(
-                follow, [starts], lowered, entries, outputs, location, changed, timeout_s=timeout_s
+                follow, [starts], lowered, entries, outputs, location, changed, public, timeout_s=timeout_s
             )
             if not isinstance(answer, WorkerFailed):
                 leads += answer.leads
@@ -174,6 +188,8 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
             return lead.rule, lead.trace[:-1] or at.file
         if not lead.sink:
             return lead
+        if lead.by_caller:  # whether a file's callers may be trusted is one question, unless they can run code
+            return lead.rule, at.file, lead.trace[0] if lead.severity == "critical" else None
         around = (each for each in source.symbols(at.file) if each.range.holds(at.file, at.line))
         functions = [each.range for each in around if each.kind == "function"]
         if (lead.sink.file, lead.sink.line) != (at.file, at.line):  # branches that build text for one call
@@ -184,7 +200,7 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
                 return lead.rule, helper.description  # one helper chose each destination
         if lead.sink.kind in ("path", "ssrf") and lead.entry_point and not lead.also_from[1:]:
             return lead.rule, lead.entry_point, lead.input, lead.also_from  # one check of the input mends them all
-        return lead
+        return (lead.rule, lead.trace[0], lead.input) if lead.sink.kind == "path" and not lead.entry_point else lead
 
     for alike in grouped((cause(lead), lead) for lead in leads).values():
         for start in range(0, len(alike), _PLACES_MAX):

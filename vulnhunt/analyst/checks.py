@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from ast_grep_py import SgNode
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst import rulebook, templates
+from vulnhunt.analyst import offers, rulebook, templates
+from vulnhunt.analyst.finders import FINDERS
 from vulnhunt.analyst.flow.program import Lowered, Module
 from vulnhunt.analyst.interface import Lead, Place
 from vulnhunt.analyst.rulebook import CheckRule, RouteRule, pattern
@@ -51,7 +51,7 @@ def _examine_code(parsed: Parsed, name: str) -> Examined:
         fault = f"line {error.range().start.line + 1} does not parse, so code near it may be missed"
     elif parsed.lowered.too_deep_line:
         fault = f"line {parsed.lowered.too_deep_line} is nested too deeply, so code near it is missed"
-    leads = tuple(lead for rule in checks for lead in _check(rule, parsed.file.path, parsed.text, parsed.syntax))
+    leads = tuple(lead for rule in checks for lead in _check(rule, parsed))
     return Examined(leads=leads, lowered=_packed(parsed, name), fault=fault)
 
 
@@ -66,16 +66,24 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     serves = bool(pattern(family.serves).search(parsed.text))
     definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
     module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on)
+    names, outermost = offers.names(lowered), offers.outermost(lowered)
     return Lowered(
         name,
         msgspec.msgpack.encode(module),
         tuple(
-            (each.name, index, bool(each.receiver) or definitions[each.parent].bases is not None)
+            (names[index], index, bool(each.receiver) or definitions[each.parent].bases is not None)
             for index, each in enumerate(definitions)
-            if each.name and each.bases is None
+            if names[index] and each.bases is None
         ),
         tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
-        tuple(index for index in sorted(reading) if serves and _sets_request(definitions[index])),
+        tuple({outermost[index] for index in offers.near_sinks(lowered, family)}),
+        tuple({(tree.last_name(call.callee), outermost[index]) for index, call in lowered.calls}),
+        offers.public(lowered, name),
+        tuple(
+            index
+            for index, each in enumerate(definitions)
+            if serves and (index in reading or each.decoration) and _sets_request(each)
+        ),
         bool(handed_on) or any(each.decorators and each.parent == 0 for each in definitions),
         serves or bool(reading),
         serves,
@@ -84,9 +92,13 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
 
 def _sets_request(definition: tree.Definition) -> bool:
     given = {each.name for each in definition.parameters} & {"request", "req", "ctx", "res"}
+    if is_hook := bool(re.search(r"\.before_(?:app_)?request\b", definition.decoration)):
+        given = {"g", "request"}
     targets = (each.target for each in tree.statements(definition.body) if isinstance(each, tree.Assign))
     is_handed_on = any("next" in each.name for each in definition.parameters) or bool(definition.receiver)
-    return is_handed_on and any(isinstance(each, tree.Member) and tree.root_name(each) in given for each in targets)
+    return (is_hook or is_handed_on) and any(
+        isinstance(each, tree.Member) and tree.root_name(each) in given for each in targets
+    )
 
 
 def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> Iterator[tree.Node]:
@@ -104,17 +116,23 @@ def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> 
         yield from (each for each in held if isinstance(each, tree.Name | tree.Member | tree.Define))
 
 
-def _check(rule: CheckRule, path: str, text: str, parsed: SgNode) -> Iterator[Lead]:
+def _check(rule: CheckRule, parsed: Parsed) -> Iterator[Lead]:
+    path, text, weakness = parsed.file.path, parsed.text, rulebook.weaknesses()[rule.weakness]
     if not all(pattern(each).search(text) for each in rule.needs) or (rule.lacks and pattern(rule.lacks).search(text)):
         return
     if rule.unless_path and pattern(rule.unless_path).search(path):
         return
+    if rule.finder:
+        for cause, *others in FINDERS[rule.finder](parsed):
+            places = [Place(path, line, rule.says) for line in (*sorted(others), cause)]
+            yield weakness.lead(rule.id, places[-1], tuple(places))
+        return
     if rule.match:
-        lines = [node.range().start.line + 1 for node in parsed.find_all({"rule": _spelt_out(rule.match)})]
+        lines = [node.range().start.line + 1 for node in parsed.syntax.find_all({"rule": _spelt_out(rule.match)})]
     else:
         line_at = templates.line_finder(text)
         lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
-    weakness, places = rulebook.weaknesses()[rule.weakness], [Place(path, line, rule.says) for line in lines]
+    places = [Place(path, line, rule.says) for line in lines]
     written = text.split("\n") if places and rule.note_if else []
     for place in places[:1] if weakness.once else places:
         is_note = bool(written and pattern(rule.note_if).search(written[place.line - 1]))

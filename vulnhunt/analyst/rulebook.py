@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from importlib.resources import files
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -53,6 +53,7 @@ class Rule(_Closed, frozen=True, kw_only=True):
     unsafe: str  # a case that it must report
     safe: str  # a look-alike that it must not
     served: bool = False  # only in a target that serves requests: elsewhere nobody else is known to be harmed
+    published: bool = False  # only in a package that others install, whose callers may give it anything
     unless_anywhere: str = ""  # a control that, seen in any file, silences the rule
 
 
@@ -70,6 +71,8 @@ class SinkRule(_Closed, frozen=True, kw_only=True):
     text: bool = False
     leading: bool = False
     unless_source: str = ""
+    caller: Literal["", "anywhere", "in text", "in folder"] = ""
+    pattern: int | str | None = None
 
 
 class FlowRule(Rule, frozen=True, kw_only=True):
@@ -84,6 +87,7 @@ class CheckRule(Rule, frozen=True, kw_only=True):
     unless_path: str = ""
     match: dict[str, Any] | None = None  # an ast-grep rule
     note_if: str = ""  # on a line that matches, what it finds harms nobody by itself
+    finder: str = ""  # in its place, a function of `finders`
 
 
 class RouteRule(Rule, frozen=True, kw_only=True):
@@ -99,6 +103,7 @@ class Family(_Closed, frozen=True, kw_only=True):
     languages: tuple[str, ...]
     input_words: tuple[str, ...] = ()
     danger_words: tuple[str, ...] = ()
+    caller_words: tuple[str, ...] = ()
     serves: str = ""
     handlers: str = ""
     html_frameworks: tuple[str, ...] = ()
@@ -108,6 +113,7 @@ class Family(_Closed, frozen=True, kw_only=True):
     declarations: dict[str, str] = {}
     aliases: dict[str, tuple[str, ...]] = {}
     sources: dict[str, tuple[str, ...]] = {}
+    caller_sources: dict[str, tuple[str, ...]] = {}
     roles: dict[str, tuple[str, ...]] = {}
     sanitisers: dict[str, tuple[str, ...]] = {}
     guards: dict[str, tuple[str, ...]] = {}

@@ -27,7 +27,9 @@ _PYTHON_LIBRARIES = sys.stdlib_module_names | {
     *("tornado", "yaml"),
 }
 _SCRIPT_ENDINGS = (".js", ".ts", ".mjs", ".cjs", ".tsx", ".jsx", ".mts", ".cts")
+PYTHON_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 _EXTENDS_MAX = 5
+_DECLARES_A_PACKAGE = re.compile(r"\bsetup\(|^\[(?:project|metadata|tool\.poetry|tool\.flit\.metadata)\]", re.MULTILINE)
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT, _LAST_COMMA = re.compile(rf"{_STRING}|//.*|/\*(?s:.*?)\*/"), re.compile(rf"{_STRING}|,(?=\s*[}}\]])")
 
@@ -85,7 +87,7 @@ class Imports(ABC):
         return name.startswith((".", "@/", "~/"))
 
     def is_published(self, path: str) -> bool:
-        """Whether the settings nearest to a script say that others install and import it."""
+        """Whether the settings nearest to a module say that others install and import it."""
         return False
 
     def submodule(self, package: Package, name: str) -> Package | None:
@@ -125,6 +127,10 @@ class PythonImports(Imports):
         top, dot, _ = name.partition(".")
         is_inside = dot and top not in _PYTHON_LIBRARIES and self._is_package(_joined(self.location.folder, top))
         return not top or bool(is_inside)
+
+    def is_published(self, path: str) -> bool:
+        settings = (self.location.root / folder / name for folder in _folders_above(path) for name in PYTHON_PACKAGING)
+        return any(each.is_file() and _DECLARES_A_PACKAGE.search(read_text(each)) for each in settings)
 
     def submodule(self, package: Package, name: str) -> Package | None:
         found = self._first([_joined(folder, name) for folder in package.folders])

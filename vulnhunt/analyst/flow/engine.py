@@ -36,11 +36,17 @@ class Engine:
         lowered: Mapping[str, Lowered],
         entry_points: Mapping[str, Sequence[EntryPoint]],
         changed: Lines,
+        *,
+        for_callers: bool = False,
     ) -> None:
-        self.program, self.changed = program, changed
+        self.program, self.changed, self.for_callers = program, changed, for_callers
         self.in_middleware = False
         self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
         self._steps = 0
+        self._making: set[Defined] = set()
+
+    def allow(self, steps: int) -> None:
+        self._steps = STEPS_MAX - steps
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
@@ -55,21 +61,34 @@ class Engine:
                 scope.variables[name] = frame.library.named(meaning, frame.site(scope.definition.first))
         return frame
 
-    def receiver_of(self, frame: Frame, method: Defined) -> Value:
-        """An instance of a method's class, made with unknown arguments."""
+    @staticmethod
+    def class_of(method: Defined) -> Defined | None:
         home = method.scope
         while home.parent and home.parent.index == home.index:
             home = home.parent
-        if home.definition.bases is None or home.parent is None:
+        return Defined(home.parent, home.index) if home.definition.bases is not None and home.parent else None
+
+    def receiver_of(self, frame: Frame, method: Defined) -> Value:
+        """An instance of a method's class, made with unknown arguments."""
+        if not (of := self.class_of(method)):
             return UNKNOWN
-        unknown = Arguments((), (("*", UNKNOWN),))
-        return self.calls.construct(frame, Defined(home.parent, home.index), unknown, frame.site(home.definition.first))
+        return self.made(frame, of, UNKNOWN)
+
+    def made(self, frame: Frame, of: Defined, data: Value) -> Value:
+        """A constructor may call a method whose object is not known, which must not make another."""
+        if of in self._making:
+            return Value(referents=(Instance(of),))
+        self._making.add(of)
+        try:
+            return self.calls.construct(frame, of, Arguments((), (("*", data),)), frame.site(definition_of(of).first))
+        finally:
+            self._making.discard(of)
 
     def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects) -> Frame:
         """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
         self._steps = 0
         module = self.program.scope(path).module
-        self.calls.on_server = entry.kind != "library" if entry else module.serves or module.family == "python"
+        self.calls.on_server = bool(entry) or module.serves or module.family == "python"
         defined = self.defined(path, index) if index else None
         scope = Scope(module, index, defined.scope if defined else self.program.scope(path))
         frame = Frame(self, scope, effects)
@@ -148,7 +167,7 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     if frame.module.family == "javascript" and not declared:
         if entry and entry.kind == "http" and position < 2:
             return frame.library.named(("request", "response")[position], site)
-        if not entry or (entry.kind != "library" and position != (entry.framework == "graphql")):
+        if not entry or position != (entry.framework == "graphql"):
             return UNKNOWN
     routed = [replace(entry, route=route) for route, _ in entry.other_routes] if entry else []
     ways = [_channel(name, declared, parameter, each) for each in (entry, *routed)]
@@ -156,8 +175,7 @@ def _argument(frame: Frame, parameter: tree.Parameter, position: int, entry: Ent
     if not channel or (by_name and not entry and name in ("root", "parent", "info", "cls", "_")):
         return UNKNOWN
     place = Place(site.path, site.line, f"Outside input arrives in the parameter {name}.")
-    is_script = frame.module.family == "javascript" and not (entry and entry.kind == "library")
-    whole = declared in ("json", "file") or name != parameter.name or is_script
+    whole = declared in ("json", "file") or name != parameter.name or frame.module.family == "javascript"
     value = tainted(channel, "" if whole else name, place).clearing(safe)
     return replace(value, referents=("request.files[]",)) if channel == "file" else value
 

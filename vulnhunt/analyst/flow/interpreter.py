@@ -35,7 +35,7 @@ class Frame:
     def __init__(self, engine: Engine, scope: Scope, effects: Effects) -> None:
         self.engine, self.scope, self.effects = engine, scope, effects
         self.module = scope.module
-        self.library = library(scope.module.family)
+        self.library = library(scope.module.family, engine.for_callers)
         self.returns: list[tuple[Value, int]] = []
         self.outer_writes: set[str] = set()
         self.changed: set[str] = set()  # the variables whose object it changed in place

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow import doubts, schemas
+from vulnhunt.analyst.flow import callers, doubts, schemas
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
@@ -25,6 +25,8 @@ from vulnhunt.source.lowering import tree
 
 _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3
+_CALLER = "Whoever supplies the data that a program gives to this package"
+_CALLERS_USERS = "The operator and the users of that program"
 
 
 class Followed(Struct):
@@ -40,23 +42,58 @@ def follow(
     outputs: Sequence[Output],
     location: Location,
     changed: Sequence[Range],
+    offered: Mapping[str, Sequence[int]],
 ) -> Followed:
-    """What comes of the handlers and the dangerous calls in `starts`. All are of one family."""
+    """What comes of the handlers, dangerous calls and `offered` functions in `starts`. All are of one family."""
     imports = LANGUAGES[lowered[starts[0]].family].front_end.imports(lowered, location)
-    program = Program({path: each.module for path, each in lowered.items()}, imports)
+    modules = {path: each.module for path, each in lowered.items()}
     remote = {path: [each for each in own if each.kind != "library"] for path, own in entry_points.items()}
-    follower = _Follower(Engine(program, lowered, remote, Lines(changed)), Outputs(outputs))
+    follower = _Follower(Engine(Program(modules, imports), lowered, remote, Lines(changed)), Outputs(outputs))
     follower.middleware([(path, index) for path, each in lowered.items() for index in each.middleware])
-    for path in starts:
+    for path in (path for path in starts if lowered[path].reads_input or remote.get(path)):
         follower.handlers(path, remote.get(path, ()))
     for path in (path for path in starts if lowered[path].dangerous):
-        follower.public_functions(path, [each for each in entry_points.get(path, ()) if each.kind == "library"])
         follower.dangerous_calls(path, lowered[path].dangerous)
     # A function that reads the request is followed by itself. A guess shows by which route, and so past which guards.
     leads = follower.found.leads
     unrouted = {(lead.rule, lead.root_cause.file, lead.root_cause.line) for lead in leads if not lead.entry_point}
     leads += [each for each in follower.guessed if (each.rule, each.root_cause.file, each.root_cause.line) in unrouted]
+    engine = Engine(Program(modules, imports), lowered, remote, Lines(changed), for_callers=True)
+    for path in (path for path in starts if path in offered):
+        _follow_callers(engine, path, offered[path], lowered[path], entry_points.get(path, ()), follower.found)
     return follower.found
+
+
+def _follow_callers(
+    engine: Engine, path: str, indexes: Sequence[int], lowered: Lowered, entries: Sequence[EntryPoint], found: Followed
+) -> None:
+    """A caller's data counts only where it can break out of what the package built around it."""
+    rules, overruns = library(lowered.family, True), 0
+    methods = {name: index for name, index, is_method in lowered.functions if is_method and index in indexes}
+    caller = callers.Caller(engine, path, methods)
+    for index in indexes:
+        effects, definition = Effects(), engine.program.scope(path).module.definitions[index]
+        try:
+            caller.call(index, effects)
+        except (TooLong, RecursionError):
+            overruns += 1
+            found.partial.setdefault(path, _too_long(definition, callers.STEPS_MAX))
+        entry = next(
+            (each for each in entries if each.kind == "library" and each.range.holds(path, definition.first)), None
+        )
+        for hit in (hit for hit in effects.hits.values() if hit.sink >= 0 and not hit.taint.guessed):
+            if hit.taint.input.channel != "argument":
+                found.leads += _leads(hit, rules, None, definition, effects, Outputs(()))
+            elif rules.sinks[hit.sink][1].caller in ("anywhere", *hit.taint.cleared):
+                for lead in _leads(hit, rules, entry, definition, effects, Outputs(())):
+                    found.leads.append(replace(lead, attacker=_CALLER, affected=_CALLERS_USERS, by_caller=True))
+        if overruns == callers.OVERRUNS_MAX:
+            found.partial[path] += f"; after {overruns} such functions, the rest of the file was left"
+            break
+
+
+def _too_long(start: tree.Definition, steps: int) -> str:
+    return f"the flows from line {start.first} are too deep, or take over {steps:,} steps to follow"
 
 
 class _Follower:
@@ -80,7 +117,7 @@ class _Follower:
             try:
                 _returned(engine.start(path, index, entry if direct else None, effects), entry if direct else None)
             except (TooLong, RecursionError):
-                why = f"the flows from line {definition.first} are too deep, or take over {STEPS_MAX:,} steps to follow"
+                why = _too_long(definition, STEPS_MAX)
                 overruns += 1
                 found.partial.setdefault(path, why)
                 if engine.calls.on_server:
@@ -101,20 +138,6 @@ class _Follower:
             if overruns == _OVERRUNS_MAX:
                 found.partial[path] += f"; after {overruns} such handlers, the rest of the file was left"
                 break
-
-    def public_functions(self, path: str, entries: Sequence[EntryPoint]) -> None:
-        """A library's parameter is input only where it can break out of a command that the library built around it."""
-        module = self._engine.program.scope(path).module
-        rules = library(module.family)
-        for index, definition in enumerate(module.definitions if entries else ()):
-            entry = next((each for each in entries if each.range.holds(path, definition.first)), None)
-            is_outermost = definition.parent == 0 or module.definitions[definition.parent].bases is not None
-            if entry and index and is_outermost and definition.bases is None and not definition.name.startswith("_"):
-                effects = self._run(path, index, entry)
-                for hit in effects.hits.values():
-                    is_built = hit.sink >= 0 and hit.taint.assembled and rules.sinks[hit.sink][0].weakness == "command"
-                    if is_built and hit.taint.input.channel == "argument":
-                        self.found.leads += _leads(hit, rules, entry, definition, effects, self._templates)
 
     def dangerous_calls(self, path: str, indexes: Iterable[int]) -> None:
         for index in indexes:
@@ -182,7 +205,9 @@ def _leads(
         rule, sink = rules.sinks[hit.sink]
         assembled = taint.markup if rule.weakness == "xss" else taint.assembled
         cause = assembled if assembled and rulebook.weaknesses()[rule.weakness].assembled else at_sink
-        how = "reaches" if cause is at_sink else "is joined to literal text that reaches"
+        for file, _, line in (each.rpartition(":") for each in hit.detail if sink.pattern is not None):
+            cause = Place(file, int(line), "")
+        how = "reaches" if cause is at_sink or sink.pattern is not None else "is joined to literal text that reaches"
         said = f"{_described(taint.input)} {how} {call}, and no check or escape on the way makes it safe there."
         ends = [(Place(cause.file, cause.line, said), (at_sink,))] if _harmful(taint, sink) else []
     weakness = rulebook.weaknesses()[rule.weakness]

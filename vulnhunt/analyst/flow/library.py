@@ -11,14 +11,29 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.backtracking import growth
 from vulnhunt.analyst.flow import strings
-from vulnhunt.analyst.flow.values import ANY, HOLE, UNKNOWN, Arguments, Taint, Value, join, join_all, literal, merged
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    HOLE,
+    IN_FOLDER,
+    IN_TEXT,
+    UNKNOWN,
+    Arguments,
+    Taint,
+    Value,
+    join,
+    join_all,
+    literal,
+    merged,
+)
 from vulnhunt.analyst.interface import Channel, Input, Place
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
 PART_KEYS_MAX = 2
 _NESTING = ("json", "query")
+_PATTERN = "source"  # the field of a regular expression that holds its text, made with the place where it is written
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
@@ -41,7 +56,9 @@ class Hit(Struct, frozen=True):
     site: Site
     call: str
     taint: Taint
-    detail: tuple[str, ...] = ()  # for RENDERED: the template, and the variable; for UNFOLLOWED: why
+    detail: tuple[
+        str, ...
+    ] = ()  # for RENDERED: the template, and the variable; for UNFOLLOWED: why; else a pattern's place
 
 
 RENDERED, UNFOLLOWED = -1, -2
@@ -99,8 +116,9 @@ def item(value: Value, key: object, effects: Effects) -> Value:
 
 
 class Library:
-    def __init__(self, family: rulebook.Family) -> None:
-        self.family = family
+    def __init__(self, family: rulebook.Family, for_callers: bool) -> None:
+        self.family, self._for_callers = family, for_callers
+        self._caller_sources = Names(family.caller_sources.items() if for_callers else ()).find
         self.sinks: list[tuple[FlowRule, SinkRule]] = [(rule, sink) for rule in family.flow for sink in rule.sinks]
         self._sinks = Names((index, sink.calls) for index, (_, sink) in enumerate(self.sinks)).find
         self._aliases = Names(family.aliases.items()).find
@@ -122,7 +140,12 @@ class Library:
         name = next(iter(self._aliases(name)), name)
         if channels := self._sources(name):
             place = Place(site.path, site.line, f"Outside input is read from {name.lstrip('?')}.")
-            return replace(tainted(channels[0], "", place, name), referents=(name,)).clearing(self.sanitises(name))
+            safe = self.sanitises(name + "()" * (channels[0] == "filename"))  # unlike a path's, its `name` is not bare
+            return replace(tainted(channels[0], "", place, name), referents=(name,)).clearing(safe)
+        if harms := self._caller_sources(name):
+            place = Place(site.path, site.line, f"Somebody else's data is read from {name.lstrip('?')}.")
+            safe = list(rulebook.weaknesses().keys() - harms[0].split())
+            return replace(tainted("argument", "", place, name), referents=(name,)).clearing(safe)
         return Value(referents=(name,))
 
     def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
@@ -131,6 +154,7 @@ class Library:
         return next((self.named(name, site) for name in names if self._sources(name)), None)
 
     def member(self, owner: Value, start: str, name: str, site: Site, effects: Effects, *, called: bool) -> Value:
+        start = next(iter(self._aliases(start)), start)  # a module may stand in for another
         found = self.named(f"{start}.{name}", site)
         if found.taints or not owner.taints:
             return found
@@ -147,6 +171,15 @@ class Library:
         for index in self._sinks(name):
             rule, sink = self.sinks[index]
             values = [arguments.pick(which) for which in sink.arguments]
+            if self._for_callers and not sink.caller:
+                continue
+            if sink.pattern is not None:
+                for taint in (
+                    values[0].taints if values[0].taints and self._is_slow(arguments.pick(sink.pattern)) else ()
+                ):
+                    written = (arguments.pick(sink.pattern).field(_PATTERN) or UNKNOWN).made_with
+                    effects.add(Hit(index, site, name, taint, (written,) if written else ()))
+                continue
             if sink.part is not None:
                 values = [value.field(sink.part) or UNKNOWN for value in values]
             if sink.leading:
@@ -168,6 +201,13 @@ class Library:
                 for taint in value.all_taints():
                     effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
 
+    def _is_slow(self, pattern: Value) -> bool:
+        """Quadratic time counts only in a script's library: it halts the whole process, on text of any length."""
+        is_script = "javascript" in self.family.languages
+        source = pattern.field(_PATTERN) or (UNKNOWN if is_script else pattern)
+        slow = growth(source.constant if isinstance(source.constant, str) else source.text)
+        return slow == "exponential" or bool(slow and is_script and self._for_callers)
+
     def retyped(self, response: Value, media_type: str, effects: Effects, since: int = 0) -> None:
         """A response that was just made, at the line `since` or later, is given another type, so it is no page."""
         makers = {each.partition("()")[0] for each in response.referents if isinstance(each, str)}
@@ -188,6 +228,8 @@ class Library:
             value = join(found, arguments.pick(1).flat()).loose()
         elif "format" in roles:
             value = strings.formatted(receiver, arguments, site.path, site.line)
+        elif "printf" in roles:
+            value = strings.formatted(first, Arguments(arguments.positional[1:]), site.path, site.line, percent=True)
         elif "join" in roles and receiver.shape == "list" and name.endswith("concat"):
             value = receiver.storing(ANY, join_all(each for given in arguments.given for each in _elements(given)))
         elif "join" in roles:
@@ -216,13 +258,17 @@ class Library:
         if "unmarker" in roles:
             self.retyped(receiver, "text/plain", effects, site.line)
         if "decoder" in roles:  # it brings back whatever an earlier check or encoding kept out
-            value = value.changing(lambda taint: replace(taint, cleared=frozenset()))
+            value = value.changing(lambda taint: replace(taint, cleared=taint.cleared & {IN_FOLDER, IN_TEXT}))
         if "remover" in roles and not first.tainted:
             value = value.clearing(strings.removes(first.made_with or first.text, name))
         if "query" in roles:
             value = _as_query(value)
         outside = self.named(f"{name}()", site)
-        value = replace(value, referents=(*value.referents[:20], *outside.referents))
+        value = replace(
+            value, taints=value.taints or outside.taints, referents=(*value.referents[:20], *outside.referents)
+        )
+        if "compiler" in roles and not first.tainted:
+            value = value.holding([(_PATTERN, replace(first, made_with=f"{site.path}:{site.line}"))])
         return value.clearing(self.sanitises(name))
 
     def _joined(self, name: str, arguments: Arguments) -> list[Value]:
@@ -284,5 +330,5 @@ def _shows(arguments: Arguments, conditions: dict[str, str]) -> list[bool]:
 
 
 @functools.cache
-def library(family: str) -> Library:
-    return Library(rulebook.family(family))
+def library(family: str, for_callers: bool = False) -> Library:
+    return Library(rulebook.family(family), for_callers)

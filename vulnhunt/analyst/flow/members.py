@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _ANCESTORS_MAX = 30
 _OUTSIDE_NAMES_MAX = 4
+_OF_ONE_REQUEST = ("request", "request.state", "context.state", "response.locals", "flask.g", "quart.g")
 
 
 def definition_of(defined: Defined) -> tree.Definition:
@@ -29,7 +30,7 @@ def definition_of(defined: Defined) -> tree.Definition:
 
 
 def is_request(value: Value) -> bool:
-    return any(each in ("request", "request.state", "context.state", "response.locals") for each in value.referents)
+    return any(each in _OF_ONE_REQUEST for each in value.referents)
 
 
 def _may_be_standard(referent: Referent) -> bool:
@@ -43,7 +44,7 @@ class Members:
         self._class_scopes: dict[Defined, Scope] = {}
         self._lineages: dict[Defined, list[Defined | str]] = {}
         self._hooks: dict[Defined, list[tuple[Defined, str]]] = {}
-        self.on_requests: dict[str, Value] = {}  # the input that middleware has left on the request, by member
+        self.on_requests: dict[str, Value] = {}  # what middleware has left on the request, by member
         self._searching: set[tuple[Scope, str]] = set()
 
     def variable(self, frame: Frame, node: tree.Name) -> Value:
@@ -138,7 +139,8 @@ class Members:
     def leave_on_request(self, owner: Value, name: str, value: Value) -> None:
         """Only input that was read in this very function: a summary's placeholders mean nothing elsewhere."""
         kept = value.changing(lambda taint: None if isinstance(taint.origin, tuple) else taint).flat()
-        if kept.tainted and is_request(owner):
+        kept = replace(kept, referents=tuple(each for each in value.referents if isinstance(each, Instance)))
+        if kept != UNKNOWN and is_request(owner):
             self.on_requests[name] = join_all([kept, self.on_requests.get(name, kept)])
 
     def inherited(self, of: Defined, name: str) -> Value | None:

@@ -113,12 +113,17 @@ class Outside:
                     continue
                 if "relay" in roles:
                     passed = relayed(arguments, position)
+                elif "listener" in roles and arguments.pick(0).constant == "entry":
+                    place = Place(site.path, site.line, "An entry of an archive is read.")
+                    passed = Arguments((tainted("filename", "", place),))
                 elif "continuation" in roles:
                     passed = Arguments((arguments.receiver,))
                 else:
                     holders = (arguments.receiver, callee, *(arguments.given if "iterator" in roles else ()))
                     content = item(next((each for each in holders if each.tainted), callee), ANY, frame.effects)
                     start = (arguments.pick(1),) if "reducer" in roles else ()
+                    if any(each.name.startswith("err") for each in definition_of(target).parameters[:1]):
+                        start = (UNKNOWN,)
                     passed = Arguments((*start, replace(content, referents=())))
                 if target.scope.running or carries_input(passed):
                     result = self._engine.calls.invoke(frame, target, passed, site)[0]

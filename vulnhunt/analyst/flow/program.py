@@ -30,6 +30,9 @@ class Lowered(Struct, frozen=True):
     module: bytes
     functions: tuple[tuple[str, int, bool], ...]  # the name and index of each, and whether an object may hold it
     dangerous: tuple[int, ...]  # the definitions whose text names a call that runs a command, code or a statement
+    near_sinks: tuple[int, ...]  # the outermost functions whose text names a sink that a caller's data may reach
+    calls: tuple[tuple[str, int], ...]  # each name that is called, with the outermost function that calls it
+    public: frozenset[int]  # the functions that other code can call
     middleware: tuple[int, ...]  # the definitions that set a member of the request
     registers: bool  # it may put a function in a table
     reads_input: bool

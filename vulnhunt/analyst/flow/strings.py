@@ -12,6 +12,8 @@ from vulnhunt.analyst.flow.values import (
     ANY,
     DOTLESS,
     HOLE,
+    IN_FOLDER,
+    IN_TEXT,
     UNKNOWN,
     Arguments,
     Taint,
@@ -25,6 +27,7 @@ from vulnhunt.analyst.interface import Place
 _MARKUP = re.compile(r"</[a-zA-Z]|<(?:[abpi]|br|hr|h\d|div|span|img|input|pre|li|t[dr]|script|html|body|form)\b")
 _WORDS = re.compile(r"[a-zA-Z]{2}")
 _NAME_AND_DOT = re.compile(r"[\w\0]\.$")
+_POSITIONS = {IN_TEXT: re.compile(r"""[\s"'=(.]"""), IN_FOLDER: re.compile(r"./\x00*$")}
 _BRACES = re.compile(r"(?<!\{)\{(\w*)[^{}\s]*\}")
 _PERCENT = re.compile(r"%(?:\((\w+)\))?[-#0 +\d.]*([a-z%])")
 _ALL_BUT_WORDS = re.compile(r"(?:\\[WD]|\[\^(?:\\[wd-]|[\w-])+\])[+*]?")
@@ -44,8 +47,7 @@ def concatenate(pieces: Sequence[Value], path: str, line: int) -> Value:
     for piece in pieces:
         if piece.tainted:
             safe = safe_after(text)
-            ends_name = bool(_NAME_AND_DOT.search(text))
-            groups.append(tuple(_joined(taint, own, safe, place, ends_name) for taint in piece.all_taints()))
+            groups.append(tuple(_joined(taint, own, safe, place, text) for taint in piece.all_taints()))
         text = shortened(text + piece.text)
     if all(isinstance(piece.constant, str) for piece in pieces) and HOLE not in text:
         return literal(text)
@@ -58,12 +60,14 @@ def safe_after(text: str) -> frozenset[str]:
     return frozenset(name for name, each in listed if each.safe_after and rulebook.pattern(each.safe_after).match(text))
 
 
-def _joined(taint: Taint, literal_text: str, safe: frozenset[str], place: Place, ends_name: bool) -> Taint:
-    if ends_name and DOTLESS in taint.cleared:
+def _joined(taint: Taint, literal_text: str, safe: frozenset[str], place: Place, before: str) -> Taint:
+    if DOTLESS in taint.cleared and _NAME_AND_DOT.search(before):
         safe |= {"path"}
+    if taint.input.channel == "argument":
+        safe |= {mark for mark, wanted in _POSITIONS.items() if wanted.search(before)}
     assembled = taint.assembled or (place if _WORDS.search(literal_text) else None)
     markup = taint.markup or (place if _MARKUP.search(literal_text) else None)
-    if (assembled, markup) != (taint.assembled, taint.markup):
+    if (assembled, markup) != (taint.assembled, taint.markup) or IN_FOLDER in safe - taint.cleared:
         taint = taint.through(place)
     return replace(taint, whole=False, assembled=assembled, markup=markup, cleared=taint.cleared - {DOTLESS} | safe)
 

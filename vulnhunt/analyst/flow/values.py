@@ -20,6 +20,8 @@ HOLE = "\0"  # in a value's text, a part that is not known
 ANY = "*"  # as a field's key, one that is not known; as a weakness, all of them
 DOTS = "dots"  # among the weaknesses that are ruled out: as a path, it has been resolved, and holds no ".."
 DOTLESS = "dotless"  # likewise: it was cut from between dots, so after a name it cannot lead out of a folder
+# Kept there too, for a caller's data: it stands among other words; it follows the name of a folder.
+IN_TEXT, IN_FOLDER = "in text", "in folder"
 TEXT_CHARS_MAX = 240
 TAINTS_MAX = 24
 REFERENTS_MAX = 200

@@ -10,6 +10,7 @@ from vulnhunt.source.lowering.tree import NOTHING, Node
 
 DEFAULT_EXPORT = "exports.default"
 _JOINING_TAGS = ("raw", "dedent", "outdent", "stripIndent", "stripIndents", "oneLine")
+_HOLDERS = {"variable_declarator": "name", "assignment_expression": "left", "pair": "key"}
 _HOISTED = ("function_declaration", "generator_function_declaration")
 
 
@@ -45,7 +46,10 @@ class JavaScript(Lowering):
 
     def on_regex(self, node: SgNode) -> Node:
         pattern = string(text_of(node, "pattern"), raw=True)
-        return tree.Call(tree.Name("RegExp"), (pattern,), (), line(node), line(node))
+        self.calls.append(
+            (self._parent, call := tree.Call(tree.Name("RegExp"), (pattern,), (), line(node), line(node)))
+        )
+        return call
 
     def on_template_string(self, node: SgNode) -> Node:
         pieces = [
@@ -89,7 +93,9 @@ class JavaScript(Lowering):
 
     def on_jsx_attribute(self, node: SgNode) -> Node:
         name, *value = parts(node)
-        return tree.Assign(tree.Member(tree.Name("<element>"), name.text(), line(node)), self.block(value), line(node))
+        return tree.Assign(
+            tree.Member(tree.Name("<element>"), self.noted(name.text()), line(node)), self.block(value), line(node)
+        )
 
     def on_unary_expression(self, node: SgNode) -> Node:
         operator, operand = text_of(node, "operator"), self.field(node, "argument")
@@ -205,6 +211,9 @@ class JavaScript(Lowering):
             inside = tree.Return(self.lower(body), line(node)) if bare else self.lower(body)
             return tree.Block((*unpacking, inside))
 
+        if (holder := node.parent()) and (kind := holder.kind()) in (*_HOLDERS, "object"):
+            name = text_of(node, "name") if kind == "object" else text_of(holder, _HOLDERS[kind])
+            self.held_as[len(self.definitions)] = f".{name}" if kind in ("pair", "object") else name
         receiver = "" if node.kind() == "arrow_function" and not self.in_class else "this"
         decorators = decorators_of(node) if self.in_class else ()
         return self.define(node, lowered, decorators, parameters=tuple(parameters), receiver=receiver)

@@ -1,0 +1,96 @@
+"""Starts the interpreter at what a published package offers, with its callers' data as the input."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow.engine import Engine
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import Effects, tainted
+from vulnhunt.analyst.flow.program import Lowered, Scope
+from vulnhunt.analyst.flow.values import UNKNOWN, Defined, Value
+from vulnhunt.analyst.interface import Place
+
+CALLS_AWAY_MAX = 2  # from a function that names a sink
+NAMESAKES_MAX = 3  # a call of a name that more functions have says little of which is meant
+STEPS_MAX = 30_000  # from one function
+OVERRUNS_MAX = 10  # in one file
+_NO_TEXT = re.compile(
+    r"^[\w?]*:\s*(?:Optional\[)?(?:int|float|bool|number|boolean|Literal)\b|=\s*(?:\d|[Tt]rue|[Ff]alse)"
+)
+
+
+def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: bool) -> dict[str, list[int]]:
+    """The public functions that are near a sink, by file.
+
+    An application's functions are public only in name. There, those count that none of its own code calls: something
+    else must, such as a framework that the survey does not know.
+    """
+    callers: dict[str, set[tuple[str, int]]] = defaultdict(set)
+    names = {(path, index): name for path, each in lowered.items() for name, index, _ in each.functions}
+    for path, each in lowered.items():
+        for name, index in each.calls:
+            callers[name].add((path, index))
+    namesakes = Counter(names.values())
+    near = {(path, index) for path in published for index in lowered[path].near_sinks}
+    for _ in range(CALLS_AWAY_MAX):
+        called = {names.get(each, "") for each in near}
+        near |= {each for name in called if namesakes[name] <= NAMESAKES_MAX for each in callers.get(name, ())}
+    found = defaultdict(list)
+    for path, index in sorted(near):
+        if path in published and index in lowered[path].public and not (serves and names.get((path, index)) in callers):
+            found[path].append(index)
+    return dict(found)
+
+
+class Caller:
+    """Calls the functions of one file."""
+
+    def __init__(self, engine: Engine, path: str, methods: Mapping[str, int]) -> None:
+        """`methods` are the functions that an object may hold, where no class says so."""
+        self._engine, self._top = engine, engine.program.scope(path)
+        self._methods = [(name, Value(referents=(engine.defined(path, index),))) for name, index in methods.items()]
+        self._made: dict[Defined, Value] = {}
+
+    def call(self, index: int, effects: Effects) -> None:
+        """What it reached is in `effects`, even if it raises `TooLong`."""
+        engine, module = self._engine, self._top.module
+        defined = engine.defined(module.path, index) if index else None
+        scope, known = (
+            Scope(module, index, defined.scope if defined else self._top),
+            rulebook.family(module.family).parameters,
+        )
+        engine.allow(STEPS_MAX)
+        engine.calls.on_server = False
+        if defined and scope.definition.receiver:
+            scope.variables[scope.definition.receiver] = self._receiver(scope, defined)
+        for parameter in scope.definition.parameters:
+            name = parameter.name.lstrip("*")
+            is_closed = _NO_TEXT.search(parameter.declaration) or (module.serves and name in known)
+            scope.variables[name] = UNKNOWN if is_closed else _given(scope, name, f"the parameter {name}")
+        frame, scope.running = engine.frame(scope, effects), True
+        try:
+            frame.run(scope.definition.body)
+        finally:
+            scope.running = False
+
+    def _receiver(self, scope: Scope, method: Defined) -> Value:
+        """The caller made it. The folders that it names are the caller's own choice."""
+        data = _given(scope, "", "the object that it is called on").clearing(["path"])
+        if not (of := self._engine.class_of(method)):
+            return data.holding(self._methods)
+        if of not in self._made:
+            given = _given(method.scope, "", "the arguments that make an object").clearing(["path"])
+            self._made[of] = self._engine.made(Frame(self._engine, scope, Effects()), of, given)
+        # It gets fields from elsewhere than its constructor. In Python most of those are constants of its class.
+        harmless = rulebook.weaknesses().keys() - {"code", "deserialisation"} if scope.module.family == "python" else ()
+        return replace(self._made[of], taints=data.clearing(harmless).taints)
+
+
+def _given(scope: Scope, name: str, where: str) -> Value:
+    return tainted(
+        "argument", name, Place(scope.module.path, scope.definition.first, f"A caller's data arrives in {where}.")
+    )
