@@ -1,11 +1,11 @@
 """The index of findings follows real audits, on both stores."""
 
-import shutil
 from datetime import date
 
 import anyio
 import pytest
 
+from tests.support.daemons import Installation, until
 from tests.support.repositories import APP, FIXED, STORE, Repository
 from vulnhunt import Decisions, FindingQuery, NotFound, RepoQuery
 from vulnhunt.audit.keeper import actor
@@ -78,13 +78,18 @@ def test_a_decision_ends_after_its_last_day_with_no_new_audit(tmp_path, monkeypa
     assert [len(ask("repos", RepoQuery(stale_days=7)).items), ask("overview").stale] == [1, 1]
 
 
-def test_a_run_whose_folder_is_gone_is_counted_as_unreadable_and_not_as_an_audit(tmp_path, monkeypatch):
+def test_a_run_whose_folder_is_gone_counts_as_no_audit_until_it_is_restored(tmp_path, home, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(indexing.Indexing, "catch_up", lambda *_: anyio.sleep(0))
         run = Repository(tmp_path).audit()
         assert ask("overview").runs_not_indexed == 1
-    shutil.rmtree(run.folder)
+    run.folder.rename(tmp_path / "away")
     overview = ask("overview")
     assert (overview.runs_not_indexed, overview.runs_unreadable, overview.never_audited) == (0, 1, 1)
     with pytest.RaisesGroup(NotFound, flatten_subgroups=True):
         ask("findings", FindingQuery(repo="another"))
+
+    (tmp_path / "away").rename(run.folder)
+    with Installation(home.parent).serving() as daemon:
+        until(lambda: daemon.get("/v1/findings"))
+        assert [(each["runs"], each["runs_unreadable"]) for each in daemon.get("/v1/repos")] == [(1, 0)]

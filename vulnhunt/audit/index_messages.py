@@ -1,10 +1,12 @@
-"""What the service asks of the ledger keeper, to keep the index of findings."""
+"""What the service asks of the ledger keeper, to keep the index of findings and its webhooks."""
 
 from typing import TypeAlias
 
 from actors import Request
 from vulnhunt.formats.run import Run
+from vulnhunt.method.index.events import Event
 from vulnhunt.method.index.rows import Decided, Repo
+from vulnhunt.store.index_interface import Delivery
 from vulnhunt.store.rows import Status
 
 
@@ -28,4 +30,22 @@ class ListTargets(Request[None], frozen=True):
     repos: tuple[Repo, ...]
 
 
-IndexRequest: TypeAlias = AddRun | Decide | ListTargets
+class NameHooks(Request[None], frozen=True):
+    """This daemon's webhooks. From now on events are kept for them."""
+
+    names: tuple[str, ...]
+    forget_before: str
+
+
+class Announce(Request[None], frozen=True):
+    event: Event
+
+
+class MoveDelivery(Request[bool], frozen=True):
+    """Make it due at another time, or never. False if another daemon has moved it."""
+
+    delivery: Delivery
+    to: str | None
+
+
+IndexRequest: TypeAlias = AddRun | Decide | ListTargets | NameHooks | Announce | MoveDelivery

@@ -17,6 +17,7 @@ from vulnhunt.errors import InputError
 # Each is a module here with a function, or for a group a Typer, named `command`. Only the one in use is imported.
 COMMANDS = (
     *("audit", "plan", "init", "ask", "validate", "replay", "fix", "compare", "triage"),
+    *("findings", "repos", "decisions"),
     *("serve", "ui", "status", "watch", "cancel", "drain", "sandbox", "doctor", "move"),
 )
 

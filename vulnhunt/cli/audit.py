@@ -56,15 +56,16 @@ def command(
         raise InputError(f"{'--out' if out_dir else '--repo-id'} is for a single target.")
     if flags["confirmed_only"] and fail_on in (None, "lead"):
         raise InputError("--confirmed-only goes with a severity, as in --fail-on high.")
+    list_name = None if targets_file is None else str(targets_file.absolute()) if targets_file.is_file() else "-"
     if detach:
         waits = {"--local": local, "--model-url": model_url, "--out": out_dir, "--fail-on": fail_on}
         if clash := next((flag for flag, value in waits.items() if value), None):
             raise InputError(f"--detach hands the audit to the daemon and does not wait, so it cannot go with {clash}.")
-        raise typer.Exit(call(_detach, orders, keep_going, json))
-    raise typer.Exit(call(_audit, orders, local, model_url, keep_going, out_dir, fail_on, json))
+        raise typer.Exit(call(_detach, orders, list_name, keep_going, json))
+    raise typer.Exit(call(_audit, orders, list_name, local, model_url, keep_going, out_dir, fail_on, json))
 
 
-async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit:
+async def _detach(orders: Sequence[Order], list_name: str | None, keep_going: bool, json: bool) -> Exit:
     if (socket := places.daemon_socket()) is None:
         tried = " or ".join(map(str, places.sockets()))
         raise Unreachable(f"--detach needs the daemon, and none answers on {tried}. Start `vulnhunt serve`.")
@@ -73,7 +74,7 @@ async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit
     async with Client(socket) as client:
         with Progress(many=len(orders) > 1) as progress:
             waiting = Waiting(client, progress)
-            await waiting.submit(orders, keep_going)
+            await waiting.submit(orders, keep_going, list_name)
     if json:
         print_json(waiting.statuses)
     for status in waiting.statuses if not json else ():
@@ -83,6 +84,7 @@ async def _detach(orders: Sequence[Order], keep_going: bool, json: bool) -> Exit
 
 async def _audit(
     orders: Sequence[Order],
+    list_name: str | None,
     local: bool,
     model_url: str | None,
     keep_going: bool,
@@ -96,7 +98,7 @@ async def _audit(
         with Progress(many=len(orders) > 1) as progress:
             waiting = Waiting(service, progress)
             async with waiting.cancelling_on_signal():
-                await waiting.submit(orders, keep_going)
+                await waiting.submit(orders, keep_going, list_name)
                 if out_dir is not None and waiting.statuses:
                     await fetch(service, waiting.statuses[0].run_id, out_dir)
                 await waiting.wait()

@@ -26,7 +26,8 @@ def state_of(status: Status) -> Text:
 def runs_table(statuses: Sequence[Status], width: int) -> Table:
     """Counts are left out before a plan exists, where a zero would read as a result."""
     priced, users = any(each.cost_usd for each in statuses), len({each.user for each in statuses}) > 1
-    numbers = ["Units", "Agents", *["Cost"] * priced, "Confirmed", "Leads"]
+    dismissed = any(each.dismissed for each in statuses)
+    numbers = ["Units", "Agents", *["Cost"] * priced, "Confirmed", "Leads", *["Dismissed"] * dismissed]
     hosts = any(each.host for each in statuses)
     heads = ["Run", *["User"] * users, *["Host"] * hosts, "Repository", "State", *numbers]
     rows = []
@@ -37,7 +38,7 @@ def runs_table(statuses: Sequence[Status], width: int) -> Table:
         cells.append(f"{each.agents_spent}" + ("" if each.budget is None else f"/{each.budget}"))
         cells += [f"${each.cost_usd:.2f}"] * priced
         cells += [str(count) if each.units_examined or count else "-" for count in (each.confirmed, each.leads)]
-        rows.append(cells)
+        rows.append(cells + [str(each.dismissed)] * dismissed)
     widths = {head: max(len(head), *(len(row[index]) for row in rows)) for index, head in enumerate(heads)}
     spare = width - sum(widths.values()) - len(heads) + 1
     widths["Repository"] = max(8, widths["Repository"] + min(0, spare))  # only the name gives way

@@ -13,9 +13,10 @@ from sandbox.interface import SandboxError
 from vulnhunt.cli.console import err, print_error
 from vulnhunt.cli.progress import Progress
 from vulnhunt.errors import InputError
+from vulnhunt.formats.terms import one_line, visible
 from vulnhunt.service.interface import Service, unfinished
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import PAGE_MAX, ServiceError, Unreachable
+from vulnhunt.service.protocol import PAGE_MAX, ListedTarget, ServiceError, TargetList, Unreachable
 from vulnhunt.service.signals import stop_signals
 from vulnhunt.source.urls import without_credentials
 from vulnhunt.store.rows import Status
@@ -23,6 +24,7 @@ from vulnhunt.store.rows import Status
 _STREAMS_MAX = 16  # news is stored, so a run that is followed late loses none
 _SUBMITS_MAX = 4
 _CANCELS_MAX = 32
+_REFUSAL_CHARACTERS_MAX = 400
 
 
 class Waiting:
@@ -33,19 +35,27 @@ class Waiting:
         self._submitting = anyio.CancelScope()
         self._submitted = anyio.Event()
         self._explained = {"", "queued"}
+        self._refusals: dict[int, str] = {}
         self.refused = 0
 
     @property
     def statuses(self) -> list[Status]:
         return [status for _, status in sorted(self._runs.items())]
 
-    async def submit(self, orders: Sequence[Order], keep_going: bool) -> None:
+    async def submit(self, orders: Sequence[Order], keep_going: bool, list_name: str | None = None) -> None:
+        """With a `list_name` the targets are remembered, so that `vulnhunt repos` shows those never audited."""
         orders = [replace(order, idempotency_key=order.idempotency_key or secrets.token_hex(16)) for order in orders]
         with self._submitting:
-            if keep_going:
-                await self._submit_each(orders)
-            else:
-                self._runs = dict(enumerate(await self._service.submit(*orders)))
+            try:
+                if keep_going:
+                    await self._submit_each(orders)
+                else:
+                    self._runs = dict(enumerate(await self._service.submit(*orders)))
+            except (InputError, SandboxError, ServiceError) as error:
+                if not isinstance(error, Unreachable):
+                    await self._remember(orders, list_name, f"The whole list was refused. {error}")
+                raise
+            await self._remember(orders, list_name)
         if self._submitting.cancelled_caught:
             await self._find_accepted(orders)
         self._submitted.set()
@@ -54,6 +64,22 @@ class Waiting:
             if status.unchanged:
                 self._progress.say(status, f"Nothing has changed since run {status.run_id}, so no run was started.")
             self._explain(status)
+
+    async def _remember(self, orders: Sequence[Order], name: str | None, why: str = "") -> None:
+        if name is None:
+            return
+        targets = tuple(
+            ListedTarget(
+                target=visible(without_credentials(order.target)),
+                run_id=self._runs[index].run_id if index in self._runs else None,
+                refused=one_line(self._refusals.get(index, why))[:_REFUSAL_CHARACTERS_MAX],
+            )
+            for index, order in enumerate(orders)
+        )
+        try:
+            await self._service.list_targets(TargetList(name=visible(name), targets=targets))
+        except (InputError, ServiceError) as error:
+            print_error(f"The list was not stored, so `vulnhunt repos` may lack targets that were not audited. {error}")
 
     def _explain(self, status: Status) -> None:
         """Each reason once, also with no terminal, so that a log says why nothing happens."""
@@ -80,6 +106,7 @@ class Waiting:
                 raise
             except (InputError, SandboxError, ServiceError) as error:
                 errors.append(error)
+                self._refusals[index] = str(error)
                 print_error(f"{without_credentials(orders[index].target)} is not audited. {error}")
 
         await for_each(range(len(orders)), submit, at_once=_SUBMITS_MAX)

@@ -9,30 +9,37 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import fields, replace
 
 from vulnhunt.errors import InputError, suggestion
-from vulnhunt.formats.run import RunStatus
 from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQuery, Page, RepoQuery
 from vulnhunt.service.access import Rules
 from vulnhunt.service.local import LocalService
 from vulnhunt.service.metrics import CONTENT_TYPE, exposition
+from vulnhunt.service.openapi import description
 from vulnhunt.service.orders import Order
-from vulnhunt.service.protocol import ERRORS, ORDERS_MAX, PAGE_MAX, Decision, Decisions, TargetList
+from vulnhunt.service.protocol import (
+    ERRORS,
+    Decision,
+    Decisions,
+    NewsQuery,
+    Orders,
+    RunQuery,
+    TargetList,
+)
 from vulnhunt.service.relay import Relay
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.source.access import Reader
 
 T = TypeVar("T", bound=Struct)
 Route: TypeAlias = Callable[..., Awaitable[web.StreamResponse]]
-Orders: TypeAlias = Annotated[tuple[Order, ...], Meta(min_length=1, max_length=ORDERS_MAX)]
 
 BODY_BYTES_MAX = 4 << 20
 _USER_BODIES_MAX = 8  # being read at once, which bounds the memory that half-sent ones hold
@@ -45,16 +52,6 @@ class _Rejected(Exception):
     def __init__(self, status: int, code: str, message: str, **headers: str) -> None:
         super().__init__(message)
         self.status, self.code, self.headers = status, code, headers
-
-
-class _Page(Struct, forbid_unknown_fields=True):
-    run_status: RunStatus | None = None
-    before: Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]{1,100}$")] | None = None
-    limit: Annotated[int, Meta(ge=1, le=PAGE_MAX)] = 100
-
-
-class _After(Struct, forbid_unknown_fields=True):
-    after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
 
 
 class Api:
@@ -82,6 +79,7 @@ class Api:
             "/v1/hosts/(.+)/drain": {"POST": self._drain},
             "/v1/hosts/(.+)/undrain": {"POST": self._undrain},
             "/v1/health": {"GET": self._health},
+            r"/v1/openapi\.json": {"GET": self._openapi},
             "/metrics": {"GET": self._metrics},
         }
         self._routes = [(re.compile(pattern, re.ASCII), methods) for pattern, methods in routes.items()]
@@ -124,7 +122,7 @@ class Api:
         return _json(statuses if many else statuses[0], 201)
 
     async def _list(self, request: web.BaseRequest, service: LocalService) -> web.StreamResponse:
-        page = _query(request, _Page)
+        page = _query(request, RunQuery)
         runs = await self._relay(lambda: service.runs(run_status=page.run_status, before=page.before, limit=page.limit))
         response = _json(runs)
         if len(runs) == page.limit:
@@ -140,7 +138,7 @@ class Api:
         return _json(status)
 
     async def _events(self, request: web.BaseRequest, service: LocalService, run_id: str) -> web.StreamResponse:
-        after = _query(request, _After).after
+        after = _query(request, NewsQuery).after
         await self._status(request, service, run_id)
         lines = (msgspec.json.encode(news) + b"\n" async for news in self._relay.each(service.follow(run_id, after)))
         return await self._stream(request, "application/x-ndjson", b"", lines)
@@ -192,6 +190,9 @@ class Api:
 
     async def _health(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         return _json(await service.health())
+
+    async def _openapi(self, _: web.BaseRequest, __: LocalService) -> web.StreamResponse:
+        return _json(description())
 
     async def _metrics(self, _: web.BaseRequest, service: LocalService) -> web.StreamResponse:
         async def measure() -> bytes:

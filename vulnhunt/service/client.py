@@ -30,6 +30,7 @@ from vulnhunt.service.protocol import (
     ERRORS,
     Decision,
     Decisions,
+    Failure,
     FindingRecord,
     Health,
     NoDatabase,
@@ -47,15 +48,6 @@ _ANSWER_S = 60.0
 _RETRY_S = 0.2
 _DATABASE_S = 30.0  # enough for it to restart
 _KINDS = {code: kind for kind, (code, _) in ERRORS.items()}
-
-
-class _Problem(msgspec.Struct):
-    code: str
-    message: str
-
-
-class _Failure(msgspec.Struct):
-    error: _Problem
 
 
 class Client:
@@ -228,7 +220,7 @@ def _decode(content: bytes, kind: type[T]) -> T:
 
 def _error(status: int, content: bytes) -> Exception:
     try:
-        problem = msgspec.json.decode(content, type=_Failure).error
+        problem = msgspec.json.decode(content, type=Failure).error
     except msgspec.DecodeError:
         return ServiceError(f"The daemon answered with HTTP status {status}.")
     return _KINDS.get(problem.code, InputError if status == 413 else ServiceError)(problem.message)

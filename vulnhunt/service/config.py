@@ -12,6 +12,8 @@ from sandbox.settings import Settings
 from vulnhunt.agents.limits import AgentLimits
 from vulnhunt.formats.project import Facts
 from vulnhunt.formats.run import Profile
+from vulnhunt.method.index.events import KINDS, Kind
+from vulnhunt.method.index.rows import GRADES, Grade
 from vulnhunt.models.interface import Model
 from vulnhunt.service.typed_files import from_toml, read_text
 
@@ -74,6 +76,20 @@ class DatabaseSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return "DatabaseSettings(...)"  # the URL may hold the password
 
 
+class Webhook(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A `[webhooks.NAME]` table. A file is a full path, or the name of a systemd credential."""
+
+    url: str | None = None
+    url_file: Word | None = None
+    secret_file: Word | None = None
+    form: Literal["json", "slack"] = "json"
+    events: Annotated[tuple[Kind, ...], Meta(min_length=1)] = KINDS
+    grades: Annotated[tuple[Grade, ...], Meta(min_length=1)] = GRADES
+
+    def __repr__(self) -> str:
+        return "Webhook(...)"  # the URL may be a secret
+
+
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format_version: int = FORMAT_VERSION
     default_model: str = msgspec.field(default="builtin", name="model")
@@ -91,6 +107,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     fleet: FleetSettings = FleetSettings()
     retention: Retention = Retention()
     database: DatabaseSettings = DatabaseSettings()
+    webhooks: Annotated[dict[Word, Webhook], Meta(max_length=100)] = {}
 
 
 def path() -> Path | None:

@@ -28,6 +28,7 @@ from vulnhunt.service.runtime import Runtime, open_runtime
 from vulnhunt.service.signals import stop_signals, until_next
 from vulnhunt.service.submit import shortage
 from vulnhunt.service.systemd import Notifier, activated_socket
+from vulnhunt.service.webhooks import Sender, hooks_of
 
 _DESCRIPTORS = 65_536
 _STATUS_S = 10.0
@@ -41,10 +42,12 @@ async def serve(config: Config) -> None:
     rules, notifier, activated = Rules(config), Notifier(), activated_socket()
     for spec in {config.default_model, config.verifier_model or config.default_model, *config.models}:
         resolve(spec, config.models, None)
+    hooks = hooks_of(config.webhooks)
     _tune()
     with anyio.open_signal_receiver(*stop_signals()) as signals:
         async with open_runtime(config, daemon=True) as runtime, anyio.create_task_group() as tasks:
             await runtime.measure_disk()
+            await tasks.start(Sender(runtime, hooks).run)
             api = Api(runtime, rules, Relay(tasks))
             with activated or _own_socket(config, rules) as listener:
                 address, resumed = listener.getsockname(), runtime.statuses.counts().total()

@@ -61,6 +61,8 @@ class Deciding(IndexAccess):
         return decided.triage
 
     async def decide_all(self, decisions: Decisions) -> tuple[Decided, ...]:
+        if decisions.until and decisions.until.isoformat() < now()[:10]:
+            raise InputError(f"The last day, {decisions.until}, is in the past, so the decision would never hold.")
         decided = await self._decisions(decisions)
         return decided if decisions.dry_run else await self._store(decided)
 

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 
-from actors import ActorError, Address, Crashed, Refused
+from actors import ActorError, Address, Crashed, Refused, Stopped, TimedOut
 from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.index_messages import AddRun, Decide
 from vulnhunt.audit.messages import KeeperRequest
@@ -17,6 +18,7 @@ from vulnhunt.formats.run import Run
 from vulnhunt.reports.reading import read_run
 from vulnhunt.service.stored_runs import StoredRuns
 from vulnhunt.store.index_interface import Unindexed
+from vulnhunt.store.interface import Passing, RowReader
 from vulnhunt.store.rows import Selection, Status
 
 _ROUND_S = 1.0
@@ -34,6 +36,10 @@ async def read_ended(stored: StoredRuns, status: Status) -> Run:
     return run
 
 
+def _is_waiting(run_id: str, rows: RowReader) -> bool:
+    return bool(rows.index.unindexed(run_id))
+
+
 @dataclass
 class Indexing:
     keeper: Address[KeeperRequest]
@@ -42,9 +48,15 @@ class Indexing:
     _turn: anyio.Lock = field(default_factory=anyio.Lock)
 
     async def keep_up(self) -> None:
+        """It also tries the unreadable runs once more, since their folders may have been restored."""
+        to_retry = None
         while True:
             try:
                 await self.catch_up(lambda run: self.is_own(run.run_id) or run.ended_at < now(_OTHERS_DAYS))
+                if to_retry is None:
+                    to_retry = await self.stored.query(lambda rows: rows.index.unreadable())
+                while to_retry:
+                    await self._add(to_retry.pop(0), is_first=False)
             except Exception as error:
                 log.warning("the index is behind: %s", error, exc_info=not isinstance(error, Refused | ActorError))
                 await anyio.sleep(_AFTER_FAULT_S)
@@ -62,13 +74,13 @@ class Indexing:
         for each in waiting:
             if each.repo_key in keys:
                 async with self._turn:
-                    await self._add(each.run_id)
+                    if await self.stored.query(partial(_is_waiting, each.run_id)):
+                        await self._add(each.run_id)
         for key in expired:
             await self.keeper.ask(Decide(expired=(key,)), timeout_s=ANSWER_S)
 
-    async def _add(self, run_id: str) -> None:
-        if not await self.stored.query(lambda rows: rows.index.unindexed(run_id)):
-            return
+    async def _add(self, run_id: str, is_first: bool = True) -> None:
+        """A run that cannot be added must not hold up the others."""
         (status,) = await self.stored.find(Selection(run_id=run_id))
         try:
             add = AddRun(status, await read_ended(self.stored, status))
@@ -76,6 +88,9 @@ class Indexing:
                 await self.keeper.ask(add, timeout_s=ANSWER_S)
             except Crashed:  # twice, and this run is the cause
                 await self.keeper.ask(add, timeout_s=ANSWER_S)
-        except (InputError, Crashed) as error:
-            log.warning("the index lacks what this run found: %s", error, extra={"run_id": run_id})
-            await self.keeper.ask(AddRun(status, None), timeout_s=ANSWER_S)
+        except (Passing, TimedOut, Stopped):
+            raise
+        except Exception as error:
+            if is_first:
+                log.warning("the index lacks what this run found: %s", error, extra={"run_id": run_id})
+                await self.keeper.ask(AddRun(status, None), timeout_s=ANSWER_S)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import get_args
+from contextlib import suppress
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +15,7 @@ from vulnhunt.audit.pools import Load, ReadLoad
 from vulnhunt.service.protocol import Ceiling, Health
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.store.hosts import HostState
+from vulnhunt.store.interface import StoreError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ANSWER_S = 30.0
@@ -24,6 +26,10 @@ async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, in
     loads = {name: await pool.ask(ReadLoad(), timeout_s=_ANSWER_S) for name, pool in pools.items()}
     sandboxes = await runtime.actors.broker.ask(ReadCounts(), timeout_s=_ANSWER_S)
     restarts = await runtime.fleet.ask(ReadRestarts(), timeout_s=_ANSWER_S)
+    owed, unindexed = Counter(dict.fromkeys(runtime.config.webhooks, 0)), 0
+    with suppress(StoreError):  # the rest matters most when the database is away
+        found, unindexed = await runtime.stored.query(lambda rows: (rows.index.owed(), len(rows.index.unindexed())))
+        owed.update(found)
 
     class Figures(Collector):
         def collect(self) -> Iterator[Metric]:
@@ -33,6 +39,8 @@ async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, in
             yield from _models(health)
             yield from _hosts(health) if runtime.stored.home.server else ()
             yield from _machinery(runtime, sandboxes, restarts, answered)
+            yield _family("runs_not_indexed", "Ended runs that the index still lacks.", unindexed)
+            yield _family("webhook_events_owed", "Events not delivered yet.", owed, "hook")
 
     return generate_latest(Figures())
 

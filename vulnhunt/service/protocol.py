@@ -1,24 +1,26 @@
 """What passes between a client and the daemon, besides orders, statuses and news."""
 
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
 from sandbox.interface import SandboxError
 from vulnhunt.errors import InputError
 from vulnhunt.formats.records import Record
-from vulnhunt.formats.run import Detail
+from vulnhunt.formats.run import Detail, RunStatus
 from vulnhunt.method.index.queries import Cwes
 from vulnhunt.method.index.rows import Finding, Happening
 from vulnhunt.models.interface import ModelState
-from vulnhunt.service.orders import Name
+from vulnhunt.service.orders import Name, Order
 from vulnhunt.store import interface as store
 from vulnhunt.store.hosts import HostState
 
 ORDERS_MAX = 5000
 DECISIONS_MAX = 5000
 PAGE_MAX = 1000
+
+Orders: TypeAlias = Annotated[tuple[Order, ...], Meta(min_length=1, max_length=ORDERS_MAX)]
 
 
 class Forbidden(InputError):
@@ -83,6 +85,25 @@ ERRORS: dict[type[Exception], tuple[str, int]] = {
     store.StoreError: ("internal", 500),
     ServiceError: ("internal", 500),
 }
+
+
+class Problem(Struct):
+    code: str
+    message: str
+
+
+class Failure(Struct):
+    error: Problem
+
+
+class RunQuery(Struct, forbid_unknown_fields=True):
+    run_status: RunStatus | None = None
+    before: Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]{1,100}$")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=PAGE_MAX)] = 100
+
+
+class NewsQuery(Struct, forbid_unknown_fields=True):
+    after: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
 
 
 class Decision(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -1,9 +1,10 @@
-"""What a store must do for the index of findings. The rules of `interface` hold here too."""
+"""What a store must do for the index of findings and its webhooks. The rules of `interface` hold here too."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from vulnhunt.formats.run import Run
+from vulnhunt.method.index.events import Event
 from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQuery, Page, RepoQuery
 from vulnhunt.method.index.repository import Counted
 from vulnhunt.method.index.results import Tracked
@@ -31,9 +32,18 @@ class Unindexed(NamedTuple):
     ended_at: str
 
 
+class Delivery(NamedTuple):
+    hook: str
+    event: Event
+    due: str
+    attempts: int
+
+
 class IndexReader(Protocol):
     def unindexed(self, run_id: str | None = None) -> list[Unindexed]:
         """In the order of their endings."""
+
+    def unreadable(self) -> list[str]: ...
 
     def expired(self, now: str) -> list[str]:
         """The repositories in which a decision has had its last day."""
@@ -57,6 +67,12 @@ class IndexReader(Protocol):
 
     def overview(self, asked: OverviewQuery, audiences: Audiences, now: str) -> Overview: ...
 
+    def due(self, hook: str, now: str) -> Delivery | None:
+        """The one that has been due for longest."""
+
+    def owed(self) -> dict[str, int]:
+        """How many deliveries each hook has not had."""
+
 
 class IndexWriter(IndexReader, Protocol):
     def add(self, status: Status, run: Run | None, now: str) -> None:
@@ -67,3 +83,12 @@ class IndexWriter(IndexReader, Protocol):
 
     def list_targets(self, user: str, name: str, repos: Sequence[Repo], now: str) -> None:
         """They replace what the user's list of that name held."""
+
+    def name_hooks(self, names: Sequence[str], now: str, forget_before: str) -> None:
+        """A hook that no daemon has named since then is forgotten, with what it is owed."""
+
+    def announce(self, event: Event, now: str) -> None:
+        """Once, however often it is asked for."""
+
+    def move_delivery(self, delivery: Delivery, to: str | None) -> bool:
+        """Make it due at another time, or never. False if it was moved since it was read."""

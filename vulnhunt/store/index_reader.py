@@ -12,8 +12,9 @@ from vulnhunt.method.index.queries import DecisionQuery, FindingQuery, OverviewQ
 from vulnhunt.method.index.repository import Counted
 from vulnhunt.method.index.results import Tracked
 from vulnhunt.method.index.rows import GRADES, Counts, Day, Decided, Finding, Overview, Repo, State
-from vulnhunt.store.index_interface import Audiences, Keys, Unindexed
-from vulnhunt.store.index_tables import NAME_MAX, UNINDEXED, place_at, place_of
+from vulnhunt.store import deliveries
+from vulnhunt.store.index_interface import Audiences, Delivery, Keys, Unindexed
+from vulnhunt.store.index_tables import NAME_MAX, UNINDEXED, UNREADABLE, place_at, place_of
 from vulnhunt.store.sql import Database
 
 Row = TypeVar("Row", Finding, Repo, Decided)
@@ -69,8 +70,18 @@ class Reader:
         )
         return [Unindexed(*row) for row in self._db.rows(query, *where.values)]
 
+    def unreadable(self) -> list[str]:
+        query = "SELECT run_id FROM runs WHERE indexed = ? ORDER BY ended_at, number"
+        return [run_id for (run_id,) in self._db.rows(query, UNREADABLE)]
+
     def expired(self, now: str) -> list[str]:
         return [key for (key,) in self._db.rows("SELECT repo_key FROM index_repos WHERE expires < ?", now[:10])]
+
+    def due(self, hook: str, now: str) -> Delivery | None:
+        return deliveries.due(self._db, hook, now)
+
+    def owed(self) -> dict[str, int]:
+        return deliveries.owed(self._db)
 
     def key_of(self, run_id: str) -> str:
         return str(self._db.rows("SELECT repo_folder FROM runs WHERE run_id = ?", run_id)[0][0])

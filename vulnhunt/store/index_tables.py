@@ -9,6 +9,7 @@ from vulnhunt.store.index_interface import shared_audience
 from vulnhunt.store.sql import Database
 
 NAME_MAX = 600  # of what is looked up by, so that it fits in an index of PostgreSQL's
+UNREADABLE, READ = 1, 2  # what a run's `indexed` becomes
 UNINDEXED = "indexed = 0 AND ended_at IS NOT NULL"
 ADD_TO_DAY = """ON CONFLICT (audience, day) DO UPDATE SET confirmed = index_days.confirmed + excluded.confirmed,
     leads = index_days.leads + excluded.leads, microusd = index_days.microusd + excluded.microusd"""

@@ -7,12 +7,14 @@ from msgspec.structs import asdict
 
 from vulnhunt.formats.run import Run, Triage
 from vulnhunt.method.grouping import grouped
+from vulnhunt.method.index import events
 from vulnhunt.method.index.repository import Followed, Repository, counted_in
 from vulnhunt.method.index.rows import GRADES, Decided, Repo, decided_of
+from vulnhunt.store import deliveries
 from vulnhunt.store.home import run_number
-from vulnhunt.store.index_interface import repo_of
+from vulnhunt.store.index_interface import Delivery, repo_of
 from vulnhunt.store.index_reader import Reader
-from vulnhunt.store.index_tables import ADD_TO_DAY, NAME_MAX, UNINDEXED, audience_of, place_of
+from vulnhunt.store.index_tables import ADD_TO_DAY, NAME_MAX, READ, UNINDEXED, UNREADABLE, audience_of, place_of
 from vulnhunt.store.rows import Status
 from vulnhunt.store.sql import Database
 
@@ -22,6 +24,7 @@ _MOVE = f"INSERT INTO index_days (audience, day, confirmed, leads, microusd) VAL
 _OLDER_LISTS = f"""
     DELETE FROM listed WHERE "user" = ? AND list NOT IN (
         SELECT list FROM listed WHERE "user" = ? GROUP BY list ORDER BY max(at) DESC LIMIT {LISTS_MAX - 1})"""
+_UNREADABLE = f"SELECT count(*) FROM runs WHERE repo_folder = ? AND indexed = {UNREADABLE} AND ended_at >= ?"
 _UNLISTED = "DELETE FROM index_repos WHERE runs = 0 AND repo_key NOT IN (SELECT repo_key FROM listed)"
 
 
@@ -37,20 +40,26 @@ class Writer(Reader):
         db, key = self._db, self.key_of(status.run_id)
         with db.writing():
             repository = self._open(key, repo_of(status.repo, key, status.target, status.user))
-            if not db.run(f"UPDATE runs SET indexed = 1 WHERE run_id = ? AND {UNINDEXED}", status.run_id):
+            ((was,),) = db.rows("SELECT indexed FROM runs WHERE run_id = ?", status.run_id)
+            if was >= (mark := READ if run else UNREADABLE):
                 return
-            repo, decisions = repository.followed, self._stored(key)
-            if run is None:
-                repository.add_unreadable(status.cost_usd)
-            else:
+            db.run("UPDATE runs SET indexed = ? WHERE run_id = ?", mark, status.run_id)
+            repo, decisions, cost_usd = repository.followed, self._stored(key), 0 if was else status.cost_usd
+            if run:
                 repository.add(run, run_number(status.output_dir), status.cost_usd, decisions)
                 counted = counted_in(run)
                 dismissed = sum(bool(each.dismissed_by) for each in counted)
                 self._put("index_runs", [{"run_id": status.run_id, "dismissed": dismissed, "counted": encode(counted)}])
                 self._put_decisions(repo, repository.untracked(run, decisions))
+            whole = repository.followed.last_whole
+            ((unreadable,),) = db.rows(_UNREADABLE, key, whole.started_at if whole else "")
+            repository.count(more_runs=int(not was), more_cost_usd=cost_usd, unreadable=unreadable)
             if not db.rows(f"SELECT 1 FROM runs WHERE {UNINDEXED} AND repo_folder = ? LIMIT 1", key):
                 repository.decide(decisions, now)
-            cost = (audience_of(repo), (status.ended_at or now)[:10], 0, 0, round(status.cost_usd * 1e6))
+            at = status.ended_at or now
+            ending = events.of_ending(repo.repo, status.run_id, at, status.incomplete_reason, status.max_cost_usd)
+            deliveries.add(db, [*repository.events(status.run_id, at), *ending], now)
+            cost = (audience_of(repo), at[:10], 0, 0, round(cost_usd * 1e6))
             self._move([*self._save(repository), cost])
 
     def decide(self, decided: Sequence[Decided], keys: Iterable[str], now: str) -> tuple[Decided, ...]:
@@ -68,6 +77,8 @@ class Writer(Reader):
                     if (tracked := repository.tracked.get(each.triage.fingerprint)) and tracked.finding.triage:
                         standing[each.id] = decided_of(tracked.finding, tracked.finding.triage)
                 self._put_decisions(repository.followed, [standing[each.id] for each in by_key[key]])
+                if not by_key[key]:  # nobody decided it, so someone should hear of it
+                    deliveries.add(self._db, repository.events(None, now), now)
                 moves += self._save(repository)
             self._move(moves)
         return tuple(standing.values())
@@ -86,6 +97,15 @@ class Writer(Reader):
                 replace=False,
             )
             db.run(_UNLISTED)
+
+    def name_hooks(self, names: Sequence[str], now: str, forget_before: str) -> None:
+        deliveries.name_hooks(self._db, names, now, forget_before)
+
+    def announce(self, event: events.Event, now: str) -> None:
+        deliveries.add(self._db, [event], now)
+
+    def move_delivery(self, delivery: Delivery, to: str | None) -> bool:
+        return deliveries.move(self._db, delivery, to)
 
     def _open(self, key: str, otherwise: Repo | None = None) -> Repository:
         self._db.lock(f"index {key}")

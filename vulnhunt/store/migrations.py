@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from vulnhunt.store import contents, index_tables, queue_tables
+from vulnhunt.store import contents, deliveries, index_tables
 from vulnhunt.store.home import run_number
 from vulnhunt.store.sql import Database
 
@@ -53,6 +54,7 @@ _FORMAT_3: tuple[Callable[[Database], None], ...] = (
     contents.create,
     index_tables.create,
     queue_tables.create,
+    deliveries.create,
 )
 
 

@@ -33,8 +33,7 @@ _COLUMNS = """
 _WHEN_THERE = {
     "spending": "ON CONFLICT (day) DO UPDATE SET microusd = spending.microusd + excluded.microusd",
     "index_days": ADD_TO_DAY,
-    "index_repos": "ON CONFLICT DO NOTHING",
-    "listed": "ON CONFLICT DO NOTHING",
+    **dict.fromkeys(("index_repos", "listed", "hooks", "deliveries"), "ON CONFLICT DO NOTHING"),
 }
 _TAKEN = """
     SELECT repo_folder FROM repositories WHERE repo_folder = ANY(?)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from actors import Crashed, Inbox, Letter, Refused
 from actors.mailbox import Reply
 from vulnhunt.audit import messages
-from vulnhunt.audit.index_messages import AddRun, Decide, ListTargets
+from vulnhunt.audit.index_messages import AddRun, Announce, Decide, ListTargets, MoveDelivery, NameHooks
 from vulnhunt.audit.keeper import indexing, retention, writing
 from vulnhunt.audit.keeper.lease import Lease
 from vulnhunt.audit.keeper.status_cache import StatusCache, Statuses, status_of
@@ -140,7 +140,7 @@ class Keeper:
                 if message.run_id in self._cache.live:
                     self._cache.conducted[message.run_id] = message.stuck
                 letter.reply(message).answer(None)
-            case AddRun() | Decide() | ListTargets():
+            case AddRun() | Decide() | ListTargets() | NameHooks() | Announce() | MoveDelivery():
                 await indexing.handle(letter, message, self._rows, self._storing, self._now())
             case messages.Follow():
                 await self._follow(letter.reply(message), message.run_id, message.after)

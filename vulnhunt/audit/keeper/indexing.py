@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from actors import Letter
-from vulnhunt.audit.index_messages import AddRun, Decide, IndexRequest, ListTargets
+from vulnhunt.audit.index_messages import AddRun, Announce, Decide, IndexRequest, ListTargets, MoveDelivery, NameHooks
 from vulnhunt.audit.offloading import Offload
 from vulnhunt.audit.postings import KeeperMessage
 from vulnhunt.store.interface import RowWriter
@@ -21,5 +21,13 @@ async def handle(
         case ListTargets():
             await storing(rows.index.list_targets, message.user, message.name, message.repos, now)
             letter.reply(message).answer(None)
+        case NameHooks():
+            await storing(rows.index.name_hooks, message.names, now, message.forget_before)
+            letter.reply(message).answer(None)
+        case Announce():
+            await storing(rows.index.announce, message.event, now)
+            letter.reply(message).answer(None)
+        case MoveDelivery():
+            letter.reply(message).answer(await storing(rows.index.move_delivery, message.delivery, message.to))
         case _:
             assert_never(message)

@@ -12,6 +12,7 @@ from vulnhunt.formats.run import Run, Triage
 from vulnhunt.method.history import triage
 from vulnhunt.method.history.moves import hashes_of
 from vulnhunt.method.index import results
+from vulnhunt.method.index.events import Event, of_findings
 from vulnhunt.method.index.results import Tracked, Witness
 from vulnhunt.method.index.rows import CLOSED, DISMISSED, Audited, Counts, Decided, Finding, Gap, Repo, finding_id
 
@@ -56,6 +57,9 @@ class Repository:
         dismissed = (each.finding.triage for each in self.tracked.values() if each.finding.state in DISMISSED)
         return min((each.until for each in dismissed if each and each.until), default=None)
 
+    def events(self, run_id: str | None, at: str) -> Iterable[Event]:
+        return of_findings(((old, new.finding) for old, new in self.changed), run_id, at)
+
     def untracked(self, run: Run, decisions: Mapping[str, Triage]) -> list[Decided]:
         """The decisions about those of a run's results that the main branch does not have."""
         repo = self._followed
@@ -73,14 +77,13 @@ class Repository:
             if record.fingerprint in decisions and record.fingerprint not in self.tracked
         ]
 
-    def add_unreadable(self, cost_usd: float) -> None:
-        self._count(cost_usd)
-        self._update(runs_unreadable=self._followed.runs_unreadable + 1)
+    def count(self, *, more_runs: int, more_cost_usd: float, unreadable: int) -> None:
+        runs, cost_usd = self._followed.runs + more_runs, round(self._followed.cost_usd + more_cost_usd, 6)
+        self._update(runs=runs, cost_usd=cost_usd, runs_unreadable=unreadable)
 
     def add(self, run: Run, number: int, cost_usd: float, decisions: Mapping[str, Triage]) -> None:
-        """`number` is that of its folder. The run of a pull request or of another branch only adds its cost."""
+        """`number` is that of its folder. The run of a pull request or of another branch changes no finding."""
         metadata, repo = run.metadata, self._followed
-        self._count(cost_usd)
         self._update(unpriced=repo.unpriced or any(each.usage.unpriced for each in metadata.spending))
         is_usual = metadata.ref is None or bool(_USUAL_REF.fullmatch(metadata.ref))
         is_other = not is_usual and (self._followed.has_usual_ref or _PULL_REQUEST_REF.fullmatch(metadata.ref or ""))
@@ -135,9 +138,6 @@ class Repository:
             if each and each.finding.state == "open":
                 self.moves[day, each.finding.severity is not None] += sign
         self.tracked[key] = new
-
-    def _count(self, cost_usd: float) -> None:
-        self._update(runs=self._followed.runs + 1, cost_usd=round(self._followed.cost_usd + cost_usd, 6))
 
     def _update(self, **fields: object) -> None:
         self._followed = replace(self._followed, **fields)

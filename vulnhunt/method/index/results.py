@@ -19,6 +19,7 @@ from vulnhunt.method.target.fingerprints import digest
 HISTORY_MAX = 200
 _AWAITED = "Run {} found it {}, but only a complete audit of the whole repository closes it."
 _UNCHANGED = "Run {} calls it fixed, but its source is as it was."
+_UNSETTLED = "The latest run did not report it, which is no proof of a fix. {}"
 _UNMENTIONED = "Run {} neither reported it nor showed that it is fixed."
 
 
@@ -110,7 +111,7 @@ def unreported(old: Tracked, said: Earlier | None, run: Witness) -> Tracked:
     if not said.closed_in:
         if not run.is_whole and not said.in_scope:
             return old
-        moved = replace(old.finding, file=said.file, line=said.line, note=said.reason)
+        moved = replace(old.finding, file=said.file, line=said.line, note=_UNSETTLED.format(said.reason))
         places = tuple(sorted({said.file, *(each.file for each in said.places)}))
         return replace(old, finding=moved, code=said.code, trace_code=said.trace_code, places=places, order=run.order)
     if said.fate == "fixed" and run.digest_of(old.rests_on) == old.source:

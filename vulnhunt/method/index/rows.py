@@ -140,7 +140,7 @@ class Repo(Struct, frozen=True, kw_only=True):
     dismissed: int = 0
     closed: int = 0
     runs: int = 0
-    runs_unreadable: int = 0  # their folders were gone or damaged, so the index lacks what they found
+    runs_unreadable: int = 0  # since its last whole audit; their folders were gone or damaged
     cost_usd: float = 0.0  # of all its runs, pull requests included
     cost_30_days_usd: float = 0.0
     unpriced: bool = False  # a model had no price, so the costs are too low
