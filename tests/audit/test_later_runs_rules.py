@@ -88,3 +88,15 @@ def test_a_change_that_keeps_a_files_size_and_date_is_noticed(copy, monkeypatch)
         file.write_bytes(bytes(dates.st_size))
         os.utime(file, ns=(dates.st_atime_ns, dates.st_mtime_ns))
     assert version.digest_of(copy) != before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_new", "basis"), [(False, "statement_gone"), (True, "not_examined")])
+def test_a_call_that_no_known_input_reaches_holds_up_a_fix_only_if_it_is_new(tmp_path, is_new, basis):
+    helper = {"jobs.py": "import store\n\n\ndef run(text):\n    return store.db.execute(f'SELECT {text}')\n"}
+    repo = Repository(tmp_path, APP | ({} if is_new else helper))
+    repo.audit()
+    repo.commit({"store.py": FIXED} | helper)
+    later = repo.audit()
+    assert any("jobs.py:5" in why for why in later.unit("store.py").unresolved)
+    assert [each.basis for each in later.metadata.earlier if each.file == "store.py"] == [basis]

@@ -90,10 +90,17 @@ def _by_absence(recalled: Recalled, later: Metadata, units: Mapping[str, Unit]) 
         return "not_found_by_rules"
     if by_rules and not (later.rules and later.rules == recalled.rules):
         return "other_rules"
-    if any(unit is None or unit.status not in EXAMINED or unit.unresolved for unit in map(units.get, recalled.units)):
+    if not all(_settles(units.get(each), recalled) for each in recalled.units):
         return "not_examined"
     if recalled.source == "deleted":
         return "may_have_moved" if later.narrowed or later.run_status != "complete" else "file_gone"
     if recalled.source == "rewritten":
         return "statement_gone"
     return "rules_no_longer_match" if recalled.source == "changed" and by_rules else "may_stand"
+
+
+def _settles(unit: Unit | None, recalled: Recalled) -> bool:
+    """A new question may be the defect in another guise. One that stood beside it, word for word, cannot be."""
+    if unit is None or not set(unit.unresolved) <= set(recalled.beside):
+        return False
+    return unit.status in EXAMINED or (unit.status == "blocked" and bool(unit.unresolved))

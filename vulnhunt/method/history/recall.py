@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandbox.interface import Reproduction
+from vulnhunt.formats.doubts import NO_INPUT_UNDERSTOOD
 from vulnhunt.formats.records import Confirmed, Level, NeedsValidation, Record, Rejected
 from vulnhunt.formats.run import BUILTIN, Anchor, Detail, Earlier, Run, Urgency
 from vulnhunt.formats.start import Startup
@@ -50,6 +51,7 @@ class Cause(Struct, frozen=True, kw_only=True):
     rules: str = ""  # its digest then, if that is known
     dropped: bool = False  # other rules have since looked, and no longer found it
     classes: tuple[str, ...]  # of the units on which it was found
+    beside: tuple[str, ...] = ()  # the questions about other dangerous calls that the units of its file had then
     renames: tuple[tuple[str, str], ...] = ()  # its files that now have another name and the same content
     at_base: AtBase | None = None
     closed: Earlier | None = None  # a later run's word that it is fixed or disproved
@@ -96,6 +98,7 @@ class Cause(Struct, frozen=True, kw_only=True):
             by_rules=self.by_rules,
             rules=self.rules,
             units=units,
+            beside=self.beside,
             at_base=self.at_base,
             closed=self.closed,
             decided_on=self.decided_on,
@@ -239,6 +242,13 @@ def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
     details = {detail.fingerprint: detail for detail in run.details}
     weakened = {each.fingerprint: each.severity for each in metadata.earlier if each.fate == "only_a_lead"}
     hosts = grouped((fingerprint, unit) for unit in run.ledger for fingerprint in unit.result_fingerprints)
+    doubts = grouped(
+        (path, why)
+        for unit in run.ledger
+        for why in unit.unresolved
+        if why.startswith(NO_INPUT_UNDERSTOOD)
+        for path in unit.starting_paths
+    )
     for record in run.findings:
         detail, paths = details.get(record.fingerprint), cited_files(record)
         # A verifier can be a finder too, and may be a model.
@@ -255,6 +265,7 @@ def causes_of(run: Run, contents: Contents) -> dict[str, Cause]:
             by_rules=(hunted and metadata.model == BUILTIN) or (proved and metadata.verifier_model == BUILTIN),
             rules=metadata.rules,
             classes=tuple(sorted({unit.canonical_refs.attack_class for unit in hosts[record.fingerprint]})),
+            beside=tuple(sorted(set(doubts[record.evidence[0].file]))),
             renames=tuple((path, contents.renames[path]) for path in paths if path in contents.renames),
             decided_on=detail.triage.trace_code if detail and detail.triage else "",
             last_without_code=metadata.run_id * bool(detail and _lacks_code(detail.anchor)),

@@ -66,6 +66,7 @@ class Recalled(Struct, frozen=True, kw_only=True):
     by_rules: bool = False  # the built-in analyst has derived it
     rules: str = ""  # its digest then, if that is known
     units: tuple[str, ...] = ()  # coverage ids of those in which a hunter would meet it
+    beside: tuple[str, ...] = ()  # open questions that stood while it did, and so are about other code
     at_base: AtBase | None = None
     closed: run.Earlier | None = None  # an earlier run's word that it is fixed, on source that has changed again
     # For a triage decision that has no `trace_code`: the one that a run has since given it, or else
