@@ -80,9 +80,9 @@ def test_a_link_counts_unless_its_name_shows_that_it_is_no_code(repository):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--ref", "HEAD")])
 def test_a_link_with_a_harmless_name_counts_if_it_leads_to_code_that_is_not_audited(repository, flags):
-    repository.first = repository.commit({"tests/hidden/run.py": "import os\n", "docs/index.md": "Read.\n"})
+    repository.first = repository.commit({"tests/hidden/run.py": "import os\n", "docs/audits.md": "Read.\n"})
     hiding = {"API": "../api", ".plugins": "tests/hidden", "docs/app": "/srv/app", "notes.md": ".plugins"}
-    for name, end in (hiding | {"docs/tools": "../tools", ".manual": "docs", "README.md": "docs/index.md"}).items():
+    for name, end in (hiding | {"docs/tools": "../tools", ".manual": "docs", "README.md": "docs/audits.md"}).items():
         os.symlink(end, repository.root / name)
     repository.commit({})
     audited = gated(repository, *flags)

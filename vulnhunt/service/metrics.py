@@ -1,9 +1,9 @@
 """The daemon's figures, in Prometheus's text format. Counters start again with the process."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import get_args
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import get_args
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +15,7 @@ from vulnhunt.audit.pools import Load, ReadLoad
 from vulnhunt.service.protocol import Ceiling, Health
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.store.hosts import HostState
+from vulnhunt.store.index_interface import IndexReader
 from vulnhunt.store.interface import StoreError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -26,10 +27,10 @@ async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, in
     loads = {name: await pool.ask(ReadLoad(), timeout_s=_ANSWER_S) for name, pool in pools.items()}
     sandboxes = await runtime.actors.broker.ask(ReadCounts(), timeout_s=_ANSWER_S)
     restarts = await runtime.fleet.ask(ReadRestarts(), timeout_s=_ANSWER_S)
-    owed, unindexed = Counter(dict.fromkeys(runtime.config.webhooks, 0)), 0
-    with suppress(StoreError):  # the rest matters most when the database is away
-        found, unindexed = await runtime.stored.query(lambda rows: (rows.index.owed(), len(rows.index.unindexed())))
-        owed.update(found)
+    of_index: list[Metric] = []
+    if health.state != "no_database":
+        with suppress(StoreError):  # the rest matters most when the database is away
+            of_index = await runtime.stored.query(lambda rows: list(_index(rows.index, runtime.config.webhooks)))
 
     class Figures(Collector):
         def collect(self) -> Iterator[Metric]:
@@ -39,8 +40,7 @@ async def exposition(runtime: Runtime, health: Health, answered: Mapping[int, in
             yield from _models(health)
             yield from _hosts(health) if runtime.stored.home.server else ()
             yield from _machinery(runtime, sandboxes, restarts, answered)
-            yield _family("runs_not_indexed", "Ended runs that the index still lacks.", unindexed)
-            yield _family("webhook_events_owed", "Events not delivered yet.", owed, "hook")
+            yield from of_index
 
     return generate_latest(Figures())
 
@@ -74,6 +74,11 @@ def _money(runtime: Runtime, ceiling: Ceiling) -> Iterator[Metric]:
     today = {"spent": ceiling.spent_usd, "set_aside": ceiling.set_aside_usd}
     today |= {} if ceiling.limit_usd is None else {"limit": ceiling.limit_usd}
     yield _family("daily_dollars", "Today's money, in UTC.", today, "kind")
+
+
+def _index(index: IndexReader, hooks: Iterable[str]) -> Iterator[Metric]:
+    yield _family("runs_not_indexed", "Ended runs that the index still lacks.", len(index.unindexed()))
+    yield _family("webhook_events_owed", "Events not delivered yet.", dict.fromkeys(hooks, 0) | index.owed(), "hook")
 
 
 def _models(health: Health) -> Iterator[Metric]:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from vulnhunt.store import contents, index_tables, queue_tables
-from vulnhunt.store import contents, deliveries, index_tables
+from vulnhunt.store import contents, deliveries, index_tables, queue_tables
 from vulnhunt.store.home import run_number
 from vulnhunt.store.sql import Database
 
