@@ -122,7 +122,7 @@ def _trust(assignment: Reconnoitre, recon: said.Recon, witness: Witness) -> Iter
 def _claim(claim: said.Claim, witness: Witness) -> Iterator[str]:
     yield from _unstated(claim.facts, witness)
     if claim.places and family_of(claim.cwe) == SECRET:
-        yield "Each secret is a claim of its own, with no other `places`."
+        yield f"{claim.title!r} is about a secret. Each secret is a claim of its own, with no other `places`."
     places = [(cite.file, cite.line, cite.description) for cite in claim.trace]
     if len(set(places)) < len(places):
         yield f"The trace of {claim.title!r} repeats a step."
