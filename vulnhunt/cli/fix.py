@@ -26,6 +26,7 @@ from vulnhunt.reports.wording import cost, count
 from vulnhunt.service import config, places
 from vulnhunt.service.fixing.folder import Fixer, Order
 from vulnhunt.service.fixing.inputs import open_subject
+from vulnhunt.service.interface import shared_snapshot
 from vulnhunt.service.orders import Terms
 from vulnhunt.service.runtime import open_runtime
 from vulnhunt.service.signals import stop_signals, until_next
@@ -69,6 +70,8 @@ def command(
     fixing, challenging = _models(terms, settings, named=verifier_model is not None)
     if not findings:
         raise InputError("The run has no confirmed finding that is still open, so there is nothing to patch.")
+    if against is None:
+        snapshot = snapshot or call(shared_snapshot, found.metadata.run_id)
     order = Order(
         run=found,
         findings=findings,
