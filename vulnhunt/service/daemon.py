@@ -75,9 +75,9 @@ def _tune() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
     # After each system call, the socket's thread waits this long for the actors' thread. The default is 5 ms.
     sys.setswitchinterval(0.0002)
-    # A full collection stops the loop for as long as it takes to walk every object.
+    # A collection stops every thread while it walks its objects: so the young ones are small, and a full one is rare.
     gc.freeze()
-    gc.set_threshold(2000, 5, 200)
+    gc.set_threshold(700, 2, 1500)
 
 
 async def _reassure(notifier: Notifier, runtime: Runtime) -> None:

@@ -58,9 +58,12 @@ class LocalService(Deciding):
         return status
 
     def recent(self, run_id: str) -> Status | None:
-        """A run of this process, unless its counts depend on triage. Any thread may ask."""
-        status = self._statuses.get(run_id)
-        return None if not status or (status.ended_at and status.confirmed + status.leads) else self._if_allowed(status)
+        """A run of this process, if that takes no waiting. It is for the socket's thread."""
+        if (status := self._statuses.get(run_id)) is None:
+            return None
+        status = self._if_allowed(status)
+        has_results = status.ended_at and status.confirmed + status.leads
+        return self._runtime.stored.recounted_at_once(status) if has_results else status
 
     def _if_allowed(self, status: Status) -> Status:
         if self._only_of not in (None, status.user):

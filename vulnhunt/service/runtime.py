@@ -34,6 +34,7 @@ from vulnhunt.service.config import Config
 from vulnhunt.service.hosts import host_name
 from vulnhunt.service.indexing import Indexing
 from vulnhunt.service.intake import Intake
+from vulnhunt.service.rendering import render_in_worker
 from vulnhunt.service.stored_runs import StoredRuns, open_stored_runs
 from vulnhunt.service.upkeep import Upkeep
 from vulnhunt.source.reader import open_source
@@ -127,7 +128,7 @@ async def open_runtime(config: Config, *, daemon: bool = False, model_url: str |
     with ExitStack() as opened:
         lock = opened.enter_context(closing(_lock(home, DAEMON if daemon else f"local-{secrets.token_hex(6)}")))
         try:
-            keeper = opened.enter_context(open_keeper(home, lock, render, quotas, host))
+            keeper = opened.enter_context(open_keeper(home, lock, render_in_worker if daemon else render, quotas, host))
         except StoreError as error:
             raise InputError(str(error)) from None
         stored = opened.enter_context(open_stored_runs(home))

@@ -1,8 +1,9 @@
 """Reading the state folder. It has a connection and a thread of its own, so no reader waits for a commit."""
 
+import functools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,9 +28,10 @@ _BROUGHT_MAX = 1000
 
 
 class StoredRuns:
-    def __init__(self, home: Home, rows: RowReader, files: FileReader) -> None:
+    def __init__(self, home: Home, rows: RowReader, files: FileReader, other_rows: Callable[[], RowReader]) -> None:
         self.home = home
         self._rows = rows
+        self._other_rows = functools.cache(other_rows)
         self.folders = files
         self._thread = Threads(1)
         self._snapshot_threads = Threads(2)  # fewer than there are connections, so that files are still served
@@ -71,14 +73,14 @@ class StoredRuns:
 
     async def recounted(self, statuses: tuple[Status, ...]) -> tuple[Status, ...]:
         """Without what is dismissed today."""
+        return await self._thread(_recounted, self._rows, statuses)
 
-        def counts(rows: RowReader) -> dict[str, dict[str, int]]:
-            counted = rows.index.counted([each.run_id for each in statuses if each.ended_at])
-            decisions = {key: rows.decisions(key) for key in {key for _, key, _ in counted}}
-            return {run_id: recount(results, decisions[key], now()) for run_id, key, results in counted}
-
-        found = await self.query(counts)
-        return tuple(replace(each, **found.get(each.run_id, {})) for each in statuses)
+    def recounted_at_once(self, status: Status) -> Status | None:
+        """For the socket's thread alone. None if it would have to wait: for a server, or for the run to be indexed."""
+        with suppress(StoreError):
+            if self.home.server is None and not (rows := self._other_rows()).index.unindexed(status.run_id):
+                return _recounted(rows, (status,))[0]
+        return None
 
     async def status(self, run_id: str) -> Status:
         return (await self.recounted((await self.stored_status(run_id),)))[0]
@@ -124,6 +126,13 @@ class StoredRuns:
         return None
 
 
+def _recounted(rows: RowReader, statuses: tuple[Status, ...]) -> tuple[Status, ...]:
+    counted = rows.index.counted([each.run_id for each in statuses if each.ended_at])
+    decisions = {key: rows.decisions(key) for key in {key for _, key, _ in counted}}
+    found = {run_id: recount(results, decisions[key], now()) for run_id, key, results in counted}
+    return tuple(replace(each, **found.get(each.run_id, {})) for each in statuses)
+
+
 @contextmanager
 def _unless_gone(status: Status) -> Iterator[None]:
     try:
@@ -146,5 +155,5 @@ def open_folders(home: Home) -> Iterator[FileReader]:
 
 @contextmanager
 def open_stored_runs(home: Home) -> Iterator[StoredRuns]:
-    with open_readers(home) as (rows, files):
-        yield StoredRuns(home, rows, files)
+    with open_readers(home) as (rows, files), ExitStack() as later:
+        yield StoredRuns(home, rows, files, lambda: later.enter_context(open_readers(home))[0])
