@@ -2,7 +2,6 @@
 
 import anyio
 import pytest
-from msgspec.structs import replace
 
 from tests.support.repositories import Repository, vulnhunt
 from tests.support.runs import make_run
@@ -28,16 +27,17 @@ async def test_a_worker_renders_the_same_files_and_its_failure_costs_none(monkey
     assert [await anyio.to_thread.run_sync(rendering.render_in_worker, run)] == answers == [render(run)]
 
 
-def test_an_ended_run_is_recounted_at_once_with_any_process_s_triage_unless_it_is_not_indexed(tmp_path, home):
-    async def check():
-        with open_stored_runs(Home(home)) as stored, rows_at(home) as rows:
-            (status,) = rows.find(Selection())
-            assert stored.recounted_at_once(status) == status and status.leads == 1
-            decide = ("triage", repo.root, run.detail.fingerprint, "--as", "accepted", "--reason", "Staff only.")
-            assert (await anyio.to_thread.run_sync(vulnhunt, *decide)).code == 0
-            assert stored.recounted_at_once(status) == replace(status, leads=0, dismissed=1)
-            rows._db.run("UPDATE runs SET indexed = 0")
-            assert stored.recounted_at_once(status) is None
+def test_an_ended_run_is_recounted_at_once_with_any_triage_or_else_not_at_all(tmp_path, home):
+    def recounted(run, *, indexed):
+        rows._db.run("UPDATE runs SET indexed = ? WHERE run_id = ?", indexed, run.id)
+        status = stored.recounted_at_once(*rows.find(Selection(run_id=run.id)))
+        return status and (status.leads, status.dismissed)
 
     run = (repo := Repository(tmp_path)).audit()
-    anyio.run(check)
+    with open_stored_runs(Home(home)) as stored, rows_at(home) as rows:
+        assert [recounted(run, indexed=each) for each in (0, 1)] == [(1, 0), (1, 0)]
+        assert vulnhunt("triage", repo.root, run.detail.fingerprint, "--as", "accepted", "--reason", "Staff.").code == 0
+        assert [recounted(run, indexed=each) for each in (0, 1)] == [None, (0, 1)]
+        later = repo.audit()
+        rows._db.run("DELETE FROM triage")  # as if the project file had dismissed it
+        assert recounted(later, indexed=0) is None

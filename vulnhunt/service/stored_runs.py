@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import anyio
+import msgspec
 from msgspec.structs import replace
 
 from vulnhunt.audit.offloading import Threads, now
 from vulnhunt.errors import InputError
-from vulnhunt.formats.run import RunStatus
+from vulnhunt.formats.layout import DETAILS
+from vulnhunt.formats.run import Detail, RunStatus
 from vulnhunt.method.index.repository import recount
 from vulnhunt.service.protocol import NotFound, no_run
 from vulnhunt.store import locks
@@ -76,10 +78,14 @@ class StoredRuns:
         return await self._thread(_recounted, self._rows, statuses)
 
     def recounted_at_once(self, status: Status) -> Status | None:
-        """For the socket's thread alone. None if it would have to wait: for a server, or for the run to be indexed."""
-        with suppress(StoreError):
-            if self.home.server is None and not (rows := self._other_rows()).index.unindexed(status.run_id):
-                return _recounted(rows, (status,))[0]
+        """For the socket's thread alone. None if it must wait: for a server, or for the index to apply triage."""
+        if self.home.server is None:
+            with suppress(StoreError, OSError, msgspec.DecodeError):
+                if not (waiting := (rows := self._other_rows()).index.unindexed(status.run_id)):
+                    return _recounted(rows, (status,))[0]
+                details = msgspec.json.decode(Path(status.output_dir, DETAILS).read_bytes(), type=dict[str, Detail])
+                if not (rows.decisions(waiting[0].repo_key) or any(each.suppressed for each in details.values())):
+                    return status
         return None
 
     async def status(self, run_id: str) -> Status:
