@@ -21,7 +21,7 @@ from vulnhunt.source.cache import Cache
 from vulnhunt.source.imports import Location
 from vulnhunt.source.interface import Source
 from vulnhunt.source.readings import FILE_TIMEOUT_S, Reading, Results, read_files
-from vulnhunt.source.worker import WorkerFailed, map_isolated
+from vulnhunt.source.worker import WorkerFailed, in_order, map_isolated
 
 FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
@@ -37,7 +37,8 @@ _analyses = Cache("analysis", Analysis)
 
 
 async def analyse(source: Source) -> Analysis:
-    analysis = await _analyses.get(source.root.parent, lambda: _compute(source))
+    size = sum(file.size for file in source.files.values())
+    analysis = await _analyses.get(source.root.parent, lambda: in_order(size, lambda: _compute(source)))
     await EXAMINING.cache.discard(source.root.parent)  # it is as large as the source
     return analysis
 

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 WORKERS_MAX = max(2, min(len(os.sched_getaffinity(0)), 8))
 _BATCH_ITEMS_MAX = 32  # between batches a large job gives way to others
-_SMALL_JOB_BYTES = 1 << 20
+_SMALL_JOB_BYTES = 256 << 10
 _RESIDENT_BYTES_MAX = 256 * 2**20  # a worker that has grown past this is not kept
 _START_S = 60
 _CRASHED = ("failed", "crashed its worker process or ran out of memory")
