@@ -4,6 +4,7 @@ The formats were defined in JavaScript, so lengths count UTF-16 code units and "
 that language's idea of white space, which differs from Python's.
 """
 
+import functools
 import hashlib
 import re
 import unicodedata
@@ -60,7 +61,14 @@ def is_ref(value: object) -> bool:
 
 def is_path(value: object) -> bool:
     """Whether `value` is a relative path that means the same file on every system."""
-    return isinstance(value, str) and _is_clean(value) and not _BAD_IN_PATH.search(value)
+    return isinstance(value, str) and (_is_short_path if len(value) < 300 else _is_path)(value)
+
+
+def _is_path(text: str) -> bool:
+    return _is_clean(text) and not _BAD_IN_PATH.search(text)
+
+
+_is_short_path = functools.lru_cache(4096)(_is_path)  # a ledger names each path many times
 
 
 def is_fingerprint(value: object) -> bool:

@@ -20,7 +20,8 @@ from vulnhunt.source.parsing import Parsed
 Chain = tuple[str, ...]  # `a.b.c`; its first name is empty if it follows something that has none, as in `f().b`
 
 _MASKED = {"python": ("comment", "string_content", "block"), "script": ("comment", "string_fragment")}
-_CHAIN = re.compile(r"((?<!\.)\.\s*)?(?<![\w$])((?!\d)[\w$]+(?:[?!]?\.(?!\d)[\w$]+){0,8})")
+_CHAIN = re.compile(r"(?=[\w$.])((?<!\.)\.\s*)?(?<![\w$])((?!\d)[\w$]+(?:[?!]?\.(?!\d)[\w$]+){0,8})")
+_WORD = re.compile(r"[\w$]+")
 _DOT = re.compile(r"[?!]?\.")
 _LOADED = re.compile(r"""\b(?:require|import)\(\s*['"`]([^'"`\s]{1,300})['"`]\s*\)""")
 _ROUTE_VERBS = "get|post|put|patch|delete|del|head|options|all|route|api_route|websocket"
@@ -262,7 +263,9 @@ class _Cutter:
 
         names, has_stars, text = self._found.names, bool(self._found.stars), []
         for number in numbers:
-            text += _CHAIN.sub(noted, self._lines[number - 1]).split()
-            if "import(" in self._lines[number - 1] or "require(" in self._lines[number - 1]:
+            line = self._lines[number - 1]
+            is_plain = not (has_stars or "." in line) and names.keys().isdisjoint(_WORD.findall(line))
+            text += (line if is_plain else _CHAIN.sub(noted, line)).split()
+            if "import(" in line or "require(" in line:
                 part.loads += _LOADED.findall(self._written[number - 1])
         part.shape = digest(re.sub(r',(?=[)\]}])|;|"{6}', "", "".join(text).replace("'", '"')))

@@ -1,5 +1,6 @@
 """The far end of `worker`: reads jobs from one socket and answers once for each item."""
 
+import gc
 import os
 import pickle
 import resource
@@ -12,6 +13,7 @@ from typing import Any
 MEMORY_BYTES_MAX = 3 * 2**30
 RECURSION_MAX = 8000  # enough to lower, and then to walk, a tree of the greatest depth allowed
 HEADER_BYTES = 8
+OBJECTS_PER_COLLECTION = 50_000  # trees hold no cycles, and looking for some at the usual rate took a sixth of the time
 
 
 def frame(value: object) -> bytes:
@@ -38,6 +40,7 @@ def _answer(function: Any, arguments: tuple[object, ...]) -> bytes:
 
 def serve(descriptor: int) -> None:
     sys.setrecursionlimit(RECURSION_MAX)
+    gc.set_threshold(OBJECTS_PER_COLLECTION, 5, 20)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # a lower limit is already in force
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES_MAX, MEMORY_BYTES_MAX))

@@ -7,7 +7,8 @@ LINE_MAX = 2000
 
 def cut(text: str, length_max: int = LINE_MAX) -> str:
     """One printable line. Names and messages from a target may hold anything."""
-    text = " ".join("".join(each if each.isprintable() else " " for each in text[: 2 * length_max]).split())
+    text = text[: 2 * length_max]
+    text = " ".join((text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)).split())
     return text if len(text) <= length_max else text[: length_max - 1] + "…"
 
 

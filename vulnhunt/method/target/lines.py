@@ -8,6 +8,7 @@ from vulnhunt.method.grouping import distinct
 from vulnhunt.method.target.survey import Range
 
 Texts: TypeAlias = Mapping[str, Sequence[str]]  # the lines of some files, by path
+_ONES = re.compile("1+")
 
 
 def _mask(lines: Range) -> int:
@@ -70,8 +71,9 @@ class Pieces:
 
 
 def _runs(path: str, mask: int) -> Iterator[Range]:
-    for run in re.finditer("1+", f"{mask:b}"[::-1]):
-        yield Range(path, run.start(), run.end() - 1)
+    first = (mask & -mask).bit_length() - 1
+    for run in _ONES.finditer(f"{mask >> first:b}"[::-1]) if mask else ():
+        yield Range(path, first + run.start(), first + run.end() - 1)
 
 
 def paths_of(ranges: Iterable[Range]) -> tuple[str, ...]:

@@ -154,12 +154,12 @@ def flattened(node: Node) -> list[Node]:
 
 
 def last_name(node: Node) -> str:
-    return node.name if isinstance(node, Name | Member) else ""
+    return node.name if isinstance(node, (Name, Member)) else ""
 
 
 def root_name(node: Node) -> str:
     """The variable at the bottom of `a.b[c]`, if there is one."""
-    while isinstance(node, Member | Index):
+    while isinstance(node, (Member, Index)):
         node = node.owner
     return node.name if isinstance(node, Name) else ""
 
@@ -168,20 +168,20 @@ def statements(node: Node) -> Iterator[Node]:
     """What a statement is made of, through its blocks, branches and loops, but not into its expressions."""
     pending = [node]
     while pending:
-        match node := pending.pop():
-            case Block():
-                pending += reversed(node.body)
-            case If():
-                pending += node.otherwise, node.then
-            case Loop():
-                pending.append(node.body)
-            case Try():
-                pending += *reversed(node.handlers), node.body
-            case Assign():
-                pending.append(node.value)
-                yield node
-            case _:
-                yield node
+        node = pending.pop()
+        if type(node) is Block:  # `match` would take three times as long, and every file passes here often
+            pending += reversed(node.body)
+        elif type(node) is Assign:
+            pending.append(node.value)
+            yield node
+        elif type(node) is If:
+            pending += node.otherwise, node.then
+        elif type(node) is Loop:
+            pending.append(node.body)
+        elif type(node) is Try:
+            pending += *reversed(node.handlers), node.body
+        else:
+            yield node
 
 
 def bound_names(node: Node) -> set[str]:

@@ -18,29 +18,31 @@ _DECLARATIONS = {
     "package_clause",
 }
 # A sign that is missed costs a handler only a unit of its own, so these need not be complete.
-_SIGNS: dict[Sign, re.Pattern[str]] = {
-    "input": re.compile(r"\breq\w*\.(?!user\.is_|method)|\bdef \w+\((?!(?:request)?\))|=>|\bfunc|\)\s*\{|session|exec"),
-    "resources": re.compile(
-        r"open\b|file(?!r)|\.path\b|path[.(]|dir\b|dirs\b|folder|upload|download|shutil|\bfs\.|stream|zip|\btar|xml"
-        r"|etree|urllib|requests\.|httpx|https?\.(?:get|request|client|newrequest)|fetch\(|axios|socket|image|\burl\b"
-    ),
-    "state": re.compile(
-        r"commit|save|insert|update|delete|create|remove|destroy|\.add\(|\.set\w*\(|session\[[^\]\n]*\] *=[^=]"
-        r"|balance|price|amount|quantity|quota|coupon"
-    ),
+# Each begins with fixed text and is searched for alone, which is many times quicker than one pattern of them all.
+_WRITTEN: dict[Sign, str] = {
+    "input": r"""def\x20\w+\((?!(?:request)?\)) req(?<!\wreq)\w*\.(?!user\.is_|method) => func(?<!\wfunc) \)\s*\{
+        session exec""",
+    "resources": r"""open\b file(?!r) \.path\b path[.(] dirs?\b folder upload download shutil fs(?<!\wfs)\. stream zip
+        tar(?<!\wtar) xml etree urllib requests\. http(?:x|s?\.(?:get|request|client|newrequest)) fetch\( axios socket
+        image url(?<!\wurl)\b""",
+    "state": r"""commit save insert update delete create remove destroy \.add\( \.set\w*\( balance price amount quantity
+        quota coupon session\[[^\]\n]*\]\x20*=[^=]""",
 }
+_SIGNS = {sign: [re.compile(each) for each in written.split()] for sign, written in _WRITTEN.items()}
 
 
 def contents_of(parsed: Parsed) -> tuple[list[Range], list[tuple[Sign, Range]]] | None:
     """As `Survey.idle` and `Survey.signs`. A file that did not parse whole has no idle lines."""
     if parsed.file.purpose != "code" or not parsed.language.front_end_name:
         return None
-    lines = parsed.text.lower().split("\n")
+    folded = parsed.text.lower()
+    lines = folded.split("\n")
+    held = {sign: [each.search for each in shapes if each.search(folded)] for sign, shapes in _SIGNS.items()}
     functions = [each.range for each in parsed.outline.by_start.values() if each.kind == "function"]
     signs: list[tuple[Sign, Range]] = []
     for function in functions:
         text = "\n".join(lines[function.first - 1 : function.last])
-        signs += ((sign, function) for sign, pattern in _SIGNS.items() if pattern.search(text))
+        signs += ((sign, function) for sign, searches in held.items() if any(search(text) for search in searches))
     if parsed.outline.error_line:
         return [], signs
     path = parsed.file.path
