@@ -189,16 +189,19 @@ class Names(Generic[Meaning]):
                 start, dot, ending = glob.rpartition(".")
                 self._globs.setdefault(ending, []).append((start + dot or ("*" if ending[0] == "*" else ""), meaning))
         self._open_endings = [ending for ending in self._globs if "*" in ending]
+        self._any_open_ending = re.compile("|".join(_glob(each).pattern for each in self._open_endings))
         self._endings = functools.lru_cache(50_000)(self._matching_endings)
         self.find = functools.lru_cache(50_000)(self._find)
 
     def _matching_endings(self, ending: str) -> list[tuple[str, Meaning]]:
-        keys = [ending, *(each for each in self._open_endings if _glob(each).fullmatch(ending))]
+        is_open = self._any_open_ending.fullmatch(ending)
+        keys = [ending, *(each for each in (self._open_endings if is_open else ()) if _glob(each).fullmatch(ending))]
         return [each for key in keys for each in self._globs.get(key, ())]
 
     def _find(self, name: str) -> tuple[Meaning, ...]:
         start, dot, ending = name.rpartition(".")
-        return tuple(meaning for glob, meaning in self._endings(ending) if _glob(glob).fullmatch(start + dot))
+        globs = self._endings(ending)
+        return tuple([meaning for glob, meaning in globs if _glob(glob).fullmatch(start + dot)]) if globs else ()
 
 
 @functools.cache

@@ -29,6 +29,8 @@ BOUND = "<bound>"  # the field in which a function holds the arguments that were
 
 def spread(positional: list[Value], keywords: list[tuple[str, Value]], at: int, receiver: Value) -> Arguments:
     """With the items of a list that is spread in their places, if they are all known."""
+    if not keywords:
+        return Arguments(tuple(positional), (), receiver)
     starred = [value for name, value in keywords if name == "*"]
     if len(starred) == 1 and starred[0].shape == "list" and not (starred[0].taints or starred[0].field(ANY)):
         positional[at:at] = [value for _, value in starred[0].fields]
@@ -40,17 +42,15 @@ def spread(positional: list[Value], keywords: list[tuple[str, Value]], at: int, 
 
 def passed_on(frame: Frame, method: str, arguments: Arguments) -> Arguments | None:
     """What a function is given by a method of its own that calls it: `f.call(this, x)`, `task.delay(x)`."""
+    if method not in ("call", "apply", "delay", "apply_async", "enqueue", "send"):
+        return None
     functions = [each for each in arguments.receiver.referents if isinstance(each, Defined)]
     if frame.module.family == "javascript" and method in ("call", "apply") and not arguments.receiver.fields:
         if any(isinstance(each, Instance | Package) for each in arguments.receiver.referents):
             return None
         rest = arguments.positional[1:]
         return Arguments(rest) if method == "call" else spread([], [("*", arguments.pick(1))], 0, UNKNOWN)
-    if (
-        functions
-        and definition_of(functions[0]).bases is None
-        and method in ("delay", "apply_async", "enqueue", "send")
-    ):
+    if functions and definition_of(functions[0]).bases is None and method not in ("call", "apply"):
         return relayed(arguments, -1) if method != "apply_async" else relayed(_as_args(arguments), -1)
     return None
 
@@ -76,7 +76,10 @@ def accepts(definition: tree.Definition, arguments: Arguments) -> bool:
 
 
 def carries_input(arguments: Arguments) -> bool:
-    return any(each.tainted or "request" in each.referents for each in (*arguments.given, arguments.receiver))
+    for each in (arguments.receiver, *arguments.given):  # a generator here would cost 2% of the time
+        if each.taints or each.tainted_inside or "request" in each.referents:
+            return True
+    return False
 
 
 def gives_closure(arguments: Arguments) -> bool:

@@ -95,13 +95,16 @@ class Calls:
         )
         if owner and receiver.referents and (passed := passed_on(frame, tree.last_name(node.callee), arguments)):
             callee, arguments, owner = receiver, passed, None
-        if earlier := callee.field(BOUND):
+        if callee.fields and (earlier := callee.field(BOUND)):
             given = tuple(value for key, value in earlier.fields if isinstance(key, int))
             named = tuple((key, value) for key, value in earlier.fields if isinstance(key, str))
             arguments = Arguments(given + arguments.positional, named + arguments.keywords)
-        callee, results, changed = members.unwrapped(callee), [], []
+        if frame.module.family != "python":
+            callee = members.unwrapped(callee)
+        results: list[Value] = []
+        changed: list[Value] = []
         targets = [each for each in callee.referents if isinstance(each, Defined)]
-        for instance in (each for each in callee.referents if isinstance(each, Instance)):
+        for instance in [each for each in callee.referents if isinstance(each, Instance)]:
             method = members.inherited(instance.of, "__call__") or UNKNOWN
             targets += [each for each in method.referents if isinstance(each, Defined)]
             arguments, owner = replace(arguments, receiver=callee), None
@@ -127,7 +130,7 @@ class Calls:
             changed.append(after)
             if node.arguments and "merger" in frame.library.roles(name):
                 frame.update(node.arguments[0], result)
-        if owner and any(each is not receiver and each != receiver for each in changed):
+        if owner and changed.count(receiver) < len(changed):
             frame.update(owner, join_all(changed))
         return join_all(results)
 
@@ -246,7 +249,7 @@ class Calls:
             origin = id(definition), actual.setdefault(taint, len(actual))
             return Taint(origin, Input(taint.input.channel), taint.whole, cleared=taint.cleared & {DOTS})
 
-        shape = arguments.changing(lambda value: value.changing(placeholder))
+        shape = arguments if idle else arguments.changing(lambda value: value.changing(placeholder))
         if (target, shape) not in self._summaries and self._shapes[id(definition)] >= SHAPES_MAX:
             shape = shape.changing(widened if self._shapes[id(definition)] < 2 * SHAPES_MAX else anonymous)
         summary = self._summaries.get((target, shape))

@@ -33,10 +33,13 @@ _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
 _ANYTHING = re.compile(r"(?<!\\)\.[*+]")
 _ANCHORED = re.compile(r"\$|\\Z")
+_TESTS = (tree.Name, tree.Member, tree.Not, tree.Operation, tree.Call, tree.Assign)
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
 
 def both(one: Facts, other: Facts) -> Facts:
+    if not (one and other):
+        return one or other
     return one | {key: listed | one.get(key, frozenset()) for key, listed in other.items()}
 
 
@@ -44,7 +47,7 @@ def either(one: Facts, other: Facts) -> Facts:
     def common(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
         return b if ANY in a else a if ANY in b else a & b
 
-    return {key: common(listed, other[key]) for key, listed in one.items() if key in other}
+    return {key: common(listed, other[key]) for key, listed in one.items() if key in other} if one else one
 
 
 def trusted(promised: Iterable[str], consults: bool) -> frozenset[str]:
@@ -61,6 +64,8 @@ class Guards:
 
     def facts(self, test: tree.Node, holds: bool, *, alternative: bool = False) -> Facts:
         """As one `alternative` to a check, an empty value counts as harmless: `if name and not valid(name)`."""
+        if not isinstance(test, _TESTS):
+            return {}
         match test:
             case tree.Name() if test.name in self._remembered:
                 return self._remembered[test.name][holds]
@@ -105,12 +110,12 @@ class Guards:
             listed = trusted(listed, own.consults)
         elif listed and isinstance(callee, tree.Member) and call.arguments:
             listed = _as_strong_as(name, mark, listed, self._value_of(callee.owner), self._value_of(call.arguments[0]))
+        if not listed:
+            return own.facts[("!", "", ";").index(mark)] if own else {}
         subjects = [*call.arguments, *(value for _, value in call.keywords)]
         if isinstance(callee, tree.Member):
             subjects.append(callee.owner)
-        by_name = {
-            key: listed for subject in (subjects if listed else ()) for key in self._about_input(subject, listed)
-        }
+        by_name = {key: listed for subject in subjects for key in self._about_input(subject, listed)}
         return both(by_name, own.facts[("!", "", ";").index(mark)]) if own else by_name
 
     def _contains(self, container: tree.Node, part: tree.Node, holds: bool) -> Facts:

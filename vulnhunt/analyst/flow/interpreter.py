@@ -59,6 +59,8 @@ class Frame:
         """Once it has run: what it checked of the input in its parameters, which were `given`."""
 
         def common(ways: list[Facts]) -> Facts:
+            if not all(ways):
+                return {}
             facts = functools.reduce(guards.either, ways) if ways else {}
             named = [(given[key], listed) for key, listed in facts.items() if isinstance(key, str) and key in given]
             direct = {each.taints[0].identity: listed for each, listed in named if len(each.taints) == 1}
@@ -143,7 +145,7 @@ class Frame:
         variables, facts = dict(living[0].variables), living[0].facts
         for state in living[1:]:
             facts = guards.either(facts, state.facts)
-            for name, value in state.variables.items():
+            for name, value in state.variables.items() if state.variables != variables else ():
                 if (known := variables.setdefault(name, value)) is not value:
                     variables[name] = join(known, value)
         self.engine.spend(len(variables) * len(living) // 20)

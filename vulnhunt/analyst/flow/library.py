@@ -128,16 +128,17 @@ class Library:
         self.roles = Names(family.roles.items()).find
 
     def sanitises(self, name: str) -> list[str]:
-        return [weakness for listed in self._sanitisers(name) for weakness in listed.split()]
+        return " ".join(self._sanitisers(name)).split()
 
     def guards(self, name: str) -> list[str]:
-        return [weakness for listed in self._guards(name) for weakness in listed.split()]
+        return " ".join(self._guards(name)).split()
 
     def named(self, name: str, site: Site) -> Value:
         """The outside thing with this dotted name, which may be a source."""
         if len(name) > NAME_CHARS_MAX:
             name = "?" + name[-NAME_CHARS_MAX // 2 :]
-        name = next(iter(self._aliases(name)), name)
+        if aliases := self._aliases(name):
+            name = aliases[0]
         if channels := self._sources(name):
             place = Place(site.path, site.line, f"Outside input is read from {name.lstrip('?')}.")
             safe = self.sanitises(name + "()" * (channels[0] == "filename"))  # unlike a path's, its `name` is not bare

@@ -106,6 +106,9 @@ class Members:
 
     def member(self, frame: Frame, owner: Value, name: str, site: Site, spelt: str, *, called: bool = False) -> Value:
         self._engine.spend(len(owner.referents))
+        is_outside = len(owner.referents) < 2 and not (owner.fields or name in self.on_requests)
+        if is_outside and isinstance(start := (*owner.referents, spelt)[0], str):  # the usual case, by a shorter way
+            return frame.library.member(owner, start, name, site, frame.effects, called=called)
         if (held := owner.field(name)) and not (called and owner.shape and frame.module.family == "python"):
             return held.loose()
         found = [value for each in owner.referents if (value := self._defined(frame, owner, each, name, site, called))]
@@ -144,9 +147,11 @@ class Members:
             self.on_requests[name] = join_all([kept, self.on_requests.get(name, kept)])
 
     def inherited(self, of: Defined, name: str) -> Value | None:
-        for each in self.lineage(of):
-            if isinstance(each, Defined) and (value := self.own(self._class_scope(each), name)):
-                return value
+        for each in self._lineages.get(of) or self.lineage(of):
+            if isinstance(each, Defined):
+                scope = self._class_scopes.get(each) or self._class_scope(each)
+                if (name in scope.variables or name in scope.pending) and (value := self.own(scope, name)):
+                    return value
         return None
 
     def lineage(self, of: Defined) -> list[Defined | str]:
@@ -168,6 +173,8 @@ class Members:
         return join_all(filter(None, defaults)) if any(defaults) else value
 
     def outside_names(self, value: Value, spelt: str) -> list[str]:
+        if len(value.referents) == 1 and isinstance(only := value.referents[0], str):
+            return [only]
         names: list[str] = []
         for each in value.referents:
             if isinstance(each, str):

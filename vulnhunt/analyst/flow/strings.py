@@ -1,5 +1,6 @@
 """Operators and formatting: what constants they give, and what text input ends up in."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -54,6 +55,7 @@ def concatenate(pieces: Sequence[Value], path: str, line: int) -> Value:
     return Value(merged(*groups), text=text)
 
 
+@functools.lru_cache(10_000)
 def safe_after(text: str) -> frozenset[str]:
     """The weaknesses that input cannot cause once it follows this text."""
     listed = rulebook.weaknesses().items()

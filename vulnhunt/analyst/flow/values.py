@@ -93,7 +93,10 @@ class Value(Struct, frozen=True, cache_hash=True):
         return ANY if HOLE in self.text or self.text.isdigit() else self.text
 
     def field(self, key: Constant) -> Value | None:
-        return next((value for name, value in self.fields if name == key), None)
+        for name, value in self.fields:
+            if name == key:
+                return value
+        return None
 
     def all_taints(self) -> tuple[Taint, ...]:
         if not self.tainted_inside:
@@ -109,14 +112,15 @@ class Value(Struct, frozen=True, cache_hash=True):
         return self if self.constant is ... else replace(self, constant=...)
 
     def holding(self, fields: Iterable[tuple[Constant, Value]]) -> Value:
-        held = tuple(fields)
-        size = 1 + sum(value.size for _, value in held)
+        held, size, tainted = tuple(fields), 1, False
+        for _, value in held:
+            size, tainted = size + value.size, tainted or value.tainted_inside or bool(value.taints)
         if size > SIZE_MAX:
             held = tuple((key, Value(value.all_taints(), value.referents, text=value.text)) for key, value in held)
             if len(held) >= SIZE_MAX:
                 held = (*held[: SIZE_MAX // 2], (ANY, join_all(value for _, value in held[SIZE_MAX // 2 :])))
             size = 1 + len(held)
-        return replace(self, fields=held, size=size, tainted_inside=any(value.tainted for _, value in held))
+        return replace(self, fields=held, size=size, tainted_inside=tainted)
 
     def storing(self, key: Constant, value: Value) -> Value:
         if key == ANY and (before := self.field(ANY)):
@@ -125,20 +129,22 @@ class Value(Struct, frozen=True, cache_hash=True):
 
     def changing(self, change: Callable[[Taint], Taint | None]) -> Value:
         """With each taint in it, however deep, replaced or dropped."""
-        if not self.tainted:
-            return self
-        changed = replace(self, taints=tuple(new for old in self.taints if (new := change(old))))
+        changed = self
+        if self.taints:
+            changed = replace(self, taints=tuple([new for old in self.taints if (new := change(old))]))
         if not self.tainted_inside:
             return changed
-        return changed.holding((key, value.changing(change)) for key, value in self.fields)
+        return changed.holding([(key, value.changing(change)) for key, value in self.fields])
 
     def clearing(self, weaknesses: Iterable[str]) -> Value:
         listed = frozenset(weaknesses)
-        return self.changing(lambda taint: cleared(taint, listed))
+        return self.changing(lambda taint: cleared(taint, listed)) if listed else self
 
     def shown(self) -> str:
         """The text that a rule's `when` and `unless` are matched against."""
-        names = [each for each in self.referents if isinstance(each, str) and not self.tainted]
+        if self is UNKNOWN:
+            return ""
+        names = [] if self.tainted else [each for each in self.referents if isinstance(each, str)]
         inside = [value.shown() if self.shape == "list" else f"{key}={value.shown()}" for key, value in self.fields]
         return " ".join(filter(None, [self.text.strip(HOLE) and self.text, self.made_with, *inside, *names[:2]]))
 
@@ -161,8 +167,8 @@ def cleared(taint: Taint, weaknesses: frozenset[str]) -> Taint | None:
 
 def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
     filled = [group for group in groups if group]
-    if len(filled) == 1:
-        return filled[0]
+    if len(filled) < 2:
+        return filled[0] if filled else ()
     kept: dict[object, Taint] = {}
     for group in filled:
         for taint in group:
@@ -177,7 +183,8 @@ def join(one: Value, other: Value) -> Value:
         return one
     text = one.text
     if text != other.text:
-        text = max(one, other, key=lambda each: (each.tainted, len(each.text))).text.removesuffix(HOLE) + HOLE
+        is_other = (other.tainted, len(other.text)) > (one.tainted, len(text))
+        text = (other.text if is_other else text).removesuffix(HOLE) + HOLE
     joined = Value(
         merged(one.taints, other.taints),
         tuple(dict.fromkeys(one.referents + other.referents))[:REFERENTS_MAX],
@@ -208,7 +215,7 @@ class Arguments(Struct, frozen=True):
 
     @property
     def given(self) -> tuple[Value, ...]:
-        return (*self.positional, *(value for _, value in self.keywords))
+        return (*self.positional, *[value for _, value in self.keywords]) if self.keywords else self.positional
 
     def pick(self, which: int | str) -> Value:
         """By position or keyword; or `self` for the receiver, or `all`."""
@@ -219,5 +226,5 @@ class Arguments(Struct, frozen=True):
         return self.receiver if which == "self" else dict(self.keywords).get(which, UNKNOWN)
 
     def changing(self, change: Callable[[Value], Value]) -> Arguments:
-        keywords = tuple((name, change(value)) for name, value in self.keywords)
+        keywords = tuple([(name, change(value)) for name, value in self.keywords]) if self.keywords else ()
         return Arguments(tuple(map(change, self.positional)), keywords, change(self.receiver))
