@@ -110,9 +110,9 @@ def _verify(statuses: Sequence[Status], daemons: Sequence[Daemon]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--audits", type=int, default=48)
+    parser.add_argument("--audits", type=int, default=30)
     parser.add_argument("--lines", type=int, default=2000, help="the least in a target")
-    parser.add_argument("--delay", type=float, default=0.5, help="seconds a turn")
+    parser.add_argument("--delay", type=float, default=1.0, help="seconds a turn")
     parser.add_argument("--seats", type=int, default=4, help="requests at a time from one daemon, for the rates")
     parser.add_argument("--cpu-only", action="store_true", help="leave out the rates, which take most of the time")
     options = parser.parse_args()
