@@ -1,12 +1,13 @@
 """Real daemons that share a real PostgreSQL, and nothing else."""
 
+import itertools
 import signal
 from contextlib import ExitStack
 
 import orjson
 import pytest
 
-from bench.model_server import Error, ModelServer
+from bench.model_server import Error, ModelServer, error_of
 from bench.scripted_model import Auditor, View
 from tests.support.daemons import DEFECT, Gate, Installation, finish, model_table, target, until
 from tests.support.postgres import Wire
@@ -36,8 +37,8 @@ def hosts(tmp_path, database_url, server):
             started = []
             for name in names:
                 (tmp_path / name).mkdir()
-                table = model_table(server, "m", f'headers = {{ x-host = "{name}" }}') if models is None else models
-                host = Installation(tmp_path / name, f"{table}\n[fleet]\n{fleet}", name=name)
+                config = models(name) if models else table(server, name)
+                host = Installation(tmp_path / name, f"{config}\n[fleet]\ndrain_s = 0\n{fleet}", name=name)
                 running.enter_context(host.serving(start=False)).launch(env={"VULNHUNT_DATABASE_URL": url})
                 started.append(host)
             for host in started:
@@ -46,6 +47,10 @@ def hosts(tmp_path, database_url, server):
             return started
 
         yield start
+
+
+def table(server, host, model="m"):
+    return model_table(server, model, f'headers = {{ x-host = "{host}" }}')
 
 
 def states(host):
@@ -85,7 +90,7 @@ def test_runs_are_shared_out_and_any_daemon_answers_for_any_run(hosts, gate, tmp
 
 
 def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drained(hosts, tmp_path):
-    (a,), (b,) = hosts("a"), hosts("b", models=NO_SANDBOX)
+    (a,), (b,) = hosts("a"), hosts("b", models=lambda _: NO_SANDBOX)
     assert b.run("drain", "a", "--wait").returncode == 0
     assert states(b)["a"] == "drained"
     run = a.submit(target(tmp_path / "t"), model="m")
@@ -102,17 +107,8 @@ def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drai
     assert b.wait(run)["host"] == "a"
 
 
-def test_a_host_whose_key_is_refused_takes_a_run_only_if_every_host_fails(hosts, gate, server, tmp_path):
-    a, b = hosts("a", "b")
-    server.script = lambda request: Error(401, "bad key") if request.headers["x-host"] == "a" else gate(request)
-    runs = [a.submit(target(tmp_path / f"t{number}"), model="m") for number in range(3)]
-    assert {(status["run_status"], status["host"]) for status in map(a.wait, runs)} == {("complete", "b")}
-    assert b.stop() == 0
-    assert a.wait(a.submit(target(tmp_path / "last"), model="m"))["incomplete_reason"] == "model_unavailable"
-
-
 def test_a_daemon_that_is_stopped_hands_over_at_once(hosts, gate, server, tmp_path):
-    (a,) = hosts("a", fleet="lease_s = 3600\ndrain_s = 0")
+    (a,) = hosts("a", fleet="lease_s = 3600")
     gate.shut = {"verifier"}
     run = a.submit(target(tmp_path / "t"), model="m")
     until(lambda: gate.waiting)
@@ -149,17 +145,38 @@ def test_a_daemon_that_is_cut_off_stops_spending_though_its_run_has_no_cap(
         assert b.status(run) == status
 
 
-def test_a_back_off_that_one_daemon_is_told_holds_for_the_other(hosts, gate, server, postgres, database_url, tmp_path):
-    (a,) = hosts("a")
-    server.script = lambda _: Error(429, "slow down", headers={"retry-after": "300"})
-    a.submit(target(tmp_path / "first"), model="m")
+def test_each_host_s_trouble_with_a_model_is_known_to_the_others(hosts, gate, server, postgres, database_url, tmp_path):
+    a, b = hosts("a", "b", models=lambda name: "".join(table(server, name, each) for each in ("m", "dry", "busy")))
+    numbers = itertools.count()
+
+    def submit(model):
+        return a.submit(target(tmp_path / f"t{next(numbers)}"), model=model)
+
+    def script(request):
+        if request.model == "busy":
+            return Error(429, "slow down", headers={"retry-after": "300"})
+        if request.headers["x-host"] == "a":
+            return Error(401, "bad key")
+        return (
+            error_of("no_credit", "compatible")
+            if request.model == "dry" and not request.is_preflight
+            else gate(request)
+        )
+
+    server.script = script
+    runs, dry = [submit("m"), submit("m")], submit("dry")
+    assert {(status["run_status"], status["host"]) for status in map(a.wait, runs)} == {("complete", "b")}
+    until(lambda: "dry is paused" in a.status(dry)["waiting"] and a.status(dry)["host"] == "b")
+
+    assert a.request("POST", "/v1/hosts/a/drain")[0] == 200
+    submit("busy")
     until(lambda: postgres.sql("SELECT 1 FROM model_limits WHERE shut_until > now()", database_url))
-    (b,) = hosts("b")
-    assert b.request("POST", "/v1/hosts/a/drain")[0] == 200
-    b.submit(target(tmp_path / "second"), model="m")
-    until(lambda: any(each["waiting"] for each in b.get("/v1/health")["models"]))
-    assert b.wait(b.submit(target(tmp_path / "third")))["host"] == "b"  # which gives the request time to leave
-    assert len(server.requests) == 1
+    assert b.stop() == 0
+    assert a.request("POST", "/v1/hosts/a/undrain")[0] == 200
+    # With no host on which the model works, the run ends as it would on one.
+    assert a.wait(submit("m"))["incomplete_reason"] == "model_unavailable"
+    until(lambda: any(each["waiting"] for each in a.get("/v1/health")["models"] if "busy" in each["model"]))
+    assert [each.headers["x-host"] for each in server.requests if each.model == "busy"] == ["b"]
 
 
 def test_a_one_off_audit_keeps_its_own_run_and_a_daemon_ends_it_if_it_is_killed(hosts, gate, tmp_path):

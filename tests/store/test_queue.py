@@ -11,7 +11,7 @@ from tests.support import stores
 from tests.support.stores import home_at, rows_at, writers
 from vulnhunt.audit.keeper import writing
 from vulnhunt.store.hosts import Host
-from vulnhunt.store.interface import Fenced
+from vulnhunt.store.interface import Fenced, StoreError
 from vulnhunt.store.locks import DAEMON
 from vulnhunt.store.rows import KILLED, NO_DAEMON, QUEUED, Selection, Update
 from vulnhunt.store.writers import open_queue
@@ -146,6 +146,23 @@ def test_any_reader_can_tell_why_a_run_waits(rows, join):
     a.beat()
     one_off.queue.close()
     assert why() == {"queued": "no host can take it. On a, it has no sandbox.", "own": KILLED}
+
+
+def test_a_daemon_renews_no_lease_once_a_newer_one_has_migrated_the_database(rows, join):
+    a = join("a")
+    rows._db.run("UPDATE format SET version = version + 1")
+    with pytest.raises(StoreError, match="newer vulnhunt"):
+        a.beat()
+
+
+def test_a_lost_host_is_shown_until_it_is_back(join):
+    def shown():
+        return [(each.name, each.state) for each in watcher.beat().hosts]
+
+    watcher, _, _, again = join("a"), join("gone"), join("restarted"), join("restarted")
+    watcher.queue.expel(0)
+    again.beat()
+    assert shown() == [("a", "active"), ("gone", "lost"), ("restarted", "active")]
 
 
 def test_slots_of_all_hosts_are_spaced_and_come_after_a_back_off(join):

@@ -90,6 +90,7 @@ class Look(Request[Outlook], frozen=True):
 
     refraining: str
     lacks: dict[str, str]
+    paused: dict[str, str]
     conducting: frozenset[str]
 
 

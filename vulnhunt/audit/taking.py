@@ -19,7 +19,7 @@ from vulnhunt.audit.asking import ANSWER_S
 from vulnhunt.audit.conductor import Wiring
 from vulnhunt.audit.messages import Look, Outlook, Take
 from vulnhunt.audit.quotas import Quotas
-from vulnhunt.models.interface import Lacks, Model, Probe
+from vulnhunt.models.interface import Lacks, Model, Probe, States
 from vulnhunt.models.specs import describe, resumed
 from vulnhunt.store.hosts import Claim, Host, Needs, Waiting
 
@@ -65,6 +65,7 @@ class Taker:
         self._on_held = on_held
         self._owned: dict[str, tuple[Claim, anyio.CancelScope]] = {}
         self._queues: dict[str, _Queue] = {}
+        self._paused: dict[str, str] = {}
         self._takings = count(1)
         self._beat = -1
         self._stirred = anyio.Event()
@@ -77,7 +78,7 @@ class Taker:
             while True:
                 self._stirred = anyio.Event()
                 lacks = {name: queue.lack for name, queue in self._queues.items() if queue.lack}
-                look = Look(refraining(), lacks, frozenset(self._owned))
+                look = Look(refraining(), lacks, self._paused, frozenset(self._owned))
                 try:
                     # Well before the conductors' own requests would time out, and count against their runs.
                     outlook = await self._wiring.keeper.ask(look, timeout_s=ANSWER_S / 2)
@@ -87,8 +88,10 @@ class Taker:
                     pass
                 else:
                     self._follow(outlook.claims, tasks)
-                    self._note(outlook, tasks)
                     with suppress(ActorError, Refused):
+                        if outlook.beat != self._beat:
+                            self._note(outlook, tasks)
+                            await self._note_pauses()
                         await self._take(outlook)
                 with anyio.move_on_after(_LOOK_S):
                     await self._stirred.wait()
@@ -111,8 +114,6 @@ class Taker:
         self.stir()
 
     def _note(self, outlook: Outlook, tasks: TaskGroup) -> None:
-        if outlook.beat == self._beat:
-            return
         more_held, self.held, self._beat = outlook.held > self.held, outlook.held, outlook.beat
         if more_held:
             self._on_held()
@@ -130,6 +131,13 @@ class Taker:
             if now > queue.checked_until and not queue.is_being_checked:
                 queue.is_being_checked = True
                 tasks.start_soon(self._check, queue, each.needs)
+
+    async def _note_pauses(self) -> None:
+        states = await self._wiring.gateway.ask(States(), timeout_s=ANSWER_S)
+        paused = {each.model: f"{each.model} is paused, {each.paused}" for each in states if each.paused}
+        owned = {claim.queue: claim.needs for claim, _ in self._owned.values()} if paused else {}
+        names = [(queue, describe(model)) for queue, needs in owned.items() for model in self._models(needs)]
+        self._paused = {queue: paused[name] for queue, name in names if name in paused}
 
     def _share(self, waiting: Waiting, takers: Iterable[Host]) -> int:
         """What brings this host level with the others, so that runs spread over idle hosts."""

@@ -19,6 +19,8 @@ def command(
     undo: Annotated[bool, typer.Option("--undo", help="Let it take runs again.")] = False,
 ) -> None:
     """Have one of the daemons that share a database finish its runs and take no more, also after a restart."""
+    if not host.strip("."):
+        raise InputError("Name the host. `vulnhunt status` lists them.")
     if wait and undo:
         raise InputError("--wait does not go with --undo.")
     call(_drain, host, wait, undo)

@@ -60,7 +60,7 @@ def reasons(statuses: Sequence[Status]) -> Iterator[Text]:
 
 def health_lines(health: Health | None) -> Iterator[Text]:
     if health is None:
-        yield Text("No daemon answers. This is from the state folder.", "dim")
+        yield Text("No daemon answers. This is what is stored.", "dim")
         return
     ceiling = health.ceiling
     parts = [f"{health.running} running", f"{health.queued} queued", *[f"{health.held} held"] * bool(health.held)]

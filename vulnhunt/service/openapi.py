@@ -51,7 +51,7 @@ OPERATIONS: Mapping[str, Operation] = {
     ),
     "POST /v1/triage": Operation("Triage one finding.", Triage, body=protocol.Decision, status=201),
     "PUT /v1/targets": Operation("Replace a sweep's list of targets.", body=protocol.TargetList, status=204),
-    "POST /v1/hosts/{name}/drain": Operation("Have a host give up its runs, and take no more.", protocol.Health),
+    "POST /v1/hosts/{name}/drain": Operation("Have a host finish its runs, and take no more.", protocol.Health),
     "POST /v1/hosts/{name}/undrain": Operation("Have a host take runs again.", protocol.Health),
     "GET /v1/health": Operation("How the daemon stands.", protocol.Health),
     "GET /v1/openapi.json": Operation("This description.", dict[str, Any]),

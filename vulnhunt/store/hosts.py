@@ -63,6 +63,7 @@ class Host(Struct, frozen=True, kw_only=True):
     lease_s: float
     daily_microusd: int | None = None
     lacks: dict[str, str] = {}  # why it passes over a queue
+    paused: dict[str, str] = {}  # why the runs that it has from a queue do not move
 
 
 class Beat(Struct, frozen=True, kw_only=True):
@@ -74,6 +75,7 @@ class Beat(Struct, frozen=True, kw_only=True):
     held: int = 0
     drained: bool = False
     silent_s: float = 0.0  # the longest that any process with a lease has been
+    lease_s: float = 0.0  # the longest of any such process
     back_offs: dict[str, float] = {}  # seconds left, by model
     more: bool = False  # runs were left for the next beat to put in the queue
 

@@ -67,7 +67,7 @@ class PostgresQueue:
             at_once(self._jobs.update_heartbeat(self._worker))
         else:
             self._join(host)
-        daemons, _ = queue_tables.processes(db)
+        daemons, others = queue_tables.processes(db)
         more = placing.place_all(db, self._worker, claims.values(), ceiling_of(daemons.values()))
         lost = db.rows(_LOST, list(claims), list(claims.values()), self._worker) if claims else ()
         ((held, silent_s, back_offs),) = db.rows(_REST)
@@ -78,6 +78,7 @@ class PostgresQueue:
             held=held,
             drained=self._process in daemons and daemons[self._process].state in ("draining", "drained"),
             silent_s=silent_s,
+            lease_s=max((each.lease_s for each in (daemons | others).values() if each.state != "lost"), default=0),
             back_offs=back_offs or {},
             more=more,
         )

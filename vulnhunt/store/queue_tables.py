@@ -14,9 +14,13 @@ from vulnhunt.store.sql import Database
 _HOSTS = """CREATE TABLE hosts (
     process TEXT PRIMARY KEY, name TEXT NOT NULL, is_daemon INTEGER NOT NULL, report BLOB NOT NULL,
     seen_at TIMESTAMPTZ NOT NULL, worker_id INTEGER REFERENCES procrastinate_workers ON DELETE SET NULL)"""
+# One that was lost is left out after a day, or once a later one has its name.
 _PROCESSES = """
     SELECT process, is_daemon, report, worker_id, extract(epoch FROM now() - seen_at)::float8,
-        name IN (SELECT name FROM drained) FROM hosts ORDER BY name, seen_at"""
+        name IN (SELECT name FROM drained) FROM hosts this
+    WHERE worker_id IS NOT NULL OR seen_at > now() - interval '1 day' AND NOT EXISTS (
+        SELECT FROM hosts WHERE (name, is_daemon) = (this.name, this.is_daemon) AND seen_at > this.seen_at)
+    ORDER BY name, process"""
 _UNFINISHED = """
     SELECT run_id, runs.process, epoch, held, job.status = 'doing', job.queue_name, owner.process FROM runs
     LEFT JOIN procrastinate_jobs job ON job.id = epoch LEFT JOIN hosts owner ON owner.worker_id = job.worker_id
@@ -64,7 +68,7 @@ def delays(db: Database, run_ids: Collection[str]) -> dict[str, str]:
                 KILLED if process not in others or others[process].state == "lost" else _silence(others[process])
             )
         elif is_taken and owner:
-            found[run_id] = _silence(hosts[owner]) if owner in hosts else ""
+            found[run_id] = (_silence(hosts[owner]) or hosts[owner].paused.get(queue, "")) if owner in hosts else ""
         elif not held or epoch:
             found[run_id] = _why_queued(queue, able)
     return {run_id: why for run_id, why in found.items() if why}

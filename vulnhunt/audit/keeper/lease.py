@@ -103,7 +103,7 @@ class Lease:
         self._beaten.set()
         self._beaten = anyio.Event()
         # Whoever has itself been out of touch cannot tell a dead host from a database that was away.
-        lease_s = max(each.lease_s for each in (self.host, *beat.hosts) if each.state != "lost")
+        lease_s = max(self.host.lease_s, beat.lease_s)
         if overdue := min(beat.silent_s, now - self._sound_since) > lease_s:
             log.warning("a host has been silent for %.0f s, so its runs go back to the queue", beat.silent_s)
             await self._calling(self._queue.expel, lease_s)
@@ -142,7 +142,10 @@ class Lease:
 
     def look(self, look: Look) -> Outlook:
         state: HostState = "refraining" if look.refraining else "active"
-        host, self.host = self.host, replace(self.host, state=state, detail=look.refraining, lacks=look.lacks)
+        host, self.host = (
+            self.host,
+            replace(self.host, state=state, detail=look.refraining, lacks=look.lacks, paused=look.paused),
+        )
         if host != self.host:
             self.hurry()
         self._stopping &= look.conducting
