@@ -69,6 +69,8 @@ class Farm(fleet.Simulation):
             self.observer.broken.append(f"a former owner wrote to {run_id}")
         if run_id in self._ended:
             self.observer.broken.append(f"{run_id} was written after its ending")
+        if self.observer.broken:
+            self._limit.cancel()
 
     def _past_the_fence(self, run):
         fence.check_files(self.jobs.db, run.metadata.run_id)
@@ -93,7 +95,7 @@ class Farm(fleet.Simulation):
         return self.struck + Counter(crashes=self.crashed.total(), takeovers=self.jobs.takeovers)
 
     async def _lives(self):
-        with anyio.move_on_after(fleet.DEADLINE_S / 10) as limit:
+        with anyio.move_on_after(fleet.DEADLINE_S / 10) as self._limit:
             async with anyio.create_task_group() as farm:
                 for number in range(self._dice.choice([2, 3])):
                     farm.start_soon(self._host, number)
@@ -104,7 +106,8 @@ class Farm(fleet.Simulation):
                 # Whoever is still stalled gets to try its write.
                 await anyio.sleep_until(max(machine.stalled_until for machine, *_ in self._hosts.values()) + 1)
                 farm.cancel_scope.cancel()
-        assert not limit.cancelled_caught, "a run never ended"
+        assert not self.observer.broken, self.observer.broken
+        assert not self._limit.cancelled_caught, "a run never ended"
 
     async def _host(self, number):
         while True:
