@@ -66,7 +66,8 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     serves = bool(pattern(family.serves).search(parsed.text))
     definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
     module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on)
-    names, outermost = offers.names(lowered), offers.outermost(lowered)
+    names, public = offers.names(lowered), offers.public(lowered, name)
+    outermost = offers.outermost(lowered, public)
     return Lowered(
         name,
         msgspec.msgpack.encode(module),
@@ -78,7 +79,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
         tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
         tuple({outermost[index] for index in offers.near_sinks(lowered, family)}),
         tuple({(tree.last_name(call.callee), outermost[index]) for index, call in lowered.calls}),
-        offers.public(lowered, name),
+        public,
         tuple(
             index
             for index, each in enumerate(definitions)

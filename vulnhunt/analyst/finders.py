@@ -13,6 +13,8 @@ from vulnhunt.source.parsing import Parsed
 
 _FUNCTIONS = ("function_declaration", "function_expression", "arrow_function", "method_definition")
 _BINDING: list[Rule] = [{"kind": "variable_declarator"}, {"kind": "assignment_expression"}]
+_LAST_OF_A_LIST = re.compile(r"\.pop\(\)$|\.length ?- ?1\]$")
+_COMPARING = re.compile(r"(?i)equal|compare|same|^is|concat|assign")
 _FIXED_KEY = re.compile(r"""[\d'"]|.*\+\+|[\w.]+\.length|[A-Z_]+$""")
 
 
@@ -53,7 +55,7 @@ def deep_writes(parsed: Parsed) -> Iterator[list[int]]:
         ):
             continue
         is_bare = f"{owner.partition('[')[0]} = Object.create(null)" in parsed.text
-        if not is_bare and (step := _descent(function, owner, writes)):
+        if not is_bare and (step := _descent(function, owner, writes)) and not _refuses_keys(function, parsed):
             yield list(dict.fromkeys((filling[-1].line, step, *(each.line for each in writes))))
 
 
@@ -62,6 +64,18 @@ def _function_of(node: SgNode) -> SgNode | None:
     around = [each for each in node.ancestors() if each.kind() in _FUNCTIONS]
     own = (each for each in around if each.field("name") or (each.parent() or each).kind() != "arguments")
     return next(own, around[0] if around else None)
+
+
+def _refuses_keys(function: SgNode, parsed: Parsed) -> bool:
+    """Whether it names `__proto__`, itself or through a helper or a list, or has a helper that may judge keys."""
+    text = function.text()
+    if "__proto__" in text or re.search(
+        r"(?i)(?:valid|safe|forbid|illegal|block|dangerous)\w*(?:key|prop)|pollut", text
+    ):
+        return True
+    strings = parsed.syntax.find_all(kind="string", regex="__proto__") if "__proto__" in parsed.text else []
+    names = {next(filter(None, (text_of(each, "name") for each in one.ancestors())), "") for one in strings}
+    return not names.isdisjoint(re.findall(r"[\w$]+", text))
 
 
 def _is_counter(key: str, text: str) -> bool:
@@ -82,6 +96,11 @@ def _descent(function: SgNode, owner: str, writes: list[_Write]) -> int:
         read = "|".join([read, *(rf"(?<![\w$.]){name}(?![\w$.\[])" for name in sorted(names))])
     if step := next((value for name, value in values if name == owner and re.search(read, value.text())), None):
         return line(step)
+    last_keys = {name for name, value in values if _LAST_OF_A_LIST.search(value.text())}
+    if ".split(" in function.text() and any(key in last_keys or _LAST_OF_A_LIST.search(key) for key in keys):
+        # The last key of a path is written to whatever the others led to.
+        return next((line(value) for name, value in values if name == owner and value.kind() == "call_expression"), 0)
+    keyed = {name for name, value in values for key in keys if value.text().endswith(f"[{key}]")}
     holder = function if function.field("name") else function.parent() or function
     own_name = (text_of(holder, "name") or text_of(holder, "left") or text_of(holder, "key")).rpartition(".")[2]
     is_given = owner in given or bool(
@@ -96,7 +115,11 @@ def _descent(function: SgNode, owner: str, writes: list[_Write]) -> int:
             rf"(?:return|=>)\s*\(?(?:{read})(?!.*, *{re.escape(owner)}\b)", call.text()
         )
         others = [each for each in arguments if not re.match(read, each)]
-        is_merge = any(each.value == call and other.endswith(f"[{each.key}]") for each in writes for other in others)
+        is_merge = not _COMPARING.search(callee) and any(
+            (is_given or each.value == call) and (other.endswith(f"[{each.key}]") or other in keyed)
+            for each in writes
+            for other in others
+        )
         if is_walk or (others and others != arguments and (is_merge or (is_given and callee == own_name))):
             return line(call)
     return 0

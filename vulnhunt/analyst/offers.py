@@ -3,7 +3,7 @@
 import functools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from vulnhunt.analyst.backtracking import growth
 from vulnhunt.analyst.rulebook import Family
@@ -43,11 +43,11 @@ def names(lowered: Lowering) -> list[str]:
     ]
 
 
-def outermost(lowered: Lowering) -> list[int]:
+def outermost(lowered: Lowering, offered: Container[int]) -> list[int]:
     """For each definition, the nearest that is no callback."""
     found: list[int] = []
     for index, each in enumerate(lowered.definitions):
-        is_callback = index and not each.name and index not in lowered.held_as and each.parent
+        is_callback = index and not each.name and index not in lowered.held_as and index not in offered
         found.append(found[each.parent] if is_callback else index)
     return found
 
@@ -66,7 +66,7 @@ def near_sinks(lowered: Lowering, family: Family) -> Iterator[int]:
             case tree.Assign(target=tree.Name(name=name), value=value):
                 named = value.arguments[0] if isinstance(value, tree.Call) and value.arguments else value
                 words.update([name] if tree.last_name(named) in family.danger_words + family.caller_words else [])
-    for index in (index for index, own in enumerate(lowered.words) if not own.isdisjoint(words)):
+    for index in {*(index for index, own in enumerate(lowered.words) if not own.isdisjoint(words)), *lowered.with_tags}:
         yield index
         while (index := lowered.definitions[index].parent) > 0:
             yield index
@@ -102,6 +102,8 @@ def _handed_out(definition: tree.Definition) -> Iterator[tree.Node]:
                 pending += (value for _, value in node.items)
             case tree.Assign():
                 pending.append(node.value)
+            case tree.Operation() | tree.If():
+                pending += (node.left, node.right) if isinstance(node, tree.Operation) else (node.then, node.otherwise)
             case tree.Call() if definition.parent < 0:
                 pending += node.arguments
             case tree.Name() | tree.Define():

@@ -218,8 +218,11 @@ class ScriptImports(Imports):
 
     def is_published(self, path: str) -> bool:
         above = self._own_folders_above(_joined(self.location.folder, path))
-        settings = next(filter(None, (self._settings(_joined(folder, "package.json")) for folder in above)), {})
-        return "version" in settings and not settings.get("private")
+        found = (self._settings(_joined(folder, name)) for folder in above for name in ("package.json", "bower.json"))
+        settings = next((each for each in found if each.keys() - {"type"}), {})
+        if settings.get("private"):  # a package may be published from what is built of it
+            return "main" in settings and "repository" in settings
+        return "version" in settings or "main" in settings
 
     def _configured(self, name: str, importer: str) -> list[str]:
         """Where the `paths` and `imports` of the folders above send a name, or a package of the workspace."""

@@ -11,7 +11,7 @@ from vulnhunt.analyst.flow.engine import Engine
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.program import Lowered, Scope
-from vulnhunt.analyst.flow.values import UNKNOWN, Defined, Value
+from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 
 CALLS_AWAY_MAX = 2  # from a function that names a sink
@@ -49,33 +49,37 @@ def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: b
 class Caller:
     """Calls the functions of one file."""
 
-    def __init__(self, engine: Engine, path: str, methods: Mapping[str, int]) -> None:
-        """`methods` are the functions that an object may hold, where no class says so."""
+    def __init__(self, engine: Engine, path: str, lowered: Lowered, indexes: Collection[int]) -> None:
         self._engine, self._top = engine, engine.program.scope(path)
-        self._methods = [(name, Value(referents=(engine.defined(path, index),))) for name, index in methods.items()]
+        self._methods = [  # those that an object may hold, where no class says so
+            (name, Value(referents=(engine.defined(path, index),)))
+            for name, index, is_method in lowered.functions
+            if is_method and index in indexes
+        ]
+        for scope in (engine.program.scope(path, index) for index in indexes):
+            for name in _open_parameters(scope):  # for the functions that it makes, which are called later
+                data = _given(scope, name, f"the parameter {name}").clearing(["path"])
+                scope.variables[name] = replace(data, referents=(name,))
         self._made: dict[Defined, Value] = {}
 
     def call(self, index: int, effects: Effects) -> None:
         """What it reached is in `effects`, even if it raises `TooLong`."""
         engine, module = self._engine, self._top.module
         defined = engine.defined(module.path, index) if index else None
-        scope, known = (
-            Scope(module, index, defined.scope if defined else self._top),
-            rulebook.family(module.family).parameters,
-        )
+        scope = Scope(module, index, defined.scope if defined else self._top)
         engine.allow(STEPS_MAX)
         engine.calls.on_server = False
         if defined and scope.definition.receiver:
             scope.variables[scope.definition.receiver] = self._receiver(scope, defined)
-        for parameter in scope.definition.parameters:
-            name = parameter.name.lstrip("*")
-            is_closed = _NO_TEXT.search(parameter.declaration) or (module.serves and name in known)
-            scope.variables[name] = UNKNOWN if is_closed else _given(scope, name, f"the parameter {name}")
+        scope.variables |= {each.name.lstrip("*"): UNKNOWN for each in scope.definition.parameters}
+        scope.variables |= {name: _given(scope, name, f"the parameter {name}") for name in _open_parameters(scope)}
         frame, scope.running = engine.frame(scope, effects), True
         try:
             frame.run(scope.definition.body)
         finally:
             scope.running = False
+        for value, line in (each for each in frame.returns if not each[0].shape):
+            frame.library.reach("<return to a caller>", Arguments((value,)), frame.site(line), effects)
 
     def _receiver(self, scope: Scope, method: Defined) -> Value:
         """The caller made it. The folders that it names are the caller's own choice."""
@@ -88,6 +92,14 @@ class Caller:
         # It gets fields from elsewhere than its constructor. In Python most of those are constants of its class.
         harmless = rulebook.weaknesses().keys() - {"code", "deserialisation"} if scope.module.family == "python" else ()
         return replace(self._made[of], taints=data.clearing(harmless).taints)
+
+
+def _open_parameters(scope: Scope) -> list[str]:
+    """Those that can be text, and are not the request or its like."""
+    known = rulebook.family(scope.module.family).parameters if scope.module.serves else ()
+    names = (each.name.lstrip("*") for each in scope.definition.parameters if not _NO_TEXT.search(each.declaration))
+    is_script = scope.module.family == "javascript" and scope.definition.receiver
+    return [name for name in names if name not in known] + ["arguments"] * bool(is_script)
 
 
 def _given(scope: Scope, name: str, where: str) -> Value:

@@ -127,6 +127,11 @@ class Frame:
                 if current := self.scope.variables.get(receiver):
                     self.scope.variables[receiver] = replace(value, referents=current.referents)
 
+    def forget_paths(self, value: Value) -> None:
+        """Input is decoded, so a check that it held no `..` proves nothing of the result."""
+        decoded = {taint.identity for taint in value.taints}
+        self._facts = {key: listed for key, listed in self._facts.items() if key not in decoded or listed != {"path"}}
+
     def stop(self) -> None:
         self._alive = False
 

@@ -69,8 +69,7 @@ def _follow_callers(
 ) -> None:
     """A caller's data counts only where it can break out of what the package built around it."""
     rules, overruns = library(lowered.family, True), 0
-    methods = {name: index for name, index, is_method in lowered.functions if is_method and index in indexes}
-    caller = callers.Caller(engine, path, methods)
+    caller = callers.Caller(engine, path, lowered, indexes)
     for index in indexes:
         effects, definition = Effects(), engine.program.scope(path).module.definitions[index]
         try:
@@ -210,6 +209,8 @@ def _leads(
         how = "reaches" if cause is at_sink or sink.pattern is not None else "is joined to literal text that reaches"
         said = f"{_described(taint.input)} {how} {call}, and no check or escape on the way makes it safe there."
         ends = [(Place(cause.file, cause.line, said), (at_sink,))] if _harmful(taint, sink) else []
+        if rule.weakness == "redirect" and taint.input.channel == "url" and entry and re.match(r"/\w", entry.route):
+            return  # only an address that may start with two slashes can name another host
     weakness = rulebook.weaknesses()[rule.weakness]
     kind = weakness.kind or rule.weakness
     first = [taint.origin]

@@ -277,10 +277,11 @@ class Library:
         receiver, listed = arguments.receiver, [each for given in arguments.positional for each in _elements(given)]
         is_own = receiver.tainted or receiver.shape == "list"
         if is_own and name.endswith(".join") and "javascript" in self.family.languages:
-            return [piece for each in _elements(receiver) for piece in (each, *listed)]
+            return [piece for each in _items(receiver) for piece in (each, *listed)]
         if name.endswith(".concat"):
             return [receiver, *listed]
         separator = receiver if receiver.text != HOLE and name.endswith(".join") else literal("/")
+        listed = _items(arguments.pick(0)) if separator is receiver else listed
         return [receiver] * is_own + [piece for each in listed for piece in (separator, each)][not is_own :]
 
     def _converts(self, name: str) -> bool:
@@ -309,6 +310,11 @@ def _before_options_end(listed: Value) -> list[Value]:
     """A command's arguments up to `--`, without those that are the value of an option."""
     words = list(itertools.takewhile(lambda each: each.text != "--", (each for _, each in listed.fields)))
     return [each for before, each in itertools.pairwise([UNKNOWN, *words]) if not _TAKES_VALUE.fullmatch(before.text)]
+
+
+def _items(listed: Value) -> list[Value]:
+    """What is joined by a separator. A list that is input as a whole has more than one item."""
+    return _elements(listed) * (2 if listed.taints else 1)
 
 
 def _elements(value: Value) -> list[Value]:

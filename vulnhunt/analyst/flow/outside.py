@@ -66,6 +66,8 @@ class Outside:
             return schemas.built(arguments, roles, narrows=narrows), receiver
         if "factory" in roles and (classes := [each for each in receiver.referents if isinstance(each, Defined)]):
             return self._engine.calls.construct(frame, classes[0], Arguments((first,)), site), receiver
+        if "decoder" in roles:
+            frame.forget_paths(first)
         if "exit" in roles:
             frame.stop()
         result = frame.library.result(name, callee, arguments, site, frame.effects)
@@ -116,6 +118,9 @@ class Outside:
                 elif "listener" in roles and arguments.pick(0).constant == "entry":
                     place = Place(site.path, site.line, "An entry of an archive is read.")
                     passed = Arguments((tainted("filename", "", place),))
+                elif "window" in roles and arguments.pick(0).constant == "message":
+                    sent = frame.library.named("<message>", site)
+                    passed = Arguments((UNKNOWN.holding([("data", sent)]),))
                 elif "continuation" in roles:
                     passed = Arguments((arguments.receiver,))
                 else:

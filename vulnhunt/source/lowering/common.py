@@ -64,6 +64,7 @@ class Lowering:
         self.definitions: list[tree.Definition] = []
         self.words: list[set[str]] = []  # for each definition, the variables and members that its own text names
         self.held_as: dict[int, str] = {}  # what a function is assigned to, or its key: `a.b`, `b` or `.b`
+        self.with_tags: set[int] = set()  # the definitions of a script that hold text with an HTML tag
         self.calls: list[tuple[int, tree.Call]] = []  # inner before outer, with the definition that makes each
         self.imports: dict[str, list[str]] = {}  # each module that it names, with the names taken from it
         self.stars: list[str] = []  # modules whose every name it imports

@@ -39,7 +39,12 @@ class JavaScript(Lowering):
         return number(node.text())
 
     def on_string(self, node: SgNode) -> Node:
-        return string(node.text()[1:-1])
+        return self._string(node.text()[1:-1])
+
+    def _string(self, text: str) -> Node:
+        if "<" in text:
+            self.with_tags.add(self._parent)
+        return string(text)
 
     def on_property_identifier(self, node: SgNode) -> Node:
         return tree.Literal(node.text())
@@ -53,7 +58,8 @@ class JavaScript(Lowering):
 
     def on_template_string(self, node: SgNode) -> Node:
         pieces = [
-            self.lower(each) if each.kind() == "template_substitution" else string(each.text()) for each in parts(node)
+            self.lower(each) if each.kind() == "template_substitution" else self._string(each.text())
+            for each in parts(node)
         ]
         return tree.Text(tuple(pieces), line(node))
 
