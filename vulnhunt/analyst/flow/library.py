@@ -151,7 +151,8 @@ class Library:
 
     def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
         """A source that is one key of a mapping in which others are trusted, as in WSGI's `environ`."""
-        names = [f"{each}.{key}" for each in owner.referents[:4] if isinstance(each, str) and isinstance(key, str)]
+        member = "[]" if key == ANY else f".{key}"
+        names = [each + member for each in owner.referents[:4] if isinstance(each, str) and isinstance(key, str)]
         return next((self.named(name, site) for name in names if self._sources(name)), None)
 
     def member(self, owner: Value, start: str, name: str, site: Site, effects: Effects, *, called: bool) -> Value:

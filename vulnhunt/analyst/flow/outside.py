@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import schemas
-from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, relayed, widened
+from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, gives_closure, relayed, widened
 from vulnhunt.analyst.flow.candidates import BUILT_IN
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, tainted
@@ -30,12 +30,14 @@ from vulnhunt.source.lowering import tree
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine
 
+_RESOLVE = "<resolve>"
 GUESSES_MAX = 2  # within this many guessed calls, a further guess tries only the functions that make a dangerous call
 
 
 class Outside:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._resolved: list[Value] = []
         self._guesses = 0  # how many of the calls that are running were guessed
 
     def call(self, frame: Frame, name: str, callee: Value, arguments: Arguments, site: Site) -> tuple[Value, Value]:
@@ -66,6 +68,10 @@ class Outside:
             return schemas.built(arguments, roles, narrows=narrows), receiver
         if "factory" in roles and (classes := [each for each in receiver.referents if isinstance(each, Defined)]):
             return self._engine.calls.construct(frame, classes[0], Arguments((first,)), site), receiver
+        if "promise" in roles and gives_closure(arguments):
+            return self._promised(frame, first, site), receiver
+        if name == _RESOLVE:
+            self._resolved.append(first)
         if "decoder" in roles:
             frame.forget_paths(first)
         if "exit" in roles:
@@ -92,6 +98,16 @@ class Outside:
         elif "setter" in roles and arguments.positional and receiver.shape:
             receiver = receiver.storing(first.key, arguments.positional[-1])
         return result, receiver
+
+    def _promised(self, frame: Frame, executor: Value, site: Site) -> Value:
+        """What `new Promise(resolve => ...)` gives to `resolve`."""
+        outer, self._resolved = self._resolved, []
+        try:
+            for target in (each for each in executor.referents if isinstance(each, Defined)):
+                self._engine.calls.invoke(frame, target, Arguments((Value(referents=(_RESOLVE,)),)), site)
+            return join_all(self._resolved).loose()
+        finally:
+            self._resolved = outer
 
     def _admits_little(self, frame: Frame, predicate: Value, site: Site) -> bool:
         """Whether text for which a function returns true can do none of the gravest harm."""

@@ -29,7 +29,9 @@ def find_in_scripts(project: Project, entries: Entries) -> None:
         for call in module.calls:
             if not call.parts[1:] or (handler := project.resolve(call.parts[-1])).kind != "function":
                 continue
-            if call.verb == "createServer" and "http" in project.origin(call):
+            is_listener = call.verb == "on" and project.text(call.argument(0)) == "request"
+            server = project.resolve(call.receiver) if is_listener and call.receiver else call
+            if server.verb == "createServer" and "http" in project.origin(server):
                 entries.add(handler, "node:http", at=call)
             elif call.verb in _TOOL_VERBS and any("modelcontextprotocol" in each for each in module.imports):
                 entries.add(handler, "mcp", project.text(call.argument(0)) or "", kind="message", at=call)
@@ -45,7 +47,18 @@ def find_in_scripts(project: Project, entries: Entries) -> None:
 
 
 def _resolvers(project: Project, entries: Entries, module: Module) -> None:
-    """GraphQL's, in a table by type and field."""
+    """GraphQL's, in a table by type and field, under the key `resolve`, or marked by a decorator."""
+    is_schema = any("graphql" in each for each in module.imports)
+    pending = [(name, value) for name, values in module.values.items() for value in values if is_schema]
+    while pending:
+        field, term = pending.pop()
+        if (given := term.keyword("resolve")) and (resolver := project.resolve(given)).kind == "function":
+            entries.add(resolver, "graphql", field, kind="message", at=given)
+        elif term.kind in ("call", "mapping"):
+            pending += [*term.keywords, *((field, each) for each in term.parts[1:])]
+    for method in module.definitions if is_schema else ():
+        for kind in (each.verb for each in method.decorators if each.verb in ("Query", "Mutation")):
+            entries.add(method, "graphql", f"{kind}.{method.verb}", kind="message")
     for table in (value for values in module.values.values() for value in values if value.kind == "mapping"):
         for kind, fields in table.keywords:
             for name, value in project.resolve(fields).keywords if kind in ("Query", "Mutation") else ():
