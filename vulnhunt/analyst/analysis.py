@@ -63,7 +63,8 @@ async def _compute(source: Source) -> Analysis:
     leads, doubts = await _flows(source, examined, offered, skipped, published)
     of_packages = {rule.id for name in rulebook.FAMILIES for rule in rulebook.family(name).rules if rule.published}
     for path, each in examined.items():
-        leads += [lead for lead in each.leads if path in published or lead.rule not in of_packages]
+        leads += [lead for lead in each.leads if lead.rule not in of_packages]
+        leads += [lead.of_a_caller() for lead in each.leads if lead.rule in of_packages and path in published]
     jobs = [(files[path], own) for path, own in entries.items() if path in examined]
     answers = await map_isolated(check_routes, jobs, source.root, timeout_s=FILE_TIMEOUT_S)
     for (file, _), answer in zip(jobs, answers, strict=True):
@@ -187,10 +188,10 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
         at = lead.root_cause
         if source.files[at.file].purpose == "template":  # with input, they are namesakes that one call may render
             return lead.rule, lead.trace[:-1] or at.file
-        if not lead.sink:
-            return lead
         if lead.by_caller:  # whether a file's callers may be trusted is one question, unless they can run code
             return lead.rule, at.file, lead.trace[0] if lead.severity == "critical" else None
+        if not lead.sink:
+            return lead
         around = (each for each in source.symbols(at.file) if each.range.holds(at.file, at.line))
         functions = [each.range for each in around if each.kind == "function"]
         if (lead.sink.file, lead.sink.line) != (at.file, at.line):  # branches that build text for one call

@@ -27,12 +27,9 @@ class _Piece(NamedTuple):
     first: Counter[int]  # the positions that it can start with, and in how many ways
     last: Counter[int]
     empty: bool
-    ends: frozenset[int]  # those of `last` after which nothing in it can fail
-    free: bool  # it matches the empty text wherever it stands
 
 
-_NOTHING = _Piece(Counter(), Counter(), True, frozenset(), True)
-_CONDITION = _NOTHING._replace(free=False)
+_NOTHING = _Piece(Counter(), Counter(), True)
 
 
 class _Automaton:
@@ -40,8 +37,8 @@ class _Automaton:
         self.characters: list[frozenset[str]] = [_EVERY]
         self.after: list[Counter[int]] = [Counter()]
         whole = self._sequence(_parser.parse(pattern))
-        self.after[_START], self.ends = whole.first, whole.ends
-        if not whole.free:
+        self.after[_START], self.ends = whole.first, frozenset(whole.last)
+        if not whole.empty:
             self.after[_START][_START] = 1
 
     def _link(self, last: Counter[int], first: Counter[int]) -> None:
@@ -56,8 +53,6 @@ class _Automaton:
                 whole.first + piece.first if whole.empty else whole.first,
                 whole.last + piece.last if piece.empty else piece.last,
                 whole.empty and piece.empty,
-                whole.ends | piece.ends if piece.free else piece.ends,
-                whole.free and piece.free,
             )
         return whole
 
@@ -66,24 +61,20 @@ class _Automaton:
             case "SUBPATTERN":
                 return self._sequence(value[3])
             case "BRANCH":
-                first, last, empty, ends, free = zip(*map(self._sequence, value[1]), strict=True)
-                return _Piece(
-                    sum(first, Counter()), sum(last, Counter()), any(empty), frozenset().union(*ends), any(free)
-                )
+                first, last, empty = zip(*map(self._sequence, value[1]), strict=True)
+                return _Piece(sum(first, Counter()), sum(last, Counter()), any(empty))
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, items = value
                 piece = self._sequence(items)
                 if most > _BOUND_MAX:
                     self._link(piece.last, piece.first)
-                return piece if least else piece._replace(empty=True, free=True)
-            case "ASSERT" | "ASSERT_NOT":
-                return _CONDITION
+                return piece if least else piece._replace(empty=True)
         if len(self.characters) > POSITIONS_MAX:
             raise OverflowError
         here = Counter([len(self.characters)])
         self.characters.append(_matched(kind, value))
         self.after.append(Counter())
-        return _Piece(here, here, False, frozenset(here), False)
+        return _Piece(here, here, False)
 
     def is_exponential(self) -> bool:
         def onward(position: int) -> list[int]:
@@ -142,7 +133,7 @@ def _matched(kind: str, value: Any) -> frozenset[str]:
         case "IN":
             listed = frozenset().union(*(_matched(str(each), inner) for each, inner in value))
             return _EVERY - listed if str(value[0][0]) == "NEGATE" else listed
-    return frozenset()  # an anchor, a back reference, or a group that never gives back what it took
+    return frozenset()  # an anchor, a look ahead or the like, which is taken to settle which way to go
 
 
 @functools.lru_cache(5000)

@@ -3,6 +3,7 @@
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vulnhunt.formats.records import Level
 from vulnhunt.method.target.survey import EntryPoint
@@ -69,6 +70,10 @@ class Lead(Described, frozen=True, kw_only=True):
     places: tuple[Place, ...] = ()  # further lines with the same cause
     unsure: bool = False  # the input may not be what reaches the sink, a schema may hold it, or it has no route
     harmless_alone: bool = False  # it is reported as a hardening note
+
+    def of_a_caller(self) -> "Lead":
+        attacker = "Whoever supplies the data that a program gives to this package"
+        return replace(self, attacker=attacker, affected="The operator and the users of that program", by_caller=True)
 
 
 class Doubt(Struct, frozen=True, kw_only=True):

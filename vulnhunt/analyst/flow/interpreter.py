@@ -200,6 +200,8 @@ class Frame:
         ):
             return found
         # A module or an object of the target, by one of its members' names.
+        if key == ANY and self.engine.for_callers:  # each of them is followed by itself
+            return found
         if key == ANY:
             return join(found, members.reflected(self, owner, self.evaluate(node.key).text, site))
         return join(found, members.member(self, owner, key, site, "?", called=True))

@@ -25,8 +25,6 @@ from vulnhunt.source.lowering import tree
 
 _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3
-_CALLER = "Whoever supplies the data that a program gives to this package"
-_CALLERS_USERS = "The operator and the users of that program"
 
 
 class Followed(Struct):
@@ -84,8 +82,7 @@ def _follow_callers(
             if hit.taint.input.channel != "argument":
                 found.leads += _leads(hit, rules, None, definition, effects, Outputs(()))
             elif rules.sinks[hit.sink][1].caller in ("anywhere", *hit.taint.cleared):
-                for lead in _leads(hit, rules, entry, definition, effects, Outputs(())):
-                    found.leads.append(replace(lead, attacker=_CALLER, affected=_CALLERS_USERS, by_caller=True))
+                found.leads += map(Lead.of_a_caller, _leads(hit, rules, entry, definition, effects, Outputs(())))
         if overruns == callers.OVERRUNS_MAX:
             found.partial[path] += f"; after {overruns} such functions, the rest of the file was left"
             break
@@ -193,7 +190,7 @@ def _leads(
 ) -> Iterator[Lead]:
     taint, call = hit.taint, hit.call.strip("?<>.=")
     fixed_path = taint.source == "request.path" and entry and re.fullmatch(r"/[\w/.-]*", entry.route)
-    if fixed_path or not isinstance(taint.origin, Place):
+    if fixed_path or hit.sink == UNFOLLOWED or not isinstance(taint.origin, Place):
         return
     at_sink = Place(hit.site.path, hit.site.line, f"The input reaches {call}.")
     ends: list[tuple[Place, tuple[Place, ...]]]
@@ -204,9 +201,9 @@ def _leads(
         rule, sink = rules.sinks[hit.sink]
         assembled = taint.markup if rule.weakness == "xss" else taint.assembled
         cause = assembled if assembled and rulebook.weaknesses()[rule.weakness].assembled else at_sink
-        for file, _, line in (each.rpartition(":") for each in hit.detail if sink.pattern is not None):
+        for file, _, line in (each.rpartition(":") for each in hit.detail):
             cause = Place(file, int(line), "")
-        how = "reaches" if cause is at_sink or sink.pattern is not None else "is joined to literal text that reaches"
+        how = "reaches" if cause is at_sink or hit.detail else "is joined to literal text that reaches"
         said = f"{_described(taint.input)} {how} {call}, and no check or escape on the way makes it safe there."
         ends = [(Place(cause.file, cause.line, said), (at_sink,))] if _harmful(taint, sink) else []
         if rule.weakness == "redirect" and taint.input.channel == "url" and entry and re.match(r"/\w", entry.route):

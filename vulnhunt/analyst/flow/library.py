@@ -33,7 +33,7 @@ from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 NAME_CHARS_MAX = 160
 PART_KEYS_MAX = 2
 _NESTING = ("json", "query")
-_PATTERN = "source"  # the field of a regular expression that holds its text, made with the place where it is written
+_PATTERN, _WRITTEN = "source", "<written>"  # the fields of a regular expression: its text, and its file and line
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
@@ -179,7 +179,7 @@ class Library:
                 for taint in (
                     values[0].taints if values[0].taints and self._is_slow(arguments.pick(sink.pattern)) else ()
                 ):
-                    written = (arguments.pick(sink.pattern).field(_PATTERN) or UNKNOWN).made_with
+                    written = (arguments.pick(sink.pattern).field(_WRITTEN) or UNKNOWN).made_with
                     effects.add(Hit(index, site, name, taint, (written,) if written else ()))
                 continue
             if sink.part is not None:
@@ -270,7 +270,7 @@ class Library:
             value, taints=value.taints or outside.taints, referents=(*value.referents[:20], *outside.referents)
         )
         if "compiler" in roles and not first.tainted:
-            value = value.holding([(_PATTERN, replace(first, made_with=f"{site.path}:{site.line}"))])
+            value = value.holding([(_PATTERN, first), (_WRITTEN, Value(made_with=f"{site.path}:{site.line}"))])
         return value.clearing(self.sanitises(name))
 
     def _joined(self, name: str, arguments: Arguments) -> list[Value]:
