@@ -200,8 +200,12 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
             helper = lead.trace[-2]
             if functions[-1].holds(helper.file, helper.line) and helper.description.startswith(PASSED_TO):
                 return lead.rule, helper.description  # one helper chose each destination
-        if lead.sink.kind in ("path", "ssrf") and lead.entry_point and not lead.also_from[1:]:
-            return lead.rule, lead.entry_point, lead.input, lead.also_from  # one check of the input mends them all
+        if lead.sink.kind in ("path", "ssrf") and lead.entry_point:
+            return (
+                lead.rule,
+                lead.input,
+                frozenset((lead.trace[0], *lead.also_from)),
+            )  # one check of the input mends them all
         return (lead.rule, lead.trace[0], lead.input) if lead.sink.kind == "path" and not lead.entry_point else lead
 
     for alike in grouped((cause(lead), lead) for lead in leads).values():

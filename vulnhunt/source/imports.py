@@ -28,6 +28,8 @@ _PYTHON_LIBRARIES = sys.stdlib_module_names | {
 }
 _SCRIPT_ENDINGS = (".js", ".ts", ".mjs", ".cjs", ".tsx", ".jsx", ".mts", ".cts")
 PYTHON_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
+_BUILDS_A_SITE = re.compile(r"\b(?:next|nuxt|react-scripts) (?:start|dev)\b|\bremix-serve\b")
+_OFFERING = ("main", "module", "exports", "bin", "files")
 _EXTENDS_MAX = 5
 _DECLARES_A_PACKAGE = re.compile(r"\bsetup\(|^\[(?:project|metadata|tool\.poetry|tool\.flit\.metadata)\]", re.MULTILINE)
 _STRING = r'("(?:\\.|[^"\\])*")'
@@ -220,6 +222,8 @@ class ScriptImports(Imports):
         above = self._own_folders_above(_joined(self.location.folder, path))
         found = (self._settings(_joined(folder, name)) for folder in above for name in ("package.json", "bower.json"))
         settings = next((each for each in found if each.keys() - {"type"}), {})
+        if _BUILDS_A_SITE.search(str(settings.get("scripts"))) and settings.keys().isdisjoint(_OFFERING):
+            return False
         if settings.get("private"):  # a package may be published from what is built of it
             return "main" in settings and "repository" in settings
         return "version" in settings or "main" in settings

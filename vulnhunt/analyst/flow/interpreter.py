@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import guards, strings
 from vulnhunt.analyst.flow.guards import Facts, Guards
-from vulnhunt.analyst.flow.library import Effects, Site, item, library
+from vulnhunt.analyst.flow.library import Effects, Site, among_others, item, library
 from vulnhunt.analyst.flow.program import Scope
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, cleared, join, join_all, literal
 from vulnhunt.analyst.interface import Place
@@ -188,8 +188,7 @@ class Frame:
         owner, key = self.evaluate(node.owner), self._key(node)
         site, members = self.site(node.line), self.engine.members
         found = self.library.keyed(owner, key, site) or item(owner, key, self.effects)
-        if key == ANY and node.key and owner.shape == "mapping" and len(owner.fields) > 2:
-            found = found.changing(lambda taint: replace(taint, unsure=True))
+        found = among_others(owner, found) if key == ANY and node.key else found
         if owner.shape and not (owner.fields or owner.taints):  # it may be a table that other code fills
             return Value(referents=("?[]",))
         is_named = isinstance(node.key, tree.Literal) and self.module.family == "javascript" and not found.tainted

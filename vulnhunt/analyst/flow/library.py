@@ -115,6 +115,12 @@ def item(value: Value, key: object, effects: Effects) -> Value:
     return result if key != ANY and value.shape else result.loose()
 
 
+def among_others(held: Value, found: Value | None = None) -> Value:
+    """What a computed key finds in a mapping of several values may not be the input."""
+    is_mixed = held.shape == "mapping" and len(held.fields) > 2
+    return (found or held).changing(lambda taint: replace(taint, unsure=True)) if is_mixed else found or held
+
+
 class Library:
     def __init__(self, family: rulebook.Family, for_callers: bool) -> None:
         self.family, self._for_callers = family, for_callers
@@ -249,6 +255,7 @@ class Library:
             carried = [each for each in arguments.given if each.tainted] if "carrier" in roles else []
             if first.taints and not (carried or roles or self.guards(name.rpartition(".")[2])) and self._converts(name):
                 carried = [first.flat().clearing(rulebook.weaknesses().keys() - _CARRIED_BY_ANY)]
+            carried = [among_others(each) for each in carried] if "entries" in roles else carried
             own = receiver.all_taints() if receiver.shape else receiver.taints
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)

@@ -8,7 +8,8 @@ from vulnhunt.analyst.flow.library import Effects
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Taint, Value, join_all
 
 Keys = tuple[str, ...]
-_OPEN, _NARROW = "<schema>", "<narrow>"
+_OPEN, _OBJECT, _NARROW = "<schema>", "<schema> of an object", "<narrow>"
+_ITSELF = "<itself>"  # as a last key: the value, and none of its parts
 
 
 def built(arguments: Arguments, roles: Container[str], *, narrows: bool) -> Value:
@@ -21,11 +22,12 @@ def built(arguments: Arguments, roles: Container[str], *, narrows: bool) -> Valu
     narrow = (narrows and not receiver.fields) or is_narrow(receiver)
     given = arguments.pick(0)
     keys = dict(receiver.fields) | dict(given.fields if given.shape != "list" else ())
-    return Value(referents=(_NARROW if narrow else _OPEN,)).holding(each for each in keys.items() if each[0] != ANY)
+    kind = _NARROW if narrow else _OBJECT if "structuring" in roles or receiver.referents == (_OBJECT,) else _OPEN
+    return Value(referents=(kind,)).holding(each for each in keys.items() if each[0] != ANY)
 
 
 def _is_schema(value: Value) -> bool:
-    return _OPEN in value.referents or _NARROW in value.referents
+    return not {_OPEN, _OBJECT, _NARROW}.isdisjoint(value.referents)
 
 
 def is_narrow(schema: Value) -> bool:
@@ -35,9 +37,11 @@ def is_narrow(schema: Value) -> bool:
 def narrow_keys(schema: Value, above: Keys = ()) -> Iterator[tuple[Keys, bool]]:
     """Each with whether it is narrow in every form that the schema allows."""
     for key, each in schema.fields:
-        if _NARROW in each.referents:
+        if set(each.referents) == {_NARROW, _OBJECT}:  # code that joins it to text is for the form that is no object
+            yield (*above, str(key), _ITSELF), True
+        elif _NARROW in each.referents:
             yield (*above, str(key)), is_narrow(each)
-        else:
+        if not is_narrow(each):
             yield from narrow_keys(each, (*above, str(key)))
 
 
@@ -49,6 +53,7 @@ def validate(given: Value, keys: Iterable[tuple[Keys, bool]], effects: Effects) 
 
 def checked(taint: Taint, effects: Effects) -> Taint | None:
     """What is left of input once the request's schemas are applied."""
-    keys = taint.input.channel, taint.input.name, *taint.part
+    keys = taint.input.channel, taint.input.name, *taint.part, *[_ITSELF] * bool(taint.assembled)
     found = [effects.narrowed[keys[:end]] for end in range(2, len(keys) + 1) if keys[:end] in effects.narrowed]
-    return None if any(found) else replace(taint, unsure=True) if found else taint
+    may_be_narrow = found or (ANY in taint.part and any(each[:2] == keys[:2] for each in effects.narrowed))
+    return None if any(found) else replace(taint, unsure=True) if may_be_narrow else taint

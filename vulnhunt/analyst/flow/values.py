@@ -40,7 +40,7 @@ class Taint(Struct, frozen=True):
     markup: Place | None = None  # where it first joined literal HTML
     source: str = ""  # the dotted name that it was read from
     guessed: Place | None = None  # the first call on its way whose callee is only one of several that it may be
-    part: tuple[str, ...] = ()  # the keys that were taken from a named input
+    part: tuple[str, ...] = ()  # the keys that were taken from a named input; ANY for several ways
     unsure: bool = False  # it was read by a computed key from among other values, so it may not be the one
 
     @property
@@ -173,6 +173,15 @@ def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
     for group in filled:
         for taint in group:
             kept.setdefault(taint.key, taint)
+    if len(kept) > TAINTS_MAX:  # several parts of one input can stand as the whole of it
+        wholes: dict[object, Taint] = {}
+        for taint in kept.values():
+            whole = replace(taint, part=(), unsure=False)
+            other = wholes.setdefault(whole.key, taint)
+            if other is not taint:
+                part = taint.part if taint.part == other.part else (ANY,)
+                wholes[whole.key] = replace(whole, part=part, unsure=taint.unsure and other.unsure)
+        kept = wholes
     # If some must go, they are those that can do least.
     return tuple(sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))[:TAINTS_MAX])
 
