@@ -65,7 +65,7 @@ class Conversation:
         self._prefix = prefix
         self._toolset = Toolset(tools, self.reader, prefix.runs, extras)
         self._turns: list[models.UserTurn | models.ModelTurn] = []
-        self._context_tokens = prefix.tokens
+        self._context_tokens = self._prefix_tokens = prefix.tokens
         self._requests = self._tokens = self._submits = self._reminders = 0
         self._time_s = 0.0
         self._submitted = ""  # the last submission, with its corrections
@@ -77,7 +77,7 @@ class Conversation:
     def free_bytes(self) -> int:
         """What more can be shown, leaving room for a submission to be refused and written again."""
         room = room_tokens(self._model)
-        reserve = min(self._model.output_tokens, (room - self._prefix.tokens) // 4)
+        reserve = min(self._model.output_tokens, (room - self._prefix_tokens) // 4)
         return max(0, room - reserve - self._context_tokens) * pricing.BYTES_PER_TOKEN
 
     async def run(self, opening: str, accept: Callable[[Any], Awaitable[None]], shared: str = "") -> None:
