@@ -16,7 +16,6 @@ from reproduce import start
 SEARCH_S = 15  # for a visitor, and again for an account
 WAYS_MIN = 8  # benign requests that are sent however busy the machine is
 HOSTILE_MAX = 400
-ASTRAY_MAX = 6  # requests that are made hostile although no benign one got to the sink
 REFUSALS_MAX = 2  # of one method and path, after which other parameters will not help
 
 
@@ -106,9 +105,7 @@ class Search:
         return None
 
     def is_over(self, early_s=0):
-        is_astray = self.observer.case["sink_is_code"] and not any(state["reached"] for *_, state in self.ways)
         over = time.monotonic() > self.deadline - early_s or self.counts["tried"] > HOSTILE_MAX
-        over |= is_astray and len(self.attacked) >= ASTRAY_MAX
         self.counts["cut_short"] |= over
         return over
 
