@@ -76,7 +76,7 @@ def scheme():
 def fields():
     if "action" not in request.args:
         return redirect("/api/users/login")
-    return str(os.system("echo " + request.args["q"]))  # fields
+    return str(eval(request.args["q"]))  # fields
 """
 FILES["web/server.js"] = """
 const { exec, execFile } = require('child_process'), fs = require('fs');
@@ -173,7 +173,7 @@ async def test_an_account_is_posted_to_the_list_of_users_and_its_token_has_anoth
 
 
 async def test_being_sent_to_sign_in_for_a_missing_field_does_not_make_an_account_a_condition(tools):
-    outcome = await replayed(tools, "fields", "command")
+    outcome = await replayed(tools, "fields", "code")
     assert "authentication_level" not in {each.kind for each in outcome.conditions}
 
 
