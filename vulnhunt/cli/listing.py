@@ -12,7 +12,6 @@ from typing import Annotated, TypeAlias, TypeVar
 import msgspec
 import typer
 from msgspec.structs import replace
-from rich.table import Column, Table
 from rich.text import Text
 
 from vulnhunt.cli.console import err, inert, out, print_json, write_bytes
@@ -51,7 +50,7 @@ def query_of(kind: type[Query], repo: str | None, **flags: object) -> Query:
         try:
             msgspec.convert({name: value}, kind, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
-            problem = str(error).partition(" - at `")[0][:300]
+            problem = str(error).partition(" - at `")[0][:300].replace("RFC3339 encoded ", "").replace("enum ", "")
             raise InputError(
                 f"--{name.partition('_')[0]} is not valid: {problem}. --help says what it takes."
             ) from None
@@ -104,14 +103,28 @@ def _print_csv(rows: Iterable[Sequence[object]]) -> None:
     write_bytes(sys.stdout, text.getvalue().encode())
 
 
-def _print_table(rows: Sequence[Mapping[str, str | Text]]) -> None:
-    """A column whose cells are all `Text` is never cut short."""
-    columns = [Column(head, no_wrap=isinstance(cell, Text), overflow="fold") for head, cell in rows[0].items()]
-    table = Table(*columns, box=None, pad_edge=False)
+def _print_table(given: Sequence[Mapping[str, str | Text]]) -> None:
+    """In a terminal that is too narrow, the widest columns become lines of their own. Nothing is cut short."""
+    rows = [
+        {head: Text(visible(cell)) if isinstance(cell, str) else cell for head, cell in row.items()} for row in given
+    ]
+    first, *_, last = heads = list(rows[0])
+    widths = {head: max(len(head), *(row[head].cell_len for row in rows)) for head in heads}
+    while out.is_terminal and len(widths) > 1 and sum(widths.values()) + 2 * (len(widths) - 1) > out.width:
+        del widths[max(widths, key=widths.__getitem__)]
+
+    def print_line(cells: Mapping[str, Text]) -> None:
+        line = Text("  ").join(cells[head] + " " * (width - cells[head].cell_len) for head, width in widths.items())
+        line.rstrip()
+        out.print(line)
+
+    print_line({head: Text(head, "bold") for head in widths})
     for row in rows:
-        table.add_row(*(each if isinstance(each, Text) else Text(visible(each)) for each in row.values()))
-    out.width = out.width if out.is_terminal else 250
-    out.print(table)
+        if first not in widths:
+            out.print(row[first], style="bold")
+        print_line(row)
+        for head in (each for each in heads[1:] if each not in widths):
+            out.print(Text.assemble("  ", "" if head == last else f"{head}: ", row[head]))
 
 
 def short(repo: str) -> str:
