@@ -37,9 +37,7 @@ def command(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown in every later report.")],
     names: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="NAME...", help="Fingerprints or their prefixes, a run's labels such as L3, or more ids."
-        ),
+        typer.Argument(metavar="NAME", help="Fingerprints or their prefixes, a run's labels such as L3, or more ids."),
     ] = None,
     path: Annotated[str | None, typer.Option(metavar="PATTERN", help="Each one whose places all match.")] = None,
     cwe: Annotated[
