@@ -1,13 +1,16 @@
 """Scores the analyst on real CVEs, beside Semgrep: `python -m bench.cves CLONES CACHE [--part aside]`.
 
 CLONES holds a clone of each repository of `cves.jsonl`, at `OWNER/NAME`. CACHE keeps the checkouts and Semgrep's
-results. A CVE is found if a result of its kind has a place, or a step of its trace, within five lines of a label. It is
-gone if no result of that kind touches the labelled files in the same way after the fix. Hardening notes do not count.
+results. A CVE is found if a result of its kind has a place, or a step of its trace, within five lines of a label.
+Semgrep gives no trace without an account, so the column "without steps" is the one that compares like with like. A CVE
+is gone if the results that found it are missing after the fix. Hardening notes do not count. Semgrep's results are
+those of the case's language, and the analyst's are all that it reports.
 
 The Node cases and their places come from the OpenSSF CVE Benchmark (ossf-cve-benchmark/ossf-cve-benchmark, MIT): its
 even-numbered CVEs. The Python cases come from the PyPA's advisory database (pypa/advisory-database, CC BY 4.0): those
 whose CVE number ends in 0, 2 or 3. They are model-labelled, by rule: the kind is from the advisory's words, and the
-places are the functions that the fix changed. A third of each list, chosen by a hash of the id, is not for tuning.
+places are the functions that the fix changed. An advisory that names only a release's commit is left out, since that
+does not show the place. A third of each list, chosen by a hash of the id, is not for tuning.
 """
 
 import argparse
@@ -19,18 +22,19 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 LINES_APART_MAX = 5
 KINDS = {
-    "command": {77, 78, 88},
-    "code": {94, 95, 96, 1336},
+    "command": {74, 77, 78, 88},
+    "code": {74, 94, 95, 96, 706, 1336},
     "sql": {89, 90, 643, 943},
-    "path": {22, 23, 36, 73},
+    "path": {22, 23, 36, 73, 706},
     "prototype": {471, 915, 1321},
-    "xss": {79, 80, 116},
+    "xss": {74, 79, 80, 116},
     "redirect": {601},
     "ssrf": {918, 939},
     "deserialisation": {502},
@@ -57,18 +61,19 @@ class Case(NamedTuple):
 class Result(NamedTuple):
     cwes: list[int]
     places: list[list]  # file, line
+    steps: Sequence[list] = ()
 
 
 def cases():
     return [Case(**json.loads(line)) for line in Path(__file__).with_suffix(".jsonl").read_text().splitlines()]
 
 
-def matching(case, results):
+def matching(case, results, *, steps=True):
     """The places at which results of the case's kind meet its labels."""
     return {
         (file, line)
         for result in of_kind(case, results)
-        for file, line in result.places
+        for file, line in [*result.places, *(result.steps if steps else ())]
         for labelled, first, last in case.places
         if file == labelled and first - LINES_APART_MAX <= line <= last + LINES_APART_MAX
     }
@@ -82,7 +87,7 @@ def is_gone(case, before, after):
     """A fix moves lines, so results are counted: those that matched must be missing from the labelled files."""
     files = {file for file, _, _ in case.places}
     earlier, later = (
-        [each for each in of_kind(case, results) if any(file in files for file, _ in each.places)]
+        [each for each in of_kind(case, results) if any(file in files for file, _ in (*each.places, *each.steps))]
         for results in (before, after)
     )
     return len(later) <= sum(not matching(case, [each]) for each in earlier)
@@ -121,10 +126,14 @@ def from_sarif(log):
     for result in (each for each in log["runs"][0]["results"] if each["properties"]["verdict"] != "hardening"):
         threads = [thread for flow in result.get("codeFlows", ()) for thread in flow["threadFlows"]]
         steps = [step["location"] for thread in threads for step in thread["locations"]]
-        places = [each["physicalLocation"] for each in (*result["locations"], *result["relatedLocations"], *steps)]
-        lines = [[unquote(each["artifactLocation"]["uri"]), each["region"]["startLine"]] for each in places]
-        found.append(Result([int(result["properties"]["cwe"].removeprefix("CWE-"))], lines))
+        places = lines_of([*result["locations"], *result.get("relatedLocations", ())])
+        found.append(Result([int(result["properties"]["cwe"].removeprefix("CWE-"))], places, lines_of(steps)))
     return found
+
+
+def lines_of(locations):
+    places = (each["physicalLocation"] for each in locations)
+    return [[unquote(each["artifactLocation"]["uri"]), each["region"]["startLine"]] for each in places]
 
 
 def semgrep(program, rules, chosen, cache):
@@ -136,14 +145,14 @@ def semgrep(program, rules, chosen, cache):
             continue
         files = sorted(path for folder in folders for path in (rules / folder).rglob("*.y*ml"))
         configs = [f"--config={path}" for path in files if re.search(r"category: *security", path.read_text())]
-        flags = ["--metrics=off", "--disable-version-check", "--no-git-ignore", "--dataflow-traces", "--jobs=1"]
+        flags = ["--metrics=off", "--disable-version-check", "--no-git-ignore", "--jobs=1"]
         flags.append("--timeout=60")  # for a rule on a file: its own 5 seconds would cost it results on a busy machine
         command = [program, "scan", "--json", "--quiet", *flags, *configs, *wanted]
         ran = subprocess.run(command, cwd=cache / "before", capture_output=True, text=True)
         report = json.loads(ran.stdout or "{}")
         if not report.get("paths", {}).get("scanned"):
             sys.exit(f"Semgrep scanned nothing:\n{(ran.stderr or ran.stdout)[-2000:]}")
-        (kept / f"{language}-{wanted[0]}.errors").write_text(json.dumps(report["errors"]))
+        print(f"Semgrep reported {len(report['errors'])} errors on the {language} cases.", file=sys.stderr)
         for name in wanted:
             own = [each for each in report["results"] if each["path"].startswith(f"{name}/")]
             (kept / name).write_text(json.dumps([from_semgrep(each) for each in own]))
@@ -152,10 +161,9 @@ def semgrep(program, rules, chosen, cache):
 
 def from_semgrep(result):
     file, extra = result["path"].partition("/")[2], result["extra"]
-    traced = re.findall(r'"line": (\d+)', json.dumps(extra.get("dataflow_trace", "")))
-    lines = {*range(result["start"]["line"], result["end"]["line"] + 1), *map(int, traced)}
+    lines = range(result["start"]["line"], result["end"]["line"] + 1)
     cwes = re.findall(r"CWE-(\d+)", str(extra["metadata"].get("cwe", "")))
-    return Result([int(each) for each in cwes], [[file, line] for line in sorted(lines)])
+    return Result([int(each) for each in cwes], [[file, line] for line in lines])
 
 
 def main():
@@ -178,9 +186,9 @@ def main():
     rows = {}
     for case in chosen:
         ours = analyst(targets[case.id])
-        found = bool(matching(case, ours))
+        found, direct = bool(matching(case, ours)), bool(matching(case, ours, steps=False))
         gone = found and is_gone(case, ours, analyst(checkout(case, "after", clones, cache)))
-        counts = {"CVEs": 1, "found": found, "gone": gone, "results": len(ours)}
+        counts = {"CVEs": 1, "found": found, "without steps": direct, "gone": gone, "results": len(ours)}
         if theirs:
             counts |= {"Semgrep found": bool(matching(case, theirs[case.id])), "its results": len(theirs[case.id])}
         print(case.id, case.repository, *case.kinds, counts, file=sys.stderr, flush=True)

@@ -77,6 +77,8 @@ async def _compute(source: Source) -> Analysis:
     if any(each.kind == "http" for each in source.survey.entry_points):  # whatever has no route may have no caller
         leads = [replace(lead, unsure=True) if lead.input and not lead.entry_point else lead for lead in leads]
     found = await _in_context(leads, outputs, files, source.root, serves)
+    if published:  # nobody runs a package's examples, so only a flow in them is worth more than a note
+        found = [replace(each, harmless_alone=True) if offers.is_example(each) else each for each in found]
     analysis = await anyio.to_thread.run_sync(_assembled, source, files, found, skipped)
     return replace(analysis, doubts=tuple(dict.fromkeys(doubts)))
 

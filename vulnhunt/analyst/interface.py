@@ -73,7 +73,9 @@ class Lead(Described, frozen=True, kw_only=True):
 
     def of_a_caller(self) -> "Lead":
         attacker = "Whoever supplies the data that a program gives to this package"
-        return replace(self, attacker=attacker, affected="The operator and the users of that program", by_caller=True)
+        affected = "The operator and the users of that program"
+        unsure = self.unsure or (self.entry_point is None and self.severity != "critical")
+        return replace(self, attacker=attacker, affected=affected, unsure=unsure, by_caller=True)
 
 
 class Doubt(Struct, frozen=True, kw_only=True):

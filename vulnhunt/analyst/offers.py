@@ -6,6 +6,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from vulnhunt.analyst.backtracking import growth
+from vulnhunt.analyst.interface import Lead
 from vulnhunt.analyst.rulebook import Family
 from vulnhunt.source.imports import Location
 from vulnhunt.source.languages import LANGUAGES
@@ -17,6 +18,7 @@ _NOT_OFFERED = re.compile(
     r"(^|/)(dist|build|compiled|external|vendors?|tests?|gulpfile.js|(web)?site|static|public|assets|migrations|specs?|perf|\.\w+)/"
     r"|(^|/)(?i:setup|conf|tasks|noxfile|fabfile|versioneer|_version|gulpfile|gruntfile|[\w.-]+\.conf(ig)?)\.\w+$"
 )
+_EXAMPLES = re.compile(r"(^|/)(examples?|demos?|samples?|docs?)/")
 _PRIVATE = re.compile(r"[_#](?!_(?:init|call)__)")
 _MATCHING = frozenset(
     {"test", "exec", "match", "matchAll", "replace", "search", "split", "fullmatch", "sub", "findall"}
@@ -32,6 +34,10 @@ def published(files: Iterable[tuple[str, str]], location: Location) -> set[str]:
 
     kept = ((path, language) for path, language in files if not (ASIDE.search(path) or _NOT_OFFERED.search(path)))
     return {path for path, language in kept if holds_a_package(posixpath.dirname(path), language)}
+
+
+def is_example(lead: Lead) -> bool:
+    return lead.input is None and bool(_EXAMPLES.search(lead.root_cause.file))
 
 
 def names(lowered: Lowering) -> list[str]:

@@ -14,7 +14,7 @@ from vulnhunt.analyst.flow.program import Lowered, Scope
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 
-CALLS_AWAY_MAX = 2  # from a function that names a sink
+CALLS_AWAY_MAX = 2  # from a function that names a sink; twice as many if it runs a command, code or a statement
 NAMESAKES_MAX = 3  # a call of a name that more functions have says little of which is meant
 STEPS_MAX = 30_000  # from one function
 OVERRUNS_MAX = 10  # in one file
@@ -35,9 +35,13 @@ def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: b
         for name, index in each.calls:
             callers[name].add((path, index))
     namesakes = Counter(names.values())
-    near = {(path, index) for path in published for index in lowered[path].near_sinks}
-    for _ in range(CALLS_AWAY_MAX):
-        called = {names.get(each, "") for each in near}
+    near = {
+        (path, index) for path in published for index in lowered[path].dangerous if index in lowered[path].near_sinks
+    }
+    for calls_away in range(2 * CALLS_AWAY_MAX, 0, -1):
+        if calls_away == CALLS_AWAY_MAX:
+            near |= {(path, index) for path in published for index in lowered[path].near_sinks}
+        called = {names.get(each, "") for each in near} - {""}
         near |= {each for name in called if namesakes[name] <= NAMESAKES_MAX for each in callers.get(name, ())}
     found = defaultdict(list)
     for path, index in sorted(near):

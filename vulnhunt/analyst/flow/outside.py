@@ -172,7 +172,8 @@ class Outside:
         """
         if not self._engine.calls.on_server:  # in a browser, input can do nothing grave enough for a doubt
             candidates, sure = self._engine.candidates.of(names[0]) if names[0][0] == "?" else ([], False)
-            return candidates if sure and not arguments.receiver.taints else [], []
+            is_text = arguments.receiver.taints and not self._engine.for_callers  # a caller may give an object
+            return candidates if sure and not is_text else [], []
         last = names[0].rpartition(".")[2]
         if names[0].startswith(MISSING) and "()" not in names[0] and last not in BUILT_IN:
             unfollowed(frame, arguments, site, "a function of a module that is missing, or was not analysed")
