@@ -192,10 +192,11 @@ def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Li
             return lead.rule, lead.trace[:-1] or at.file
         if lead.by_caller:  # whether a file's callers may be trusted is one question, unless they can run code
             return lead.rule, at.file, lead.trace[0] if lead.severity == "critical" else None
-        if not lead.sink:
-            return lead
         around = (each for each in source.symbols(at.file) if each.range.holds(at.file, at.line))
         functions = [each.range for each in around if each.kind == "function"]
+        if not lead.sink:
+            is_check = len(lead.trace) == 1 and not lead.entry_point and lead.rule != rulebook.SECRETS_RULE
+            return (lead.rule, functions[-1]) if is_check and functions else lead
         if (lead.sink.file, lead.sink.line) != (at.file, at.line):  # branches that build text for one call
             return lead.rule, lead.sink, functions[-1] if functions else at
         if lead.sink.kind == "redirect" and functions and len(lead.trace) > 2:

@@ -31,6 +31,8 @@ _SETS_UP_SERVICES = re.compile(r"(?:^|/)(?:(?:docker-)?compose[\w.-]*\.ya?ml|Vag
 _OF_A_DATABASE = re.compile(r"(?i)postgres|pg|mysql|mariadb|mongo|redis|db_|database_")
 _PUBLISHES_A_DATABASE = re.compile(r"""^[\s-]*(?:ports: *\[)?['"]?(?:0\.0\.0\.0:)?\d+:(?:5432|3306|27017|6379)\b""")
 _NEARBY_HOST = re.compile(r"@(?:[\w-]+|127\.0\.0\.1)(?![\w.-])")
+_AN_EXAMPLE = re.compile(r"(?i)\be\.g\.|\bexample:|\bfor example\b")
+_NAMES_ITS_PART = re.compile(r"(?i)(?:auth|api|access)?_?(?:pass(?:word)?|token|key)(?:@|$)")
 _FOR_TESTS = re.compile(r"(?:^|\.)Test(?:ing)?(?:Config|Settings)\w*$")
 _TOKEN_LIFE_S_MAX = 31 * 24 * 3600
 
@@ -44,7 +46,10 @@ def credential_leads(source: Source) -> Iterator[Lead]:
     for secret in sorted(source.survey.secrets, key=lambda each: (each.path, each.kind, each.name, each.line)):
         if secret.kind in _BY_NAME and _is_unused_in_production(secret, source):
             continue
-        value = secret.path, lines_of(secret.path)[secret.line - 1][secret.start : secret.end]
+        line = lines_of(secret.path)[secret.line - 1]
+        value = secret.path, line[secret.start : secret.end]
+        if secret.kind in _BY_NAME and _describes_one(secret, line):
+            continue
         alike = last and (last.path, last.kind, last.name) == (secret.path, secret.kind, secret.name)
         if not (last and alike and secret.line - last.line <= _SECRETS_APART_LINES_MAX):
             group = by_value.get(value, [])
@@ -65,6 +70,14 @@ def credential_leads(source: Source) -> Iterator[Lead]:
 def _is_unused_in_production(secret: Secret, source: Source) -> bool:
     around = (each.name for each in source.symbols(secret.path) if each.range.holds(secret.path, secret.line))
     return bool(_UNUSED_IN_PRODUCTION.search(secret.path)) or any(map(_FOR_TESTS.search, around))
+
+
+def _describes_one(secret: Secret, line: str) -> bool:
+    """It shows how an address is written, or names a setting."""
+    value = line[secret.start : secret.end]
+    if secret.kind == "url_password":
+        return bool(_AN_EXAMPLE.search(line[: secret.start]) or _NAMES_ITS_PART.match(value))
+    return secret.name.endswith(".key") and secret.name.startswith(value)
 
 
 def _opens_nothing(secret: Secret, lines: Sequence[str]) -> bool:

@@ -27,7 +27,7 @@ def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: b
     """The public functions that are near a sink, by file.
 
     An application's functions are public only in name. There, those count that none of its own code calls: something
-    else must, such as a framework that the survey does not know.
+    else must, such as a framework that the survey does not know. Its scripts are for its own developers.
     """
     callers: dict[str, set[tuple[str, int]]] = defaultdict(set)
     names = {(path, index): name for path, each in lowered.items() for name, index, _ in each.functions}
@@ -45,7 +45,8 @@ def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: b
         near |= {each for name in called if namesakes[name] <= NAMESAKES_MAX for each in callers.get(name, ())}
     found = defaultdict(list)
     for path, index in sorted(near):
-        if path in published and index in lowered[path].public and not (serves and names.get((path, index)) in callers):
+        is_inner = serves and (not index or names.get((path, index)) in callers)
+        if path in published and index in lowered[path].public and not is_inner:
             found[path].append(index)
     return dict(found)
 

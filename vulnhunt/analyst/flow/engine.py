@@ -21,7 +21,9 @@ from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.lowering import tree
 
 STEPS_MAX = 100_000  # from one handler
-_TYPED_ROUTE = r"<(?:int|float|uuid|slug|any)\b[^:>]*:NAME>|[<{]NAME:(?:int|float|uuid|\\d)|<NAME>(?:\\d|\[[-\w\\]+\])"
+_TYPED_ROUTE = (
+    r"<(?:int|float|\w*uuid\w*|slug|any)\b[^:>]*:NAME>|[<{]NAME:(?:int|float|uuid|\\d)|<NAME>(?:\\d|\[[-\w\\]+\])"
+)
 _SEGMENT = r"(?<!\?P)<(?:str(?:ing)?:)?NAME>|\{NAME\}"
 
 
