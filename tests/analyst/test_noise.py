@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench import detection, noise
 from tests.support.analysed import analysed, source_of
 
 pytestmark = pytest.mark.anyio
@@ -60,3 +61,23 @@ async def test_middleware_guards_each_view_that_is_not_exempt(tmp_path, middlewa
     source = await source_of(tmp_path, {"settings.py": SETTINGS.format(middleware), "urls.py": URLS})
     assert len(source.survey.entry_points) == 7
     assert {each.route for each in source.survey.entry_points if each.guards} == guarded
+
+
+def test_a_lead_with_no_label_counts_as_noise_and_a_true_label_with_no_lead_is_listed():
+    labels = {"worth": {"a:2 CWE-89": "", "b:1 CWE-22": ""}, "noise": {"c:1 CWE-79": ""}}
+    leads = [("P1", ["a:1 CWE-89", "a:2 CWE-89"]), ("P1", ["b:1 CWE-78"]), ("P3", ["c:1 CWE-79"])]
+    counts = {"leads": 3, "worth": 1, "P1": 2, "P1 worth": 1}
+    assert noise.score(leads, labels) == (counts, ["b:1 CWE-78"], ["b:1 CWE-22"])
+
+
+@pytest.mark.slow
+def test_an_audit_reports_places_and_notes(tmp_path):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target" / "app.py").write_text(FILTERS + 'app.run(debug=True, host="localhost")\n')
+    *_, notes, _ = detection.audit(tmp_path / "target", tmp_path / "run", ["--no-sandbox", "--profile", "quick"])
+    assert [(each.line, each.cwe) for each in notes] == [(15, 489)]
+    assert sorted(noise.leads_in(tmp_path / "run")) == [
+        ("P1", ["app.py:14 CWE-94"]),
+        ("P1", ["app.py:5 CWE-89", "app.py:6 CWE-89"]),
+        ("P2", ["app.py:13 CWE-94"]),
+    ]

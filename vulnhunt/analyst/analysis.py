@@ -1,5 +1,6 @@
 """The analysis of a whole snapshot: computed once, in workers, and kept beside the snapshot."""
 
+import functools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_i
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow import callers
 from vulnhunt.analyst.flow.leads import follow
-from vulnhunt.analyst.interface import PASSED_TO, Analysis, Doubt, Lead
+from vulnhunt.analyst.interface import Analysis, Doubt, Lead
+from vulnhunt.analyst.repeats import without_repeats
 from vulnhunt.analyst.templates import Output, named_in, unused, writers
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import Lines
@@ -27,7 +29,6 @@ FLOW_LINES_PER_S_MIN = 200
 LEADS_PER_FILE_MAX = 200
 _ROUTES_OF_AN_APPLICATION_MIN = 5  # a library may have a few, such as a server to try it with
 _TEMPLATES_APART_MAX = 4
-_PLACES_MAX = 20
 # How the reason begins for a file that was skipped because a worker failed.
 _FAILURES = _EXAMINING, _CHECKING, _FOLLOWING = "analysing it", "checking its routes", "following its flows"
 
@@ -150,8 +151,9 @@ def _assembled(
     failed = {path for path, why in skipped.items() if why.startswith(_FAILURES)} | dict(source.survey.failed).keys()
     by_file: dict[str, dict[tuple[int, str], list[Lead]]] = {}
     newness = [Lines(source.manifest.diff.changed), Lines(source.survey.rebound)] if source.manifest.diff else []
+    preference = functools.partial(_preference, newness=newness)
     everything = [*found, *credential_leads(source)]
-    for lead in sorted(everything, key=lambda lead: _preference(lead, newness)):
+    for lead in sorted(everything, key=preference):
         cause = lead.root_cause
         if cause.file in files:
             by_file.setdefault(cause.file, {}).setdefault((cause.line, family_of(lead.cwe)), []).append(lead)
@@ -165,7 +167,7 @@ def _assembled(
             is_note = all(each.harmless_alone for each in (best, *(routed if best.entry_point else others)))
             leads.append(replace(best, language=files[path].language, also_from=starts, harmless_alone=is_note))
     return Analysis(
-        leads=tuple(_without_repeats([lead for lead in leads if not lead.harmless_alone], source, newness)),
+        leads=tuple(without_repeats([lead for lead in leads if not lead.harmless_alone], source, preference)),
         notes=tuple(lead for lead in leads if lead.harmless_alone),
         skipped=tuple(sorted(skipped.items())),
         failed=tuple(sorted(failed & files.keys())),
@@ -183,40 +185,6 @@ def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
     awkward = source is None or not source.name or source.channel == "header"
     ease = entry is None, lead.harmless_alone, bool(entry and entry.guards), awkward, len(lead.trace)
     return lead.sink is None, *old, lead.unsure, *ease
-
-
-def _without_repeats(leads: Sequence[Lead], source: Source, newness: Sequence[Lines]) -> Iterator[Lead]:
-    def cause(lead: Lead) -> object:
-        at = lead.root_cause
-        if source.files[at.file].purpose == "template":  # with input, they are namesakes that one call may render
-            return lead.rule, lead.trace[:-1] or at.file
-        if lead.by_caller:  # whether a file's callers may be trusted is one question, unless they can run code
-            return lead.rule, at.file, lead.trace[0] if lead.severity == "critical" else None
-        around = (each for each in source.symbols(at.file) if each.range.holds(at.file, at.line))
-        functions = [each.range for each in around if each.kind == "function"]
-        if not lead.sink:
-            is_check = len(lead.trace) == 1 and not lead.entry_point and lead.rule != rulebook.SECRETS_RULE
-            return (lead.rule, functions[-1]) if is_check and functions else lead
-        if (lead.sink.file, lead.sink.line) != (at.file, at.line):  # branches that build text for one call
-            return lead.rule, lead.sink, functions[-1] if functions else at
-        if lead.sink.kind == "redirect" and functions and len(lead.trace) > 2:
-            helper = lead.trace[-2]
-            if functions[-1].holds(helper.file, helper.line) and helper.description.startswith(PASSED_TO):
-                return lead.rule, helper.description  # one helper chose each destination
-        if lead.sink.kind in ("path", "ssrf") and lead.entry_point:
-            return (
-                lead.rule,
-                lead.input,
-                frozenset((lead.trace[0], *lead.also_from)),
-            )  # one check of the input mends them all
-        return (lead.rule, lead.trace[0], lead.input) if lead.sink.kind == "path" and not lead.entry_point else lead
-
-    for alike in grouped((cause(lead), lead) for lead in leads).values():
-        for start in range(0, len(alike), _PLACES_MAX):
-            best, *others = sorted(alike[start : start + _PLACES_MAX], key=lambda lead: _preference(lead, newness))
-            ways = (place for other in others if other.entry_point for place in (other.trace[0], *other.also_from))
-            also_from = tuple(dict.fromkeys((*best.also_from, *ways)))
-            yield replace(best, places=tuple(other.root_cause for other in others), also_from=also_from)
 
 
 def _unescaped(outputs: Iterable[Output], harmful: Container[Output]) -> Iterator[Lead]:
