@@ -92,6 +92,11 @@ def test_only_listed_users_and_groups_are_served(farm):
 
 
 @pytest.mark.slow
+def test_only_an_operator_may_drain_and_only_on_a_shared_database(farm):
+    assert [farm.ask(uid, "/v1/hosts/any/drain", {})[0] for uid in (ONE, OPERATOR)] == [403, 400]
+
+
+@pytest.mark.slow
 def test_a_run_is_its_users_and_the_operators(farm):
     mine, other = (farm.accepted(ONE, farm.public, model="m", repo_id=name) for name in ("mine", "other"))
     until(lambda: farm.gate.waiting)

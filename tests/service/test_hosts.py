@@ -42,7 +42,7 @@ def hosts(tmp_path, database_url, server):
                 running.enter_context(host.serving(start=False)).launch(env={"VULNHUNT_DATABASE_URL": url})
                 started.append(host)
             for host in started:
-                until(lambda host=host: host.socket.exists() or host.process.poll())
+                host.wait_until_listening()
                 until(lambda host=host: states(host).get(host.name) == "active")
             return started
 
@@ -89,7 +89,9 @@ def test_runs_are_shared_out_and_any_daemon_answers_for_any_run(hosts, gate, tmp
     assert run not in runs and a.wait(run)
 
 
-def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drained(hosts, tmp_path):
+def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drained(
+    hosts, server, postgres, database_url, tmp_path
+):
     (a,), (b,) = hosts("a"), hosts("b", models=lambda _: NO_SANDBOX)
     assert b.run("drain", "a", "--wait").returncode == 0
     assert states(b)["a"] == "drained"
@@ -103,8 +105,14 @@ def test_a_run_waits_for_a_host_that_has_its_model_and_a_sandbox_and_is_not_drai
     a.cancel(sandboxed)
 
     assert (refused := b.run("drain", "c")).returncode == 2 and "a, b" in refused.stderr
+    altered = a.submit(str(tmp_path / "t"), model="m")
+    until(lambda: "not in its configuration" in a.status(altered)["waiting"])
+    value = """convert_to(replace(convert_from(value, 'UTF8'), '"model":"m"', '"model":"other"'), 'UTF8')"""
+    postgres.sql(f"UPDATE state SET value = {value} WHERE run_id = '{altered}'", database_url)
     assert b.run("drain", "a", "--undo").returncode == 0
     assert b.wait(run)["host"] == "a"
+    assert b.wait(altered)["incomplete_reason"] == "model_unavailable"
+    assert {each.model for each in server.requests} == {"m"}
 
 
 def test_a_daemon_that_is_stopped_hands_over_at_once(hosts, gate, server, tmp_path):

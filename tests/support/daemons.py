@@ -97,12 +97,15 @@ class Installation:
             self.process = subprocess.Popen(command, env=self.env | (env or {}), stderr=log, **options)
 
     def start(self):
+        self.launch()
+        self.wait_until_listening()
+
+    def wait_until_listening(self):
         def answers():
             assert self.process.poll() is None, (self.folder / "log").read_text()
             with socket.socket(socket.AF_UNIX) as connection:
                 return connection.connect_ex(str(self.socket)) == 0
 
-        self.launch()
         until(answers)
 
     def stop(self, how=signal.SIGTERM):

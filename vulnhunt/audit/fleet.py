@@ -29,6 +29,7 @@ from vulnhunt.audit.taking import Taker
 from vulnhunt.method.state import events
 from vulnhunt.method.state.budget import Stop
 from vulnhunt.method.state.endings import GAPS
+from vulnhunt.models.specs import is_known
 from vulnhunt.source.integrity import Damaged
 from vulnhunt.store.hosts import LARGE_LINES, Claim, Verdict
 from vulnhunt.store.interface import Fenced, Passing, StoreError, Unreachable
@@ -176,24 +177,24 @@ class Fleet:
                 except (Damaged, StoreError):  # whatever reads it next ends the run, and says why
                     break
         life.running[claim.run_id] = anyio.CancelScope()
-        await self._run(life, claim.run_id, _STOPS[claim.needs.ending])
+        await self._run(life, claim.run_id, _STOPS[claim.needs.ending], is_foreign=claim.epoch > 0)
 
-    async def _run(self, life: _Life, run_id: str, stop: Stop | None = None) -> None:
+    async def _run(self, life: _Life, run_id: str, stop: Stop | None = None, *, is_foreign: bool = False) -> None:
         current_run.set(run_id)
         try:
             with life.running[run_id]:
-                stop = stop or await self._conducted(life, run_id)
+                stop = stop or await self._conducted(life, run_id, is_foreign)
             await self._see_ended(run_id, stop)
         finally:
             del life.running[run_id]
             life.stirred.set()
 
-    async def _conducted(self, life: _Life, run_id: str) -> Stop | None:
+    async def _conducted(self, life: _Life, run_id: str, is_foreign: bool) -> Stop | None:
         """Why it stopped, unless the stored state says."""
         try:
             async with self._admitted(life, run_id):
                 name = f"the conductor of {run_id}"
-                await supervise(name, lambda: self._conduct(run_id), _CONDUCTING, self._count_restart)
+                await supervise(name, lambda: self._conduct(run_id, is_foreign), _CONDUCTING, self._count_restart)
         except Unaffordable as refusal:
             return Stop("cost_ceiling_reached", str(refusal))
         except Exception as error:
@@ -262,8 +263,16 @@ class Fleet:
                     if run_id not in still_held:
                         admitted.set()
 
-    async def _conduct(self, run_id: str) -> None:
-        admission, _ = await insist(self._keeper, ReadAdmission(run_id))
+    async def _conduct(self, run_id: str, is_foreign: bool) -> None:
+        admission, status = await insist(self._keeper, ReadAdmission(run_id))
+        if is_foreign and status.phase in ("reporting", "ended"):
+            return
+        # Its job named models that this host knows, but whoever can write to the database could make its rows differ.
+        configured = self._wiring.models
+        if is_foreign and not all(is_known(each, configured) for each in models_of(admission, configured) if each):
+            stop = Stop("model_unavailable", "Its stored model is not in the configuration of the host that took it.")
+            await insist(self._bank, self._ending(run_id, stop))
+            return
         await Conductor(self._wiring, admission).conduct()
 
     async def _finish(self, run_id: str, stop: Stop | None) -> None:

@@ -20,7 +20,7 @@ from vulnhunt.audit.conductor import Wiring
 from vulnhunt.audit.messages import Look, Outlook, Take
 from vulnhunt.audit.quotas import Quotas
 from vulnhunt.models.interface import Lacks, Model, Probe, States
-from vulnhunt.models.specs import describe, resumed
+from vulnhunt.models.specs import describe, is_known, resumed
 from vulnhunt.store.hosts import Claim, Host, Needs, Waiting
 
 _LOOK_S = 0.25
@@ -195,8 +195,7 @@ class Taker:
         if needs.version and Version(needs.version) > Version(__version__):
             return f"it runs vulnhunt {__version__}, and {needs.version} accepted them"
         for model in filter(None, self._models(needs)):
-            # An address or a key's place that comes from the database is never used on its word alone.
-            if model not in self._wiring.models and model != Model(protocol=model.protocol, model=model.model):
+            if not is_known(model, self._wiring.models):
                 return f"{describe(model)} is not in its configuration, with the same address and key"
             if why := await self._wiring.gateway.ask(Lacks(model), timeout_s=ANSWER_S):
                 return f"{describe(model)}: {why}"

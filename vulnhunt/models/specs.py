@@ -56,6 +56,12 @@ def identity(stored: msgspec.Raw) -> str:
     return msgspec.json.encode(settings and {name: settings.get(name) for name in _IDENTITY}).decode()
 
 
+def is_known(model: Model, configured: Iterable[Model]) -> bool:
+    """Whether its address and its key's place are this process's own choice, and not just a shared database's word."""
+    own = (*configured, Model(protocol=model.protocol, model=model.model))
+    return any(all(getattr(each, name) == getattr(model, name) for name in _IDENTITY) for each in own)
+
+
 def _known(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in kind.__struct_fields__}
 

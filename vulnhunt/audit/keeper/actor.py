@@ -98,6 +98,7 @@ class Keeper:
         if self._lease:
             await self._lease.join()
             inbox.children.start_soon(self._lease.keep)
+            inbox.children.start_soon(self._lease.watch)
         else:
             self._cache.reset(reversed(await self._storing(self._rows.find, self._own)))
         async for first in inbox:

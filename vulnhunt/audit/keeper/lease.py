@@ -63,6 +63,14 @@ class Lease:
             await anyio.sleep(self._beat_s)
             await self.renew()
 
+    async def watch(self) -> None:
+        """A server that hangs gives no error."""
+        while True:
+            await anyio.sleep(self._beat_s)
+            if anyio.current_time() > self._trusted_until and not self.trouble:
+                self.trouble = "The database does not answer."
+                log.warning("the lease is not renewed: %s", self.trouble)
+
     async def keep(self) -> None:
         while True:
             await anyio.sleep(_REST_S)
@@ -142,11 +150,9 @@ class Lease:
 
     def look(self, look: Look) -> Outlook:
         state: HostState = "refraining" if look.refraining else "active"
-        host, self.host = (
-            self.host,
-            replace(self.host, state=state, detail=look.refraining, lacks=look.lacks, paused=look.paused),
-        )
+        host = replace(self.host, state=state, detail=look.refraining, lacks=look.lacks, paused=look.paused)
         if host != self.host:
+            self.host = host
             self.hurry()
         self._stopping &= look.conducting
         return Outlook(
