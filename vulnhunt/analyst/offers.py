@@ -83,11 +83,15 @@ def public(lowered: Lowering, language: str) -> frozenset[int]:
     definitions, called = lowered.definitions, names(lowered)
     handed = [each for definition in definitions for each in _handed_out(definition)] if language != "python" else []
     by_name = {each.name for each in handed if isinstance(each, tree.Name)}
+    # A script that is no module leaves its functions to the whole page.
+    is_global = language == "python" or not (
+        lowered.imports or any(name.startswith("exports") for name in tree.bound_names(definitions[0].body))
+    )
     found = {0} | {each.index for each in handed if isinstance(each, tree.Define)}
     for index, each in enumerate(definitions):
         is_member = definitions[each.parent].bases is not None or "." in lowered.held_as.get(index, "")
         takes_request = any(parameter.name in ("request", "req") for parameter in each.parameters)
-        is_offered = is_member or called[index] in by_name or (language == "python" and each.parent == 0)
+        is_offered = is_member or called[index] in by_name or (is_global and each.parent == 0 and bool(called[index]))
         if each.bases is None and (takes_request or (is_offered and not _PRIVATE.match(called[index]))):
             found.add(index)
     return frozenset(found)
