@@ -2,6 +2,7 @@
 
 import re
 
+from vulnhunt.source.imports import PYTHON_PACKAGING
 from vulnhunt.source.surveying.project import Project
 from vulnhunt.source.surveying.python_django import Urls
 from vulnhunt.source.surveying.python_routers import Routers, class_guards, decorator_guards, view_methods
@@ -18,7 +19,6 @@ _PARSERS = {
 }
 _MESSAGES = {"task": "celery", "shared_task": "celery", "actor": "dramatiq", "on": "socketio", "event": "socketio"}
 _MESSAGES |= dict.fromkeys(("tool", "call_tool", "resource", "prompt"), "mcp")
-_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 def find(project: Project, entries: Entries) -> None:
@@ -125,7 +125,9 @@ def _library(project: Project, entries: Entries, module: Module) -> None:
     """The public definitions of public modules, and what an `__init__` takes from private ones."""
     parts = module.path.removesuffix(".py").removesuffix("/__init__").split("/")
     root = project.imports.location.root
-    starts = [at for at in range(len(parts)) if any(root.joinpath(*parts[:at], name).is_file() for name in _PACKAGING)]
+    starts = [
+        at for at in range(len(parts)) if any(root.joinpath(*parts[:at], name).is_file() for name in PYTHON_PACKAGING)
+    ]
     if not starts or ASIDE.search(module.path):
         return
     start = starts[-1] + (parts[starts[-1]] in ("src", "lib") and len(parts) > starts[-1] + 1)
