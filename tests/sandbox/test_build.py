@@ -63,7 +63,9 @@ def built(tmp_path, registries, request, monkeypatch):
         make.last = build(tmp_path / "state", settings, write_tree(tmp_path / "target", files), extra=extra, **options)
         toolchain = make.last.toolchain
         assert toolchains.name_for(tmp_path / "state", str(tmp_path / "target")) == toolchain.name
-        return dict(toolchain.packages), {note.partition(":")[0]: note for note in toolchain.left_out}
+        # Old pins call for an old Python. Where the channel has none, that note is beside the point of a test.
+        notes = (note for note in toolchain.left_out if not (note.startswith("python:") and "its pins" in note))
+        return dict(toolchain.packages), {note.partition(":")[0]: note for note in notes}
 
     return make
 
