@@ -77,6 +77,10 @@ _WATCH = """
         WHEN (NEW.run_status != 'in_progress' OR OLD.run_status != 'in_progress') EXECUTE FUNCTION note()"""
 
 
+def today() -> str:
+    return time.strftime("%F", time.gmtime())
+
+
 def ip(*words: str) -> None:
     subprocess.run(["ip", *" ".join(words).split()], check=True)
 
@@ -134,6 +138,7 @@ class Trial:
     def __init__(self, options: argparse.Namespace, folder: Path, opened: ExitStack) -> None:
         self.options, self.folder = options, folder
         self.ceiling = options.audits * AUDIT_USD * 3 // 2 + 3 * CAP_USD
+        self._first_day = today()
         self.rows: list[tuple[bool, str]] = []
         self.model = Model(options.delay)
         self.cluster = opened.enter_context(Cluster(f"fsync = on\nlisten_addresses = '{DATABASE}'"))
@@ -178,24 +183,30 @@ class Trial:
 
     def strike(self, victim: Daemon, fault: str, begin: Callable[[], object], mend: Callable[[], object]) -> list[str]:
         """It comes once the victim is at work, and lasts until each of its runs has another owner or has ended."""
-        runs = [run for each in self.daemons for run in self.submit(each, self.options.audits // 12)]
-        since = len(self.model.log)
-
-        def is_at_work() -> bool:
-            return any(each.host == victim.name and not each.begins for each in self.model.log[since:])
-
-        until(is_at_work, f"{victim.name} is at work", pause_s=0.01)
+        others, share = [each for each in self.daemons if each is not victim], self.options.audits // 12
+        runs = [run for each in others for run in self.submit(each, share)]
+        for each in others:  # for a moment, so that the victim is sure to get some
+            each.ask(f"/v1/hosts/{each.name}/drain", {})
+        runs += (its := self.submit(others[0], share))
+        targets = {Path(others[0].ask(f"/v1/audits/{run}")["target"]).name for run in its}
+        until(
+            lambda: any(each.target in targets and not each.begins for each in self.model.log),
+            f"{victim.name} is at work",
+            pause_s=0.02,
+        )
         begin()
         start, lost = time.monotonic(), {run_id for run_id, _ in self.owned_by(victim)}
+        for each in others:
+            each.ask(f"/v1/hosts/{each.name}/undrain", {})
         until(
             lambda: all(name not in (None, victim.name) for run, name, _ in self.sql(_OWNERS) if run in lost),
             f"the runs of {victim.name} are taken over",
         )
         took_s = time.monotonic() - start
         last_s = max(each.time for each in self.model.log if each.host == victim.name) - start
-        in_time = self.options.untimed or (took_s <= TAKEOVER_S and last_s < self.options.lease)
+        in_time = self.options.untimed or (lost and took_s <= TAKEOVER_S and last_s < self.options.lease)
         self.note(
-            lost and in_time,
+            in_time,
             f"{fault}: {len(lost)} runs taken over in {took_s:.1f} s; the old owner's last request at {last_s:.1f} s",
         )
         mend()
@@ -246,7 +257,7 @@ class Trial:
 
     def _until_quiet(self) -> None:
         """Until no run is at work, and the first that is held cannot fit."""
-        fits = f"""SELECT (SELECT sum(microusd) FROM spending WHERE day = '{time.strftime("%F", time.gmtime())}') + cap
+        fits = f"""SELECT (SELECT sum(microusd) FROM spending WHERE day = '{today()}') + cap
             <= {self.ceiling * 10**6} FROM runs WHERE run_status = 'in_progress' AND held = 1 LIMIT 1"""
         until(
             lambda: not (self.sql(_OWNERS) or self.sql(fits) == [(True,)] or self.sql(_OWNERS)),
@@ -291,7 +302,7 @@ class Trial:
         held = [run for run in more if self.daemons[0].ask(f"/v1/audits/{run}")["held"]]
         bill = sum(each.usd for each in self.model.log)
         self.note(
-            held and bill <= self.ceiling,
+            (held and bill <= self.ceiling) if today() == self._first_day else bill <= 2 * self.ceiling,
             f"the model's bill is ${bill:.0f} of ${self.ceiling}, with {len(held)} of {len(more)} further audits held",
         )
         for at, run in enumerate(held):

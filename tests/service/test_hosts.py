@@ -69,7 +69,8 @@ def test_runs_are_shared_out_and_any_daemon_answers_for_any_run(hosts, gate, tmp
     owners = {run: a.status(run)["host"] for run in runs}
     assert sorted(owners.values()) == ["", "", "a", "a", "b", "b"]
     assert a.status(runs[5])["waiting"] == b.status(runs[5])["waiting"] == "queued"
-    until(lambda: b'vulnhunt_host_audits{host="a"} 2.0' in b.get("/metrics"))
+    until(lambda: [(health := b.get("/v1/health"))["running"], health["queued"]] == [4, 2])
+    assert b'vulnhunt_host_audits{host="a"} 2.0' in b.get("/metrics")
     assert b'vulnhunt_hosts{state="active"} 2.0' in b.get("/metrics")
     shown = b.run("status").stdout
     assert "All hosts: 4 running, 2 queued" in shown and "a: active, 2 running" in shown
@@ -187,11 +188,13 @@ def test_each_host_s_trouble_with_a_model_is_known_to_the_others(hosts, gate, se
     assert [each.headers["x-host"] for each in server.requests if each.model == "busy"] == ["b"]
 
 
-def test_a_one_off_audit_keeps_its_own_run_and_a_daemon_ends_it_if_it_is_killed(hosts, gate, tmp_path):
+def test_a_one_off_audit_keeps_its_own_run_and_a_daemon_ends_it_if_it_is_killed(hosts, gate, server, tmp_path):
     (a,) = hosts("a", fleet="lease_s = 3")
     audit = ("audit", "--local", "--no-sandbox", "--profile=quick", "--model=m", "--json")
     elsewhere = {"VULNHUNT_HOME": str(tmp_path / "own"), "VULNHUNT_HOST_NAME": "laptop"}
-    (done,) = orjson.loads(a.run(*audit, target(tmp_path / "first"), env=elsewhere).stdout)
+    (patient := tmp_path / "patient.toml").write_text(table(server, "laptop"))
+    first = a.run(*audit, target(tmp_path / "first"), env=elsewhere | {"VULNHUNT_CONFIG": str(patient)})
+    (done,) = orjson.loads(first.stdout)
     assert (done["run_status"], a.status(done["run_id"])["host"]) == ("complete", "laptop")
 
     gate.shut = {"hunter"}
