@@ -63,7 +63,8 @@ def test_a_drafted_project_file_is_tried_mended_by_hand_and_wins_in_an_audit(tar
 def test_where_ours_fails_a_models_way_is_proved_and_handed_to_its_agents(target, tmp_path):
     reproduction = {
         "files": [{"path": "client.py", "content": CLIENT}],
-        "command": "python3 /scratch/start-1/run.py python3 /scratch/client.py",
+        # Twice, since the first must leave its port free.
+        "command": "python3 /scratch/start-1/run.py true && python3 /scratch/start-1/run.py python3 /scratch/client.py",
         "benign_input": "hello",
         "hostile_input": "$((1111111*1111111))",
         "ran_text": "hello",

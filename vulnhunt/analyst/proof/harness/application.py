@@ -97,10 +97,19 @@ class Application:
             server.send_signal(2)
             server.wait()
 
+    def stop(self):
+        """So that it can be started again on the same ports."""
+        while running := list(launched(self.servers)):
+            for pid in running:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, 9)
+            time.sleep(0.04)
+        self.stop_services()
+
     def wait(self, process, is_ready, name):
         """For as long as the sandbox allows. A program that leaves a server behind and ends well has not failed."""
         while not is_ready():
-            if process.poll() is not None and (process.returncode or not has_strays(self.servers)):
+            if process.poll() is not None and (process.returncode or not any(launched(self.servers))):
                 raise NotStarted(f"{name} ended with status {process.returncode} before it listened on a port")
             time.sleep(0.04)
 
@@ -160,11 +169,10 @@ def read_listeners(counts, second):
     return found
 
 
-def has_strays(servers):
-    """Whether a process that was started from here is running without its parent."""
+def launched(servers):
+    """The application's processes, also those that run without their parent."""
     known = {1, os.getpid(), os.getppid(), *(each.pid for each in servers)}
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
             if int(path.parent.name) not in known and b"VULNHUNT_WORK=" in path.read_bytes():
-                return True
-    return False
+                yield int(path.parent.name)

@@ -31,7 +31,9 @@ def main():
     for name, session in zip(("VISITOR", "ACCOUNT_1", "ACCOUNT_2"), sessions):  # noqa: B905
         cookie = "; ".join(map("=".join, session.cookies.items()))
         env[name] = json.dumps({**session.headers, **({"Cookie": cookie} if cookie else {})})
-    sys.exit(subprocess.call(sys.argv[1:], env={**env, "APP_LOG": str(WORK / "output")}))
+    status = subprocess.call(sys.argv[1:], env={**env, "APP_LOG": str(WORK / "output")})
+    application.stop()
+    sys.exit(status)
 
 
 main()
