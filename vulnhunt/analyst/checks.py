@@ -47,8 +47,8 @@ def examine(parsed: Parsed) -> Examined | None:
 def _examine_code(parsed: Parsed, name: str) -> Examined:
     folded, fault = parsed.text.lower(), ""
     checks = [rule for rule in rulebook.family(name).check if any(word in folded for word in rule.words)]
-    if error := parsed.syntax.find(kind="ERROR"):
-        fault = f"line {error.range().start.line + 1} does not parse, so code near it may be missed"
+    if line := parsed.outline.error_line:
+        fault = f"line {line} does not parse, so code near it may be missed"
     elif parsed.lowered.too_deep_line:
         fault = f"line {parsed.lowered.too_deep_line} is nested too deeply, so code near it is missed"
     leads = tuple(lead for rule in checks for lead in _check(rule, parsed))
