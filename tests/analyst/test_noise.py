@@ -22,6 +22,15 @@ def run():
     eval(values[chosen])
     eval(request.args["b"])
 """
+UNROUTED = """from flask import request
+def read(path):
+    open(path)
+def unpack():
+    name = request.args["name"]
+    read(name)
+    open(name)
+    open(name, "w")
+"""
 SETTINGS = """MIDDLEWARE = ["django.contrib.auth.middleware.AuthenticationMiddleware", {}]
 LOGIN_EXEMPT_URLS = (r"^/api/.*",)
 """
@@ -73,6 +82,7 @@ def test_a_lead_with_no_label_counts_as_noise_and_a_true_label_with_no_lead_is_l
 @pytest.mark.slow
 def test_an_audit_reports_places_and_notes(tmp_path):
     (tmp_path / "target").mkdir()
+    (tmp_path / "target" / "unrouted.py").write_text(UNROUTED)
     (tmp_path / "target" / "app.py").write_text(FILTERS + 'app.run(debug=True, host="localhost")\n')
     *_, notes, _ = detection.audit(tmp_path / "target", tmp_path / "run", ["--no-sandbox", "--profile", "quick"])
     assert [(each.line, each.cwe) for each in notes] == [(15, 489)]
@@ -80,4 +90,5 @@ def test_an_audit_reports_places_and_notes(tmp_path):
         ("P1", ["app.py:14 CWE-94"]),
         ("P1", ["app.py:5 CWE-89", "app.py:6 CWE-89"]),
         ("P2", ["app.py:13 CWE-94"]),
+        ("P2", ["unrouted.py:7 CWE-22", "unrouted.py:3 CWE-22", "unrouted.py:8 CWE-22"]),
     ]

@@ -20,7 +20,9 @@ def without_repeats(
             best, *others = sorted(alike[start : start + _PLACES_MAX], key=preference)
             ways = (place for other in others if other.entry_point for place in (other.trace[0], *other.also_from))
             also_from = tuple(dict.fromkeys((*best.also_from, *ways)))
-            yield replace(best, places=tuple(other.root_cause for other in others), also_from=also_from)
+            # In the order that a claim keeps them in, or its verifier would take it for another finder's.
+            places = sorted((other.root_cause for other in others), key=lambda place: (place.file, place.line))
+            yield replace(best, places=tuple(places), also_from=also_from)
 
 
 def _cause(lead: Lead, source: Source) -> object:
