@@ -19,7 +19,7 @@ _REGIONS = re.compile(
 )
 _EXPRESSION = re.compile(r"\{\{-?\s*(?P<shown>[^{}]{1,300}?)\s*-?\}\}")
 _FORM_FIELD = re.compile(r"\w*form(\.\w+)?")  # a form library escapes what it renders
-_TAG = re.compile(r"</\w|\{%-?\s*extends")
+_TAG = re.compile(r"</\w|<(?:img|input|meta)\b|\{%-?\s*extends")
 _SCRIPT = re.compile(r"<script(?![^<>]{0,300}(?:json|template|html)['\"])[^<>]{0,300}>", re.IGNORECASE)
 _TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]{0,300}%>")
 _BROWSER_TEMPLATE = re.compile(
@@ -39,7 +39,6 @@ _WRITTEN = (
 )
 _NAMED = re.compile(r"""['"/]([\w.-]{1,100})\.html?['"]""")
 _NAMED_BY_CONVENTION = re.compile(r"(?:_(?:list|detail|form|delete|archive\w*)|^\d+|^index)$")
-_PAGE = re.compile(r"</(?!(?:b|i|code)>)\w|\{%-?\s*extends|<(?:img|input|meta)\b")
 
 
 class Output(Struct, frozen=True):
@@ -87,7 +86,7 @@ def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
             found += _EXPRESSION.finditer(text, mark.end(), end)
         elif mark[1] and not mark[1].startswith("autoescape"):
             inert |= set(range(line_at(mark.start()), line_at(end) + 1))
-    in_page = bool((_PAGE if _PLAIN_NAME.search(path) else _TAG).search(text)) or not path.endswith(".html")
+    in_page = bool(_TAG.search(text)) or not path.endswith(".html")
     items = {name for loop in _LOOP.finditer(text) for name in _VARIABLE.findall(loop[0])} if found else set()
     for each in found:
         shown, line = each["shown"].strip(), line_at(each.start("shown"))
