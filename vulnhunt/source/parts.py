@@ -10,6 +10,7 @@ import msgspec
 from ast_grep_py import SgNode
 from msgspec import Struct
 
+from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.fingerprints import code_of, digest
 from vulnhunt.method.target.survey import Branch, Symbol
 from vulnhunt.source.lowering import tree
@@ -20,15 +21,13 @@ from vulnhunt.source.parsing import Parsed
 Chain = tuple[str, ...]  # `a.b.c`; its first name is empty if it follows something that has none, as in `f().b`
 
 _MASKED = {"python": ("comment", "string_content", "block"), "script": ("comment", "string_fragment")}
-_CHAIN = re.compile(r"(?=[\w$.])((?<!\.)\.\s*)?(?<![\w$])((?!\d)[\w$]+(?:[?!]?\.(?!\d)[\w$]+){0,8})")
-_WORD = re.compile(r"[\w$]+")
-_DOT = re.compile(r"[?!]?\.")
+_CHAIN = re.compile(r"(?=[\w$.])(\.(?<!\.\.)\s*+|(?<![\w$]))((?!\d)[\w$]++(?:[?!]?\.(?!\d)[\w$]++){0,8}+)")
+_LAYOUT = re.compile(r',(?=[)\]}])|;|""""""')
 _LOADED = re.compile(r"""\b(?:require|import)\(\s*['"`]([^'"`\s]{1,300})['"`]\s*\)""")
 _ROUTE_VERBS = "get|post|put|patch|delete|del|head|options|all|route|api_route|websocket"
 _ROUTE_DECORATOR = re.compile(rf"\s*@[\w.]+\.({_ROUTE_VERBS})\(")
 # A call of any other method at the top of a file may change its object, as `app.use(check)` and `HOSTS.add("*")` do.
 _LEAVES_ALONE = re.compile(rf"{_ROUTE_VERBS}|add_(url_rule|resource|\w*route)|run|listen|log|debug|info|warn\w*|error")
-_ELSE = re.compile("else|elif")
 _PROPERTY = re.compile(r"\s*@[\w.]*property\b")
 _HOOK = re.compile(r"\s*@(\w+)\.(?:before_|middleware|register|url_value_)")
 
@@ -85,10 +84,10 @@ def parts_of(parsed: Parsed) -> bytes | None:
     return msgspec.msgpack.encode(found)
 
 
-def _masked(parsed: Parsed, kinds: Sequence[str]) -> list[str]:
+def _masked(text: str, nodes: Iterable[SgNode]) -> list[str]:
     """Its lines with no comments, a number for each string, and a brace where an indented block ends."""
-    text, edits = parsed.text, []
-    for node in parsed.syntax.find_all(any=[{"kind": kind} for kind in kinds]):
+    edits = []
+    for node in nodes:
         kind, span = node.kind(), node.range()
         start, end = span.start.index, span.end.index
         if kind == "block":
@@ -108,19 +107,18 @@ def _is_statement(node: SgNode | None) -> bool:
     return bool(node and (parent := node.parent()) and parent.kind() == "expression_statement")
 
 
-def _branches(parsed: Parsed) -> Iterator[Branch]:
+def _branches(statements: Iterable[SgNode], is_braced: bool) -> Iterator[Branch]:
     """Less any line that a branch shares with a condition."""
-    for node in parsed.syntax.find_all(kind="if_statement") if _ELSE.search(parsed.text) else ():
-        clauses, bodies = [node, *node.field_children("alternative")], []
-        for clause in clauses:
+    for node in statements:
+        if not (others := node.field_children("alternative")):
+            continue
+        bodies = []
+        for clause in (node, *others):
             first, last = lines_of(clause.field("consequence") or clause)
-            is_braced = parsed.language.front_end_name == "script"
             bodies.append(
                 (max(first, lines_of(clause.field("condition") or node.child(0) or node)[1] + 1), last - is_braced)
             )
-        yield from (
-            Branch(first, last, bodies[0][0], bodies[-1][1]) for first, last in bodies if first <= last and bodies[1:]
-        )
+        yield from (Branch(first, last, bodies[0][0], bodies[-1][1]) for first, last in bodies if first <= last)
 
 
 def _chain(node: tree.Node) -> Alias | None:
@@ -151,6 +149,11 @@ def _aliases(target: tree.Node, value: tree.Node) -> Iterator[tuple[str, Alias]]
             yield name, alias
 
 
+def _may_alias(node: tree.Node) -> TypeGuard[tree.Assign]:
+    """Most statements are ruled out here, far quicker than by `_aliases`."""
+    return type(node) is tree.Assign and type(node.value) not in (tree.Call, tree.Define, tree.Literal, tree.Operation)
+
+
 def _is_key(node: tree.Node | None) -> TypeGuard[tree.Literal]:
     return isinstance(node, tree.Literal)
 
@@ -158,7 +161,11 @@ def _is_key(node: tree.Node | None) -> TypeGuard[tree.Literal]:
 class _Cutter:
     def __init__(self, parsed: Parsed, found: Parts) -> None:
         self._parsed, self._found, self._parts = parsed, found, found.parts
-        self._lines, self._written = _masked(parsed, _MASKED[found.front_end]), parsed.text.split("\n")
+        kinds = _MASKED[found.front_end]
+        nodes = parsed.syntax.find_all(any=[{"kind": kind} for kind in (*kinds, "if_statement")])  # one walk for both
+        by_use = grouped((node.kind() in kinds, node) for node in nodes)
+        self._lines, self._ifs = _masked(parsed.text, by_use[True]), by_use[False]
+        self._written = parsed.text.split("\n")
         self._starts: list[int] = []
         self._imported: set[str] = set()
 
@@ -176,7 +183,7 @@ class _Cutter:
         if self._parts:
             self._bind()
             self._split(self._parsed.outline.by_start.values())
-        for branch in _branches(self._parsed):
+        for branch in _branches(self._ifs, is_braced=self._found.front_end == "script"):
             inner = (part for part in self._parts[len(self._starts) :] if part.first <= branch.first <= part.last)
             next(inner, self._parts[self._at(branch.first)]).branches.append(branch)
         taken: dict[int, set[int]] = {}
@@ -185,8 +192,8 @@ class _Cutter:
                 taken.setdefault(part.parent, set()).update(range(part.first, part.last + 1))
         for index, part in enumerate(self._parts):
             if index not in only_imports:
-                own = (n for n in range(part.first, part.last + 1) if n == part.first or n not in taken.get(index, ()))
-                self._read(part, [number for number in own if number <= len(self._lines)])
+                numbers, others = range(part.first, min(part.last, len(self._lines)) + 1), taken.get(index)
+                self._read(part, [n for n in numbers if n == part.first or n not in others] if others else numbers)
 
     def _at(self, line: int) -> int:
         return max(0, bisect_right(self._starts, line) - 1)
@@ -202,7 +209,7 @@ class _Cutter:
         self._found.stars = lowered.stars
         for number, definition in enumerate(lowered.definitions):
             for node in tree.statements(definition.body):
-                aliases = dict(_aliases(node.target, node.value)) if isinstance(node, tree.Assign) else {}
+                aliases = dict(_aliases(node.target, node.value)) if _may_alias(node) else {}
                 for name, alias in aliases.items():
                     self._note(name, alias)
                 if not number and isinstance(node, tree.Assign | tree.Call):
@@ -249,23 +256,22 @@ class _Cutter:
                     done = last
 
     def _read(self, part: Part, numbers: Sequence[int]) -> None:
-        def noted(found: re.Match[str]) -> str:
-            written = found[0]
-            if "." not in written and written not in names and not has_stars:
-                return written
-            chain = ("",) * bool(found[1]) + tuple(_DOT.split(found[2]))
-            lines = part.uses.setdefault(chain, [])
-            lines += [number] if number not in lines[-1:] else []
-            if chain[0] not in self._imported:
-                return written
-            part.imported.append(chain)
-            return "<imported>"
-
         names, has_stars, text = self._found.names, bool(self._found.stars), []
         for number in numbers:
-            line = self._lines[number - 1]
-            is_plain = not (has_stars or "." in line) and names.keys().isdisjoint(_WORD.findall(line))
-            text += (line if is_plain else _CHAIN.sub(noted, line)).split()
+            if not (line := self._lines[number - 1].strip()):
+                continue
+            pieces = _CHAIN.split(line)  # what comes before a chain, its leading dot, the chain, and so on
+            for at in range(2, len(pieces), 3):
+                dot, written = pieces[at - 1 : at + 1]
+                if dot or "." in written or written in names or has_stars:
+                    chain = tuple(f"{dot and '.'}{written}".replace("?", "").replace("!", "").split("."))
+                    if number not in (lines := part.uses.setdefault(chain, []))[-1:]:
+                        lines.append(number)
+                    if chain[0] in self._imported:
+                        part.imported.append(chain)
+                        pieces[at - 1 : at + 1] = "", "<imported>"
+            text += pieces
             if "import(" in line or "require(" in line:
                 part.loads += _LOADED.findall(self._written[number - 1])
-        part.shape = digest(re.sub(r',(?=[)\]}])|;|"{6}', "", "".join(text).replace("'", '"')))
+        bare = "".join("".join(text).split()).replace("'", '"')
+        part.shape = digest(_LAYOUT.sub("", bare))
