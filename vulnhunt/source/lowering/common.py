@@ -59,6 +59,11 @@ class Lowering:
     constants: ClassVar[dict[str, tree.Constant]] = {"true": True, "false": False}
     operators: ClassVar[dict[str, str]] = {}  # those that Python spells otherwise
     ignored: ClassVar[frozenset[str]] = frozenset()
+    _methods: ClassVar[dict[str, Callable[["Lowering", SgNode], Node]]]
+
+    def __init_subclass__(cls) -> None:
+        """Bound methods would make a cycle, which keeps each file's tree until garbage is next looked for."""
+        cls._methods = {name.removeprefix("on_"): getattr(cls, name) for name in dir(cls) if name.startswith("on_")}
 
     def __init__(self, root: SgNode) -> None:
         self.definitions: list[tree.Definition] = []
@@ -71,9 +76,6 @@ class Lowering:
         self.main = (0, 0)  # the lines that run only when the file is run as a program
         self.too_deep_line = 0  # where code was first left out, for being nested past DEPTH_MAX
         self._parent, self._depth = -1, 0
-        self._methods: dict[str, Callable[[SgNode], Node]] = {
-            name.removeprefix("on_"): getattr(self, name) for name in dir(self) if name.startswith("on_")
-        }
         self.define(root, lambda: self.lower(root))
 
     def lower(self, node: SgNode | None) -> Node:
@@ -85,7 +87,7 @@ class Lowering:
             self.too_deep_line = self.too_deep_line or line(node)
             return NOTHING
         self._depth += 1
-        lowered = self._methods.get(kind, self._inside)(node)
+        lowered = self._methods.get(kind, Lowering._inside)(self, node)
         self._depth -= 1
         return lowered
 
@@ -157,7 +159,8 @@ class Lowering:
         return tree.Loop(tree.Block((tree.Assign(target, tree.Index(self.lower(source), None, at), at), body)))
 
     def on_identifier(self, node: SgNode) -> Node:
-        return tree.Name(self.noted(node.text()), line(node))
+        self.words[self._parent].add(name := node.text())
+        return tree.Name(name, node.range().start.line + 1)  # a third of all nodes come here
 
     def noted(self, name: str) -> str:
         self.words[self._parent].add(name)
