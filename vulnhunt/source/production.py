@@ -21,11 +21,11 @@ from vulnhunt.source.text import read_text
 
 _QUOTED = r"""['"`](?P<module>[^'"`\s]{1,300})['"`]"""
 _IMPORTS = {
-    "python": re.compile(
-        r"(?:^|[:;])[ \t]*(?:from[ \t]+(?P<module>[\w.]+)[ \t]+)?import\b[ \t]*"
+    "python": re.compile(  # it begins with a choice of characters, which is several times quicker to search for
+        r"""[\n:;'"](?:(?<!['"])[ \t]*+"""
+        r"(?:from[ \t]+(?P<module>[\w.]+)[ \t]+)?import\b[ \t]*"
         r"(?P<names>\((?:[^()#]|#.*+){0,9000}+\)|(?:\\\n|[^\n#;])*)"
-        r"""|['"](?P<named>\.*[A-Za-z_]\w*(?:\.\w+)+)(?::\w+)?['"]""",
-        re.M,
+        r"""|(?<=['"])(?P<named>\.*[A-Za-z_]\w*+(?:\.\w++)+)(?::\w+)?['"])"""
     ),
     "script": re.compile(rf"(?:from|import|require)\s*+\(?\s*+{_QUOTED}"),
     "go": re.compile(rf"^[ \t]*(?:import[ \t]+)?(?:[\w.]+[ \t]+)?{_QUOTED}[ \t]*(?://.*)?$", re.M),
@@ -179,7 +179,7 @@ class _Usage:
     def imports(self, path: str) -> list[_Import]:
         """Only of the files in doubt."""
         if path not in self._found:
-            text, found, line, at = self._text(path), list[_Import](), 1, 0
+            text, found, line, at = f"\n{self._text(path)}", list[_Import](), 0, 0
             sets_path = "sys.path" in text
             for match in _IMPORTS[self._front_end(path)].finditer(text):
                 said = match.groupdict("")
@@ -187,10 +187,11 @@ class _Usage:
                 may_be_alias = self._front_end(path) == "script" and not said["module"].startswith((".", "@/"))
                 if self._words.isdisjoint(words) and path not in self._doubted and not may_be_alias:
                     continue
-                if "named" in said and "TEST_RUNNER" in text[max(0, match.start() - 40) : match.start()]:
+                start = match.start() + match[0].startswith("\n")
+                if "named" in said and "TEST_RUNNER" in text[max(0, start - 40) : start]:
                     continue
-                line, at = line + text.count("\n", at, match.start()), match.start()
-                lines = Range(path, line, line + match[0].count("\n"))
+                line, at = line + text.count("\n", at, start), start
+                lines = Range(path, line, line + text.count("\n", start, match.end()))
                 for target in self._doubted.intersection(self._resolved(path, said, sets_path)):
                     found += [] if target.endswith("_test.go") else [_Import(target, lines, not said.get("named"))]
             self._found[path] = found
