@@ -207,10 +207,10 @@ def _grains(depth: int) -> Iterator[Grain]:
 def _classes_by_lines(
     purpose: str, chunk: tuple[Range, ...], entered: Lines, idle: Lines
 ) -> Iterator[tuple[tuple[str, ...], tuple[Range, ...]]]:
-    if purpose == "code" and not idle.lacks(chunk):
+    if purpose == "code" and all(map(idle.covers, chunk)):
         yield classes.OF_CONFIGURATION, chunk  # a comment can still hold a key
     elif purpose == "code":
-        if rest := tuple(each for each in entered.lacks(chunk) if idle.lacks([each])):
+        if rest := tuple(each for each in entered.lacks(chunk) if not idle.covers(each)):
             yield classes.OF_ENTRY_POINTS, rest
         yield classes.OF_CODE, chunk
     else:

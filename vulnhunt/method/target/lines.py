@@ -31,6 +31,9 @@ class Lines:
     def count(self, path: str) -> int:
         return self._masks.get(path, 0).bit_count()
 
+    def covers(self, lines: Range) -> bool:
+        return not _mask(lines) & ~self._masks.get(lines.path, 0)
+
     def touches(self, lines: Range) -> bool:
         return bool(self._masks.get(lines.path, 0) & _mask(lines))
 
@@ -71,9 +74,13 @@ class Pieces:
 
 
 def _runs(path: str, mask: int) -> Iterator[Range]:
-    first = (mask & -mask).bit_length() - 1
-    for run in _ONES.finditer(f"{mask >> first:b}"[::-1]) if mask else ():
-        yield Range(path, first + run.start(), first + run.end() - 1)
+    lowest = mask & -mask
+    first = lowest.bit_length() - 1
+    if (mask + lowest) & mask:
+        for run in _ONES.finditer(f"{mask >> first:b}"[::-1]):
+            yield Range(path, first + run.start(), first + run.end() - 1)
+    elif mask:  # one run, which is usual
+        yield Range(path, first, mask.bit_length() - 1)
 
 
 def paths_of(ranges: Iterable[Range]) -> tuple[str, ...]:
