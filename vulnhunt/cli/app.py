@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns what escapes it into a message and an exit code."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -52,6 +53,7 @@ def _build(first_argument: str) -> typer.Typer:
 @inert_streams()
 def main() -> None:
     gc.set_threshold(20_000)  # most of what a command makes it keeps, so looking for garbage often is wasted
+    atexit.register(gc.freeze)  # and so is looking for it on the way out
     logging.getLogger().addHandler(logging.NullHandler())
     try:
         _build("".join(sys.argv[1:2]))(prog_name="vulnhunt")
