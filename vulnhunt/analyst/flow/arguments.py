@@ -14,6 +14,7 @@ from vulnhunt.analyst.flow.values import (
     Defined,
     Instance,
     Value,
+    functions_in,
     join_all,
     literal,
 )
@@ -84,8 +85,7 @@ def carries_input(arguments: Arguments) -> bool:
 
 def gives_closure(arguments: Arguments) -> bool:
     """Whether it holds a function that sees the variables of one that is running, and thus perhaps input."""
-    values = (each for given in arguments.given for each in (given, *(value for _, value in given.fields)))
-    return any(isinstance(each, Defined) and each.scope.running for value in values for each in value.referents)
+    return any(each.scope.running for given in arguments.given for each in functions_in(given))
 
 
 def widened(value: Value) -> Value:

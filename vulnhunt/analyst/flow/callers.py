@@ -72,7 +72,7 @@ class Caller:
         engine, module = self._engine, self._top.module
         defined = engine.defined(module.path, index) if index else None
         scope = Scope(module, index, defined.scope if defined else self._top)
-        engine.allow(STEPS_MAX)
+        engine.steps_left = STEPS_MAX
         engine.calls.on_server = False
         if defined and scope.definition.receiver:
             scope.variables[scope.definition.receiver] = self._receiver(scope, defined)

@@ -35,6 +35,8 @@ from vulnhunt.analyst.flow.values import (
     Instance,
     Taint,
     Value,
+    by_kind,
+    functions_in,
     join,
     join_all,
 )
@@ -88,8 +90,8 @@ class Calls:
         else:
             callee = frame.evaluate(node.callee)
         arguments = spread(
-            [frame.evaluate(each) for each in node.arguments],
-            [(name, frame.evaluate(each)) for name, each in node.keywords],
+            [frame.evaluate(each) for each in node.arguments] if node.arguments else [],
+            [(name, frame.evaluate(each)) for name, each in node.keywords] if node.keywords else [],
             node.spread_at,
             receiver,
         )
@@ -103,8 +105,8 @@ class Calls:
             callee = members.unwrapped(callee)
         results: list[Value] = []
         changed: list[Value] = []
-        targets = [each for each in callee.referents if isinstance(each, Defined)]
-        for instance in [each for each in callee.referents if isinstance(each, Instance)]:
+        names, targets, instances = by_kind(callee)
+        for instance in instances:
             method = members.inherited(instance.of, "__call__") or UNKNOWN
             targets += [each for each in method.referents if isinstance(each, Defined)]
             arguments, owner = replace(arguments, receiver=callee), None
@@ -112,7 +114,8 @@ class Calls:
             for model in frame.evaluate(owner.owner).referents if carries_input(arguments) else ():
                 if isinstance(model, Defined):
                     self.run_hooks(frame, model, Value(referents=(Instance(model),)).holding(arguments.keywords), site)
-        names = [each for each in callee.referents if isinstance(each, str)] or [written(node.callee)] * (not targets)
+        if not (names or targets):
+            names = [written(node.callee)]
         if not targets and carries_input(arguments):
             targets, guessed = self._outside.guess(frame, node, names, arguments, site)
             results += guessed
@@ -250,9 +253,10 @@ class Calls:
             return Taint(origin, Input(taint.input.channel), taint.whole, cleared=taint.cleared & {DOTS})
 
         shape = arguments if idle else arguments.changing(lambda value: value.changing(placeholder))
-        if (target, shape) not in self._summaries and self._shapes[id(definition)] >= SHAPES_MAX:
-            shape = shape.changing(widened if self._shapes[id(definition)] < 2 * SHAPES_MAX else anonymous)
         summary = self._summaries.get((target, shape))
+        if summary is None and self._shapes[id(definition)] >= SHAPES_MAX:
+            shape = shape.changing(widened if self._shapes[id(definition)] < 2 * SHAPES_MAX else anonymous)
+            summary = self._summaries.get((target, shape))
         if summary is None or self._idle_depth + 1 < summary.cut_at[0] or self._depth + 1 < summary.cut_at[1]:
             summary = self._summaries[target, shape] = self._run(target, shape, Effects(), idle)
             self._shapes[id(definition)] += 1
@@ -270,7 +274,8 @@ class Calls:
         frame.proved_by[id(node)] = fill.proved(summary.proved)
         frame.effects.consults |= summary.effects.consults
         frame.effects.narrowed |= summary.effects.narrowed
-        _put_back(frame, node, [(position, value.changing(fill)) for position, value in summary.changed])
+        if summary.changed:
+            _put_back(frame, node, [(position, value.changing(fill)) for position, value in summary.changed])
         unchanged = summary.receiver is shape.receiver or summary.receiver == shape.receiver
         return summary.result.changing(fill), arguments.receiver if unchanged else summary.receiver.changing(fill)
 
@@ -300,8 +305,7 @@ class Calls:
             if each.name in frame.changed and scope.variables[each.name].tainted_inside
         )
         result = join_all(value for value, _ in frame.returns).loose()
-        held = (each for value in (result, *(value for _, value in result.fields)) for each in value.referents)
-        closes = any(isinstance(each, Defined) and each.scope is scope for each in held)
+        closes = any(each.scope is scope for each in functions_in(result))
         return Summary(result, receiver, effects, cut_at, changed, closes, frame.proved(given))
 
 
@@ -313,9 +317,11 @@ class _Filler(Struct):
     step: Place
 
     def proved(self, inner: Proved) -> Proved:
+        if not any(inner.facts):
+            return inner
         names: dict[object, object] = {
             ((self.owner, position), Input(taint.input.channel)): taint.identity
-            for position, taint in enumerate(self.actual if any(inner.facts) else ())
+            for position, taint in enumerate(self.actual)
         }
         false, true, returned = ({names.get(key, key): listed for key, listed in each.items()} for each in inner.facts)
         return Proved((false, true, returned), inner.consults)

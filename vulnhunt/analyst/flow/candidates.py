@@ -41,6 +41,7 @@ class Candidates:
     ) -> None:
         self._engine, self._lowered, self._entry_points = engine, lowered, entry_points
         self._named: dict[str, list[tuple[str, int, bool]]] = defaultdict(list)
+        self._found: dict[str, tuple[list[Defined], bool]] = {}
         for path, each in lowered.items():
             for name, index, is_method in each.functions:
                 self._named[name].append((path, index, is_method))
@@ -49,6 +50,11 @@ class Candidates:
         """The functions that an outside name may stand for, and whether they are few enough to count as known."""
         if _TAKEN_FROM_A_TABLE.search(name):
             return self._registered, False
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return self._found[name]
+
+    def _find(self, name: str) -> tuple[list[Defined], bool]:
         last = name.rpartition(".")[2]
         if not _OF_AN_OBJECT.search(name) or last in BUILT_IN or _OF_A_LIBRARY.search(name):
             return [], False

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.calls import Calls
 from vulnhunt.analyst.flow.candidates import Candidates
-from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
@@ -27,10 +27,6 @@ _TYPED_ROUTE = (
 _SEGMENT = r"(?<!\?P)<(?:str(?:ing)?:)?NAME>|\{NAME\}"
 
 
-class TooLong(Exception):
-    pass
-
-
 class Engine:
     def __init__(
         self,
@@ -44,15 +40,12 @@ class Engine:
         self.program, self.changed, self.for_callers = program, changed, for_callers
         self.in_middleware = False
         self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
-        self._steps = 0
+        self.steps_left = STEPS_MAX
         self._making: set[Defined] = set()
 
-    def allow(self, steps: int) -> None:
-        self._steps = STEPS_MAX - steps
-
     def spend(self, steps: int = 1) -> None:
-        self._steps += steps
-        if self._steps > STEPS_MAX:
+        self.steps_left -= steps
+        if self.steps_left < 0:
             raise TooLong
 
     def frame(self, scope: Scope, effects: Effects) -> Frame:
@@ -88,7 +81,7 @@ class Engine:
 
     def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects) -> Frame:
         """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
-        self._steps = 0
+        self.steps_left = STEPS_MAX
         module = self.program.scope(path).module
         self.calls.on_server = bool(entry) or module.serves or module.family == "python"
         defined = self.defined(path, index) if index else None
@@ -110,7 +103,7 @@ class Engine:
         finally:
             scope.running = False
         if defined and entry:
-            self._steps = 0
+            self.steps_left = STEPS_MAX
             self._through_wrappers(defined, entry, given, effects)
         return frame
 

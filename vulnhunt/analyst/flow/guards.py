@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec import Struct
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.library import Library
 from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
-from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, Value
+from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, UNKNOWN, Value
 from vulnhunt.source.lowering import tree
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
@@ -33,7 +33,7 @@ _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
 _ANYTHING = re.compile(r"(?<!\\)\.[*+]")
 _ANCHORED = re.compile(r"\$|\\Z")
-_TESTS = (tree.Name, tree.Member, tree.Not, tree.Operation, tree.Call, tree.Assign)
+_TESTS = frozenset({tree.Name, tree.Member, tree.Not, tree.Operation, tree.Call, tree.Assign})
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
 
@@ -56,21 +56,29 @@ def trusted(promised: Iterable[str], consults: bool) -> frozenset[str]:
     return listed if consults else (frozenset(rulebook.weaknesses()) if ANY in listed else listed) - rulebook.GRAVEST
 
 
-class Guards:
-    def __init__(
-        self, library: Library, value_of: Callable[[tree.Node], Value], remembered: Remembered, calls: dict[int, Proved]
-    ) -> None:
-        self._library, self._value_of, self._remembered, self._calls = library, value_of, remembered, calls
+class Guards(Struct):
+    _library: Library
+    _seen: dict[int, Value]  # the value of each node of the condition, by its id
+    _remembered: Remembered
+    _calls: dict[int, Proved]
+
+    def outcomes(self, test: tree.Node) -> tuple[Facts, Facts]:
+        """What follows if it is false, and if it is true."""
+        return (self.facts(test, False), self.facts(test, True)) if type(test) in _TESTS else ({}, {})
 
     def facts(self, test: tree.Node, holds: bool, *, alternative: bool = False) -> Facts:
         """As one `alternative` to a check, an empty value counts as harmless: `if name and not valid(name)`."""
-        if not isinstance(test, _TESTS):
+        if type(test) is tree.Name and test.name in self._remembered:
+            return self._remembered[test.name][holds]
+        if type(test) is tree.Name or type(test) is tree.Member:
+            return both(self._about_input(test, _ALL), {test.name: _ALL}) if alternative and not holds else {}
+        if type(test) is tree.Call:
+            if type(test.callee) is tree.Member and test.callee.name in _MEMBERSHIP and len(test.arguments) == 1:
+                return self._contains(test.callee.owner, test.arguments[0], holds)
+            return self._of_call(test, "" if holds else "!")
+        if type(test) not in _TESTS:
             return {}
-        match test:
-            case tree.Name() if test.name in self._remembered:
-                return self._remembered[test.name][holds]
-            case tree.Name() | tree.Member() if alternative and not holds:
-                return both(self._about_input(test, _ALL), {test.name: _ALL})
+        match test:  # which is slow, so the usual kinds come before it
             case tree.Not():
                 return self.facts(test.operand, not holds, alternative=alternative)
             case tree.Operation(operator="and" | "or"):
@@ -87,10 +95,6 @@ class Guards:
                 return both(self._one_of(test.left, test.right), self._one_of(test.right, test.left))
             case tree.Operation(operator="in"):
                 return self._contains(test.right, test.left, holds)
-            case tree.Call(callee=tree.Member(name=name, owner=owner), arguments=(part,)) if name in _MEMBERSHIP:
-                return self._contains(owner, part, holds)
-            case tree.Call():
-                return self._of_call(test, "" if holds else "!")
             case tree.Assign():
                 return self.facts(test.value, holds)
         return {}
@@ -105,8 +109,8 @@ class Guards:
         name = tree.last_name(callee)
         if name in ("bool", "Boolean") and call.arguments and mark != ";":
             return self.facts(call.arguments[0], not mark)
-        listed = frozenset(self._library.guards(mark + name))
-        if own:
+        listed = self._library.guards(mark + name)
+        if listed and own:
             listed = trusted(listed, own.consults)
         elif listed and isinstance(callee, tree.Member) and call.arguments:
             listed = _as_strong_as(name, mark, listed, self._value_of(callee.owner), self._value_of(call.arguments[0]))
@@ -152,6 +156,9 @@ class Guards:
             key = subject.arguments[0]
         name = str(key.value) if isinstance(key, tree.Literal) else name
         return {taint.identity: _ALL for taint in self._value_of(subject).taints if name and taint.input.name == name}
+
+    def _value_of(self, node: tree.Node) -> Value:
+        return self._seen.get(id(node), UNKNOWN)
 
     def _about_input(self, subject: tree.Node, listed: frozenset[str]) -> Facts:
         return {taint.identity: listed for taint in self._value_of(subject).all_taints()}

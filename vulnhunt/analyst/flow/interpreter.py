@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _MEDIA_TYPE_KEYS = ("mimetype", "content_type", "content-type")
 
 
+class TooLong(Exception):
+    pass
+
+
 class State(Struct):
     variables: dict[str, Value]
     facts: Facts
@@ -70,9 +74,12 @@ class Frame:
         return guards.Proved((common(false), common(true), common(false + true)), self.effects.consults)
 
     def evaluate(self, node: tree.Node) -> Value:
-        self.engine.spend()
+        engine = self.engine
+        engine.steps_left -= 1  # as `spend` does, without the cost of a call
+        if engine.steps_left < 0:
+            raise TooLong
         value = _EVALUATORS[type(node)](self, node)
-        if self._facts and value.tainted:
+        if self._facts and (value.taints or value.tainted_inside):
             value = self._checked(value, self._facts)
         if self._seen is not None:
             self._seen[id(node)] = value
@@ -139,21 +146,22 @@ class Frame:
         return self.evaluate(node.key).key if node.key else ANY
 
     def _state(self) -> State | None:
-        return State(dict(self.scope.variables), self._facts) if self._alive else None
+        return State(self.scope.variables.copy(), self._facts) if self._alive else None
 
     def _resume(self, states: list[State | None]) -> None:
         """Goes on from wherever any of these paths has got to."""
-        living = [state for state in states if state]
+        living = [*filter(None, states)]
         self._alive = bool(living)
         if not living:
             return
-        variables, facts = dict(living[0].variables), living[0].facts
+        variables, facts = living[0].variables.copy(), living[0].facts
         for state in living[1:]:
-            facts = guards.either(facts, state.facts)
+            facts = facts and guards.either(facts, state.facts)
             for name, value in state.variables.items() if state.variables != variables else ():
                 if (known := variables.setdefault(name, value)) is not value:
                     variables[name] = join(known, value)
-        self.engine.spend(len(variables) * len(living) // 20)
+        if steps := len(variables) * len(living) // 20:
+            self.engine.spend(steps)
         self.scope.variables, self._facts = variables, facts
 
     @staticmethod
@@ -163,7 +171,7 @@ class Frame:
     def _learn(self, facts: Facts) -> None:
         if facts:
             for name, value in self.scope.variables.items():
-                if value.tainted:
+                if value.taints or value.tainted_inside:
                     self.scope.variables[name] = self._checked(value, facts).clearing(facts.get(name, ()))
             self._facts = guards.both(self._facts, facts)
 
@@ -172,7 +180,7 @@ class Frame:
         self._seen = seen
         value = self.evaluate(test)
         self._seen = outer
-        return value, Guards(self.library, lambda node: seen.get(id(node), UNKNOWN), self._remembered, self.proved_by)
+        return value, Guards(self.library, seen, self._remembered, self.proved_by)
 
     def _literal(self, node: tree.Literal) -> Value:
         return literal(node.value)
@@ -248,7 +256,7 @@ class Frame:
     def _assign(self, node: tree.Assign) -> Value:
         value, proved = self._condition(node.value)
         if isinstance(node.target, tree.Name):
-            outcomes = proved.facts(node.value, False), proved.facts(node.value, True)
+            outcomes = proved.outcomes(node.value)
             self._remembered.pop(node.target.name, None)
             if any(outcomes):
                 self._remembered[node.target.name] = outcomes

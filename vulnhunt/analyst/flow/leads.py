@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import callers, doubts, schemas
-from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, TooLong, is_handler
-from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, is_handler
+from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, Taint

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
 PART_KEYS_MAX = 2
+_NAMES_KEPT = 20_000
 _NESTING = ("json", "query")
 _PATTERN, _WRITTEN = "source", "<written>"  # the fields of a regular expression: its text, and its file and line
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
@@ -43,7 +45,7 @@ _GIVES_NO_TEXT = re.compile(
 )
 
 
-class Site(Struct, frozen=True):
+class Site(Struct, frozen=True, gc=False):
     path: str
     line: int
     last_line: int
@@ -129,31 +131,30 @@ class Library:
         self._sinks = Names((index, sink.calls) for index, (_, sink) in enumerate(self.sinks)).find
         self._aliases = Names(family.aliases.items()).find
         self._sources = Names(family.sources.items()).find
-        self._sanitisers = Names(family.sanitisers.items()).find
-        self._guards = Names(family.guards.items()).find
+        self.sanitises, self.guards = _weaknesses_by_name(family.sanitisers), _weaknesses_by_name(family.guards)
         self.roles = Names(family.roles.items()).find
+        self._resolved = functools.lru_cache(_NAMES_KEPT)(self._resolve)
 
-    def sanitises(self, name: str) -> list[str]:
-        return " ".join(self._sanitisers(name)).split()
-
-    def guards(self, name: str) -> list[str]:
-        return " ".join(self._guards(name)).split()
-
-    def named(self, name: str, site: Site) -> Value:
-        """The outside thing with this dotted name, which may be a source."""
+    def _resolve(self, name: str) -> tuple[str, Value | None]:
+        """The name that the rules know it by, and its value unless it is a source."""
         if len(name) > NAME_CHARS_MAX:
             name = "?" + name[-NAME_CHARS_MAX // 2 :]
         if aliases := self._aliases(name):
             name = aliases[0]
+        return name, None if self._sources(name) or self._caller_sources(name) else Value(referents=(name,))
+
+    def named(self, name: str, site: Site) -> Value:
+        """The outside thing with this dotted name, which may be a source."""
+        name, plain = self._resolved(name)
+        if plain:
+            return plain
         if channels := self._sources(name):
             place = Place(site.path, site.line, f"Outside input is read from {name.lstrip('?')}.")
             safe = self.sanitises(name + "()" * (channels[0] == "filename"))  # unlike a path's, its `name` is not bare
             return replace(tainted(channels[0], "", place, name), referents=(name,)).clearing(safe)
-        if harms := self._caller_sources(name):
-            place = Place(site.path, site.line, f"Somebody else's data is read from {name.lstrip('?')}.")
-            safe = list(rulebook.weaknesses().keys() - harms[0].split())
-            return replace(tainted("argument", "", place, name), referents=(name,)).clearing(safe)
-        return Value(referents=(name,))
+        place = Place(site.path, site.line, f"Somebody else's data is read from {name.lstrip('?')}.")
+        safe = frozenset(rulebook.weaknesses().keys() - self._caller_sources(name)[0].split())
+        return replace(tainted("argument", "", place, name), referents=(name,)).clearing(safe)
 
     def keyed(self, owner: Value, key: object, site: Site) -> Value | None:
         """A source that is one key of a mapping in which others are trusted, as in WSGI's `environ`."""
@@ -162,7 +163,8 @@ class Library:
         return next((self.named(name, site) for name in names if self._sources(name)), None)
 
     def member(self, owner: Value, start: str, name: str, site: Site, effects: Effects, *, called: bool) -> Value:
-        start = next(iter(self._aliases(start)), start)  # a module may stand in for another
+        if aliases := self._aliases(start):  # a module may stand in for another
+            start = aliases[0]
         found = self.named(f"{start}.{name}", site)
         if found.taints or not owner.taints:
             return found
@@ -227,7 +229,12 @@ class Library:
 
     def result(self, name: str, callee: Value, arguments: Arguments, site: Site, effects: Effects) -> Value:
         """What an outside function returns. Input passes through a method of its own, and through listed carriers."""
-        roles, receiver, first = self.roles(name), arguments.receiver, arguments.pick(0)
+        roles, receiver = self.roles(name), arguments.receiver
+        if not (roles or callee.taints or arguments.tainted):  # the usual case, by a shorter way
+            found = self.named(f"{name}()", site)
+            found = Value(found.taints, found.referents, made_with=_made_with(arguments))
+            return found.clearing(self.sanitises(name)) if found.taints else found
+        first = arguments.pick(0)
         if "getter" in roles and (keyed := self.keyed(receiver, first.key, site)):
             return keyed
         if "getter" in roles or (callee.taints and not receiver.taints):
@@ -259,7 +266,7 @@ class Library:
             own = receiver.all_taints() if receiver.shape else receiver.taints
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
-            value = Value(taints, text=text, made_with=f"{_described(arguments)} {receiver.made_with}".strip()[:300])
+            value = Value(taints, text=text, made_with=_made_with(arguments))
         if not roles and any(each.tainted for each in arguments.given):
             effects.consults = True
         if "splitter" in roles and value.taints:
@@ -331,10 +338,20 @@ def _elements(value: Value) -> list[Value]:
     return [each for _, each in value.fields]
 
 
-def _described(arguments: Arguments) -> str:
-    positional = [each.shown() for each in arguments.positional if not each.tainted and each.size < 10]
-    keywords = [f"{name}={each.text}" for name, each in arguments.keywords if each.text != HOLE]
-    return " ".join(filter(None, positional + keywords))
+def _made_with(arguments: Arguments) -> str:
+    words = []
+    for each in arguments.positional:
+        if not (each.taints or each.tainted_inside) and each.size < 10 and (shown := each.shown()):
+            words.append(shown)
+    for name, each in arguments.keywords:
+        if each.text != HOLE:
+            words.append(f"{name}={each.text}")
+    return " ".join([*words, arguments.receiver.made_with]).strip()[:300]
+
+
+def _weaknesses_by_name(table: Mapping[str, Sequence[str]]) -> Callable[[str], frozenset[str]]:
+    find = Names(table.items()).find
+    return functools.lru_cache(_NAMES_KEPT)(lambda name: frozenset(" ".join(find(name)).split()))
 
 
 def _shows(arguments: Arguments, conditions: dict[str, str]) -> list[bool]:

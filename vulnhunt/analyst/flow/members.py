@@ -60,7 +60,8 @@ class Members:
         while scope:
             # A method does not see the names of its class, but the class's own body does.
             visible = scope.definition.bases is None or scope.definition is frame.scope.definition
-            if visible and (value := self.own(scope, node.name)):
+            may_hold = node.name in scope.variables or node.name in scope.pending or scope.module.stars
+            if visible and may_hold and (value := self.own(scope, node.name)):
                 return value.loose()
             scope = scope.parent
         return frame.library.named(node.name, frame.site(node.line or frame.scope.definition.first))
@@ -112,7 +113,8 @@ class Members:
         return self.own(top, f"{exports}default") if top and exports else None
 
     def member(self, frame: Frame, owner: Value, name: str, site: Site, spelt: str, *, called: bool = False) -> Value:
-        self._engine.spend(len(owner.referents))
+        if owner.referents:
+            self._engine.spend(len(owner.referents))
         is_outside = len(owner.referents) < 2 and not (owner.fields or name in self.on_requests)
         if is_outside and isinstance(start := (*owner.referents, spelt)[0], str):  # the usual case, by a shorter way
             return frame.library.member(owner, start, name, site, frame.effects, called=called)

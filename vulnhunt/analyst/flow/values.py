@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from types import EllipsisType
 from typing import TYPE_CHECKING, TypeAlias
@@ -28,7 +29,7 @@ REFERENTS_MAX = 200
 SIZE_MAX = 120
 
 
-class Taint(Struct, frozen=True):
+class Taint(Struct, frozen=True, cache_hash=True, gc=False):
     """Outside input within a value."""
 
     origin: Place | tuple[int, int]  # a pair stands for an argument's taint while a summary is computed
@@ -55,7 +56,7 @@ class Taint(Struct, frozen=True):
         return replace(self, steps=(*self.steps, step))
 
 
-class Defined(Struct, frozen=True):
+class Defined(Struct, frozen=True, cache_hash=True):
     """A function or class of the target, with the scope that it closes over."""
 
     scope: Scope
@@ -105,7 +106,7 @@ class Value(Struct, frozen=True, cache_hash=True):
 
     def flat(self) -> Value:
         """Only its taints."""
-        return Value(self.all_taints()) if self.tainted else UNKNOWN
+        return Value(self.all_taints()) if self.taints or self.tainted_inside else UNKNOWN
 
     def loose(self) -> Value:
         """As it is when other code may have changed it."""
@@ -131,19 +132,24 @@ class Value(Struct, frozen=True, cache_hash=True):
         """With each taint in it, however deep, replaced or dropped."""
         changed = self
         if self.taints:
-            changed = replace(self, taints=tuple([new for old in self.taints if (new := change(old))]))
+            changed = replace(self, taints=tuple(filter(None, map(change, self.taints))))
         if not self.tainted_inside:
             return changed
-        return changed.holding([(key, value.changing(change)) for key, value in self.fields])
+        return changed.holding(
+            [(key, each.changing(change) if each.taints or each.tainted_inside else each) for key, each in self.fields]
+        )
 
     def clearing(self, weaknesses: Iterable[str]) -> Value:
-        listed = frozenset(weaknesses)
-        return self.changing(lambda taint: cleared(taint, listed)) if listed else self
+        if not ((self.taints or self.tainted_inside) and (listed := frozenset(weaknesses))):
+            return self
+        return self.changing(lambda taint: cleared(taint, listed))
 
     def shown(self) -> str:
         """The text that a rule's `when` and `unless` are matched against."""
         if self is UNKNOWN:
             return ""
+        if not (self.fields or self.referents or self.made_with):
+            return self.text.strip(HOLE) and self.text
         names = [] if self.tainted else [each for each in self.referents if isinstance(each, str)]
         inside = [value.shown() if self.shape == "list" else f"{key}={value.shown()}" for key, value in self.fields]
         return " ".join(filter(None, [self.text.strip(HOLE) and self.text, self.made_with, *inside, *names[:2]]))
@@ -152,6 +158,7 @@ class Value(Struct, frozen=True, cache_hash=True):
 UNKNOWN = Value()
 
 
+@functools.lru_cache(10_000, typed=True)
 def literal(constant: Constant) -> Value:
     return Value(constant=constant, text=shortened(str(constant)))
 
@@ -165,8 +172,29 @@ def cleared(taint: Taint, weaknesses: frozenset[str]) -> Taint | None:
     return None if ANY in weaknesses else replace(taint, cleared=taint.cleared | weaknesses)
 
 
+def by_kind(value: Value) -> tuple[list[str], list[Defined], list[Instance]]:
+    """The outside names, the target's functions or classes, and the objects of the target that it may be."""
+    names, defined, instances = [], [], []
+    for each in value.referents:
+        if isinstance(each, str):
+            names.append(each)
+        elif isinstance(each, Defined):
+            defined.append(each)
+        elif isinstance(each, Instance):
+            instances.append(each)
+    return names, defined, instances
+
+
+def functions_in(value: Value) -> list[Defined]:
+    """The functions or classes that it, or one of its fields, may be."""
+    referents = [*value.referents]
+    for _, each in value.fields:
+        referents += each.referents
+    return [each for each in referents if isinstance(each, Defined)] if referents else []
+
+
 def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
-    filled = [group for group in groups if group]
+    filled = [*filter(None, groups)]
     if len(filled) < 2:
         return filled[0] if filled else ()
     kept: dict[object, Taint] = {}
@@ -182,6 +210,8 @@ def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
                 part = taint.part if taint.part == other.part else (ANY,)
                 wholes[whole.key] = replace(whole, part=part, unsure=taint.unsure and other.unsure)
         kept = wholes
+    if len(kept) == 1:
+        return (*kept.values(),)
     # If some must go, they are those that can do least.
     return tuple(sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))[:TAINTS_MAX])
 
@@ -190,13 +220,13 @@ def join(one: Value, other: Value) -> Value:
     """A value that may be either."""
     if one is other or one == other:
         return one
-    text = one.text
+    text, referents = one.text, one.referents + other.referents
     if text != other.text:
         is_other = (other.tainted, len(other.text)) > (one.tainted, len(text))
         text = (other.text if is_other else text).removesuffix(HOLE) + HOLE
     joined = Value(
-        merged(one.taints, other.taints),
-        tuple(dict.fromkeys(one.referents + other.referents))[:REFERENTS_MAX],
+        merged(one.taints, other.taints) if one.taints and other.taints else one.taints or other.taints,
+        tuple(dict.fromkeys(referents))[:REFERENTS_MAX] if len(referents) > 1 else referents,
         one.constant if one.constant == other.constant else ...,
         text,
         one.made_with or other.made_with,
@@ -206,7 +236,8 @@ def join(one: Value, other: Value) -> Value:
         return joined
     fields = dict(one.fields)
     for key, value in other.fields:
-        fields[key] = join(fields[key], value) if key in fields else value
+        if (known := fields.setdefault(key, value)) is not value:
+            fields[key] = join(known, value)
     return joined.holding(fields.items())
 
 
@@ -225,6 +256,13 @@ class Arguments(Struct, frozen=True):
     @property
     def given(self) -> tuple[Value, ...]:
         return (*self.positional, *[value for _, value in self.keywords]) if self.keywords else self.positional
+
+    @property
+    def tainted(self) -> bool:
+        for each in (self.receiver, *self.given):  # noqa: SIM110 (a generator would take twice as long)
+            if each.taints or each.tainted_inside:
+                return True
+        return False
 
     def pick(self, which: int | str) -> Value:
         """By position or keyword; or `self` for the receiver, or `all`."""
