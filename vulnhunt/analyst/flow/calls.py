@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ from vulnhunt.analyst.flow.values import (
     join,
     join_all,
 )
-from vulnhunt.analyst.interface import PASSED_TO, Input, Place
+from vulnhunt.analyst.interface import PASSED_TO, Channel, Input, Place
 from vulnhunt.source.lowering import tree
 
 if TYPE_CHECKING:
@@ -249,8 +250,8 @@ class Calls:
         actual: dict[Taint, int] = {}
 
         def placeholder(taint: Taint) -> Taint:
-            origin = id(definition), actual.setdefault(taint, len(actual))
-            return Taint(origin, Input(taint.input.channel), taint.whole, cleared=taint.cleared & {DOTS})
+            position = actual.setdefault(taint, len(actual))
+            return _placeholder(id(definition), position, taint.input.channel, taint.whole, DOTS in taint.cleared)
 
         shape = arguments if idle else arguments.changing(lambda value: value.changing(placeholder))
         summary = self._summaries.get((target, shape))
@@ -309,6 +310,11 @@ class Calls:
         return Summary(result, receiver, effects, cut_at, changed, closes, frame.proved(given))
 
 
+@functools.lru_cache(10_000)
+def _placeholder(owner: int, position: int, channel: Channel, whole: bool, resolved: bool) -> Taint:
+    return Taint((owner, position), Input(channel), whole, cleared=frozenset([DOTS] * resolved))
+
+
 class _Filler(Struct):
     """Replaces a summary's placeholders with the taints of one call."""
 
@@ -330,7 +336,7 @@ class _Filler(Struct):
         if not isinstance(inner.origin, tuple) or inner.origin[0] != self.owner or inner.origin[1] >= len(self.actual):
             return inner
         outer = self.actual[inner.origin[1]]
-        renamed = inner.input != Input(outer.input.channel)
+        renamed = inner.input.name or inner.input.channel != outer.input.channel
         return Taint(
             outer.origin,
             inner.input if renamed else outer.input,

@@ -33,13 +33,6 @@ def is_request(value: Value) -> bool:
     return any(each in _OF_ONE_REQUEST for each in value.referents)
 
 
-def _is_a_method(value: Value) -> bool:
-    """With a body that says what it returns, so that it need not be taken to give back its object."""
-    functions = [definition_of(each) for each in value.referents if isinstance(each, Defined)]
-    returns = (any(isinstance(one, tree.Return) for one in tree.statements(each.body)) for each in functions)
-    return bool(functions) and all(each.receiver for each in functions) and all(returns)
-
-
 def _may_be_standard(referent: Referent) -> bool:
     """A module of the target that is named `pickle` must not hide the sinks of the real one."""
     return isinstance(referent, Package) and referent.library in sys.stdlib_module_names
@@ -51,6 +44,7 @@ class Members:
         self._class_scopes: dict[Defined, Scope] = {}
         self._lineages: dict[Defined, list[Defined | str]] = {}
         self._hooks: dict[Defined, list[tuple[Defined, str]]] = {}
+        self._returning: dict[int, bool] = {}  # whether a body has a `return`, by the id of its definition
         self.on_requests: dict[str, Value] = {}  # what middleware has left on the request, by member
         self._searching: set[tuple[Scope, str]] = set()
 
@@ -130,13 +124,23 @@ class Members:
             found += [frame.library.named(f"{start}.{name}", site) for start in self.outside_names(owner, spelt)]
         if not found and not called and any(isinstance(each, Package) for each in owner.referents):
             spelt = "?<module>"
-        is_own_method = called and owner.taints and len(found) == len(owner.referents) and all(map(_is_a_method, found))
-        if not found or (owner.taints and not is_own_method) or any(map(_may_be_standard, owner.referents)):
+        is_own = called and owner.taints and len(found) == len(owner.referents) and all(map(self._is_a_method, found))
+        if not found or (owner.taints and not is_own) or any(map(_may_be_standard, owner.referents)):
             for start in self.outside_names(owner, spelt):
                 found.append(frame.library.member(owner, start, name, site, frame.effects, called=called))
         if not called and (anything := owner.field(ANY)) and name != "length":
             found.append(replace(anything, taints=selected(anything.flat(), name, frame.effects)).holding(()))
         return join_all(found)
+
+    def _is_a_method(self, value: Value) -> bool:
+        """With a body that says what it returns, so that it need not be taken to give back its object."""
+        functions = [definition_of(each) for each in value.referents if isinstance(each, Defined)]
+        for each in functions:
+            if id(each) not in self._returning:
+                self._returning[id(each)] = any(isinstance(one, tree.Return) for one in tree.statements(each.body))
+            if not (each.receiver and self._returning[id(each)]):
+                return False
+        return bool(functions)
 
     def _defined(self, frame: Frame, owner: Value, of: Referent, name: str, site: Site, called: bool) -> Value | None:
         if isinstance(of, str):

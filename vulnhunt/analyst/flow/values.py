@@ -131,8 +131,8 @@ class Value(Struct, frozen=True, cache_hash=True):
     def changing(self, change: Callable[[Taint], Taint | None]) -> Value:
         """With each taint in it, however deep, replaced or dropped."""
         changed = self
-        if self.taints:
-            changed = replace(self, taints=tuple(filter(None, map(change, self.taints))))
+        if self.taints and (taints := tuple(filter(None, map(change, self.taints)))) != self.taints:
+            changed = replace(self, taints=taints)
         if not self.tainted_inside:
             return changed
         return changed.holding(
@@ -169,7 +169,9 @@ def shortened(text: str) -> str:
 
 
 def cleared(taint: Taint, weaknesses: frozenset[str]) -> Taint | None:
-    return None if ANY in weaknesses else replace(taint, cleared=taint.cleared | weaknesses)
+    if ANY in weaknesses:
+        return None
+    return taint if weaknesses <= taint.cleared else replace(taint, cleared=taint.cleared | weaknesses)
 
 
 def by_kind(value: Value) -> tuple[list[str], list[Defined], list[Instance]]:
@@ -195,7 +197,7 @@ def functions_in(value: Value) -> list[Defined]:
 
 def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
     filled = [*filter(None, groups)]
-    if len(filled) < 2:
+    if len(filled) < 2 or (len(filled[0]) == 1 and filled.count(filled[0]) == len(filled)):
         return filled[0] if filled else ()
     kept: dict[object, Taint] = {}
     for group in filled:
@@ -210,8 +212,6 @@ def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
                 part = taint.part if taint.part == other.part else (ANY,)
                 wholes[whole.key] = replace(whole, part=part, unsure=taint.unsure and other.unsure)
         kept = wholes
-    if len(kept) == 1:
-        return (*kept.values(),)
     # If some must go, they are those that can do least.
     return tuple(sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))[:TAINTS_MAX])
 
