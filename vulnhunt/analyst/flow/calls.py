@@ -87,7 +87,10 @@ class Calls:
         owner = node.callee.owner if isinstance(node.callee, tree.Member) else None
         receiver = frame.evaluate(owner) if owner else UNKNOWN
         if isinstance(node.callee, tree.Member):
-            callee = members.member(frame, receiver, node.callee.name, site, written(node.callee.owner), called=True)
+            holder, is_super = receiver, isinstance(owner, tree.Call) and tree.last_name(owner.callee) == "super"
+            if is_super and (bases := self._outside.past_mixins(frame, node.callee.name)):
+                holder, receiver = replace(receiver, referents=bases), frame.own_object()
+            callee = members.member(frame, holder, node.callee.name, site, written(node.callee.owner), called=True)
         else:
             callee = frame.evaluate(node.callee)
         arguments = spread(

@@ -88,6 +88,9 @@ class Frame:
     def site(self, line: int) -> Site:
         return Site(self.module.path, line, line)
 
+    def own_object(self) -> Value:
+        return self.scope.variables.get(self.scope.definition.receiver, UNKNOWN)
+
     def assign(self, target: tree.Node, value: Value, line: int, *, declares: bool = False) -> None:
         match target:
             case tree.Name():

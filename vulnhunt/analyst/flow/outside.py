@@ -20,6 +20,7 @@ from vulnhunt.analyst.flow.values import (
     Arguments,
     Defined,
     Instance,
+    Referent,
     Value,
     join_all,
 )
@@ -152,16 +153,34 @@ class Outside:
         return results
 
     def _super(self, frame: Frame) -> Value:
+        if (bases := self._bases(frame)) is None:
+            return UNKNOWN
+        referents = tuple(Instance(each) if isinstance(each, Defined) else f"{each}()" for each in bases[:1])
+        return replace(frame.own_object(), referents=referents)
+
+    def past_mixins(self, frame: Frame, name: str) -> tuple[Referent, ...]:
+        """Where `super().name()` finds its method, if surely not through the first base class."""
+        members, bases = self._engine.members, self._bases(frame)
+        if not bases or isinstance(bases[0], str) or members.inherited(bases[0], name):
+            return ()
+        outside = [each for each in bases if isinstance(each, str) and each != "object"]
+        for position, base in enumerate(bases):
+            if isinstance(base, Defined) and members.inherited(base, name):
+                return () if outside and bases.index(outside[0]) < position else (Instance(base),)
+        if any(each.startswith(("?", MISSING)) or each in members.lineage(bases[0]) for each in outside):
+            return ()
+        return tuple(f"{each}()" for each in outside)
+
+    def _bases(self, frame: Frame) -> list[Defined | str] | None:
+        """Of the class whose method is running."""
         scope: Scope | None = frame.scope
         while scope and scope.definition.bases is None:
             scope = scope.parent
         while scope and scope.parent and scope.parent.index == scope.index:
             scope = scope.parent
         if not scope or not scope.parent:
-            return UNKNOWN
-        bases = self._engine.members.lineage(Defined(scope.parent, scope.index))[1:]
-        referents = tuple(Instance(each) if isinstance(each, Defined) else f"{each}()" for each in bases[:1])
-        return replace(frame.scope.variables.get(frame.scope.definition.receiver, UNKNOWN), referents=referents)
+            return None
+        return self._engine.members.lineage(Defined(scope.parent, scope.index))[1:]
 
     def guess(
         self, frame: Frame, node: tree.Call, names: list[str], arguments: Arguments, site: Site
