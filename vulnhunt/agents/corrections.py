@@ -40,7 +40,9 @@ def corrected(submitted: str, correction: Correct) -> str:
                 holder = holder[_key(holder, step)]
             _put(holder, _key(holder, last), value)
         except (LookupError, ValueError):
-            raise ToolError(f"Nothing was changed: your submission has no {change.path!r}. Lists start at 0.") from None
+            tops = ", ".join(list(document)[:10])[:200] if isinstance(document, dict) else "nothing"
+            how = f"A path starts with one of: {tops}. Lists start at 0."
+            raise ToolError(f"Nothing was changed: your submission has no {change.path!r}. {how}") from None
     try:
         return msgspec.json.encode(document).decode()
     except RecursionError:
