@@ -18,6 +18,7 @@ from vulnhunt.method.index.rows import GRADES, STATES
 from vulnhunt.reports.entries import Entry
 from vulnhunt.reports.html import readable
 from vulnhunt.reports.templating import environment
+from vulnhunt.service.access import user_name
 from vulnhunt.service.interface import Service
 from vulnhunt.service.protocol import Decisions, NotFound
 
@@ -120,6 +121,6 @@ def _days_since(moment: str) -> int:
 def _templates() -> jinja2.Environment:
     templates = environment(autoescape=True, finalize=readable)
     templates.loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in ("vulnhunt.ui", "vulnhunt.reports")])
-    templates.filters.update(days_since=_days_since, query=urlencode, usd="${:,.2f}".format)
+    templates.filters.update(days_since=_days_since, query=urlencode, usd="${:,.2f}".format, user_name=user_name)
     templates.globals.update(GRADES=GRADES, STATES=STATES)
     return templates
