@@ -32,6 +32,7 @@ _ORDINARY = frozenset(
     """
     admin administrator root user username guest test testing demo default pass passwd password secret token login
     local localhost development production debug postgres mysql mongo redis database server example cancelled masked
+    cookie session header request response
     """.split()  # noqa: SIM905
 )
 _WORD_CHARS_MIN = 4
