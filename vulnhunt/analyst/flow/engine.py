@@ -39,6 +39,7 @@ class Engine:
     ) -> None:
         self.program, self.changed, self.for_callers = program, changed, for_callers
         self.in_middleware = False
+        self.stored: Mapping[tuple[str, str], Value] = {}  # by (variable, field): the input that reading it gives
         self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
         self.steps_left = STEPS_MAX
         self._making: set[Defined] = set()

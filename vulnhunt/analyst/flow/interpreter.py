@@ -113,6 +113,8 @@ class Frame:
                     self.library.reach(
                         member, Arguments((value, literal(key)), (), owner), self.site(line), self.effects
                     )
+                if isinstance(target, tree.Member) and value.taints:
+                    self.effects.writes.append(((written(target.owner), target.name), self.site(line), value))
                 if isinstance(target, tree.Member) and self.engine.in_middleware:
                     self.engine.members.leave_on_request(owner, target.name, value)
                 if str(key).lower() in _MEDIA_TYPE_KEYS and isinstance(value.constant, str):
@@ -193,6 +195,9 @@ class Frame:
 
     def _member(self, node: tree.Member) -> Value:
         owner = self.evaluate(node.owner)
+        if self.engine.stored and (stored := self.engine.stored.get((written(node.owner), node.name))):
+            step = Place(self.module.path, node.line, f"The stored field {node.name} is read.")
+            return stored.changing(lambda taint: taint.through(step))
         return self.engine.members.member(self, owner, node.name, self.site(node.line), written(node.owner))
 
     def _index(self, node: tree.Index) -> Value:

@@ -14,7 +14,7 @@ from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
-from vulnhunt.analyst.flow.values import ANY, Arguments, Taint
+from vulnhunt.analyst.flow.values import ANY, Arguments, Taint, Value
 from vulnhunt.analyst.interface import Doubt, Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.target.lines import Lines
@@ -25,6 +25,8 @@ from vulnhunt.source.lowering import tree
 
 _OTHER_INPUTS_MAX = 30
 _OVERRUNS_MAX = 3
+_NO_RECORDS = ("?", "?self", "?cls", "?request")
+_STORED = "The input is stored by one request and run later. Check that both places mean the same record."
 
 
 class Followed(Struct):
@@ -52,6 +54,8 @@ def follow(
         follower.handlers(path, remote.get(path, ()))
     for path in (path for path in starts if lowered[path].dangerous):
         follower.dangerous_calls(path, lowered[path].dangerous)
+    if follower.stored and follower.commands and lowered[starts[0]].family == "python":
+        follower.stored_input(Engine(Program(modules, imports), lowered, remote, Lines(changed)))
     # A function that reads the request is followed by itself. A guess shows by which route, and so past which guards.
     leads = follower.found.leads
     unrouted = {(lead.rule, lead.root_cause.file, lead.root_cause.line) for lead in leads if not lead.entry_point}
@@ -96,6 +100,8 @@ class _Follower:
     def __init__(self, engine: Engine, templates: Outputs) -> None:
         self._engine, self._templates, self.found = engine, templates, Followed()
         self.guessed: list[Lead] = []
+        self.stored: dict[tuple[str, str], Value] = {}  # what handlers put in the fields of records
+        self.commands: list[tuple[str, int]] = []  # the definitions that run a command, and that no handler calls
         self._with_input: set[int] = set()  # the ids of the definitions that ran for a handler
 
     def middleware(self, definitions: Iterable[tuple[str, int]]) -> None:
@@ -120,6 +126,7 @@ class _Follower:
                     found.doubts.append(doubts.cut_short(Place(path, definition.first, why)))
             if entry or effects.hits or effects.inputs:
                 self._with_input |= {id(definition), *engine.calls.ran}
+            self._note_writes(effects)
             handled = Place(path, definition.first, "The request is handled here.")
             left = ((hit, schemas.checked(hit.taint, effects)) for hit in effects.hits.values())
             for hit in (replace(hit, taint=taint) for hit, taint in left if taint):
@@ -138,7 +145,30 @@ class _Follower:
     def dangerous_calls(self, path: str, indexes: Iterable[int]) -> None:
         for index in indexes:
             if id(self._engine.program.scope(path).module.definitions[index]) not in self._with_input:
-                self.found.doubts += doubts.without_input(self._run(path, index, None))
+                effects = self._run(path, index, None)
+                self.found.doubts += doubts.without_input(effects)
+                if any(weakness == "command" for _, weakness in effects.dangers.values()):
+                    self.commands.append((path, index))
+
+    def _note_writes(self, effects: Effects) -> None:
+        for key, site, value in (each for each in effects.writes if each[0][0] not in _NO_RECORDS):
+            step = Place(site.path, site.line, f"The input is stored in the field {key[1]}.")
+            for taint in filter(None, (schemas.checked(each, effects) for each in value.taints)):
+                if "command" not in taint.cleared and not (taint.guessed or taint.unsure):
+                    self.stored.setdefault(key, Value((replace(taint, assembled=None).through(step),)))
+
+    def stored_input(self, fresh: Engine) -> None:
+        """Follows stored fields to commands. A record is known by its variable's name, as `job` in `job.name`."""
+        fresh.stored = self.stored
+        for path, index in self.commands:
+            effects, module = Effects(), fresh.program.scope(path).module
+            with suppress(TooLong, RecursionError):
+                fresh.start(path, index, None, effects)
+            rules, start = library(module.family), module.definitions[index]
+            for hit in (hit for hit in effects.hits.values() if hit.sink >= 0 and not hit.taint.guessed):
+                if rules.sinks[hit.sink][0].weakness == "command":
+                    leads = _leads(hit, rules, None, start, effects, self._templates)
+                    self.found.leads += (replace(lead, blocker=_STORED) for lead in leads)
 
     def _run(self, path: str, index: int, entry: EntryPoint | None) -> Effects:
         effects = Effects()

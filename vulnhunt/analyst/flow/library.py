@@ -76,6 +76,7 @@ class Effects:
         self.narrowed: dict[tuple[str, ...], bool] = {}
         self.consults = False  # it gave input to a library function of which the rules say nothing
         self.dangers: dict[Site, tuple[str, str]] = {}  # its own dangerous calls on unknown text: (call, weakness)
+        self.writes: list[tuple[tuple[str, str], Site, Value]] = []  # input that it put in a (variable, field) itself
 
     def add(self, hit: Hit) -> None:
         self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail), hit)
