@@ -85,6 +85,7 @@ async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
         "deep.py": HEAD + VIEW + "x = " + "[" * 5000 + "]" * 5000,
         "broken.py": HEAD + VIEW + "x = 1 $ ? 2\n",
         "long.py": HEAD + VIEW + steps,
+        "job.py": "import os\ndef tidy(name):\n    os.system(name)\n" + steps,
         "many.html": "<p>{{ note.text | safe }}</p>\n" * 300,
     }
     found = await analysed(tmp_path, files)
@@ -92,9 +93,10 @@ async def test_a_pathological_file_costs_only_itself_and_is_listed(tmp_path):
         "broken.py": "line 7 does not parse, so code near it may be missed",
         "deep.py": "line 7 is nested too deeply, so code near it is missed",
         "long.py": "the flows from line 5 are too deep, or take over 100,000 steps to follow",
+        "job.py": "the flows from line 2 are too deep, or take over 100,000 steps to follow",
         "many.html": "it has 300 leads, of which only 200 are kept",
     }
-    assert {lead.root_cause.file for lead in found.leads} == set(files)
+    assert {lead.root_cause.file for lead in found.leads} == set(files) - {"job.py"}
 
 
 async def test_a_file_whose_flows_kill_the_worker_is_found_and_the_rest_go_on(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import cast, get_args
 
 from msgspec import Struct
@@ -108,7 +107,7 @@ class _Follower:
         """It runs first, so that handlers see what it leaves on the request."""
         self._engine.in_middleware = True
         for path, index in definitions:
-            self._run(path, index, None)
+            self._run(self._engine, path, index)
         self._engine.in_middleware = False
 
     def handlers(self, path: str, entries: Sequence[EntryPoint]) -> None:
@@ -145,7 +144,7 @@ class _Follower:
     def dangerous_calls(self, path: str, indexes: Iterable[int]) -> None:
         for index in indexes:
             if id(self._engine.program.scope(path).module.definitions[index]) not in self._with_input:
-                effects = self._run(path, index, None)
+                effects = self._run(self._engine, path, index)
                 self.found.doubts += doubts.without_input(effects)
                 if any(weakness == "command" for _, weakness in effects.dangers.values()):
                     self.commands.append((path, index))
@@ -161,19 +160,20 @@ class _Follower:
         """Follows stored fields to commands. A record is known by its variable's name, as `job` in `job.name`."""
         fresh.stored = self.stored
         for path, index in self.commands:
-            effects, module = Effects(), fresh.program.scope(path).module
-            with suppress(TooLong, RecursionError):
-                fresh.start(path, index, None, effects)
+            effects, module = self._run(fresh, path, index), fresh.program.scope(path).module
             rules, start = library(module.family), module.definitions[index]
             for hit in (hit for hit in effects.hits.values() if hit.sink >= 0 and not hit.taint.guessed):
                 if rules.sinks[hit.sink][0].weakness == "command":
                     leads = _leads(hit, rules, None, start, effects, self._templates)
                     self.found.leads += (replace(lead, blocker=_STORED) for lead in leads)
 
-    def _run(self, path: str, index: int, entry: EntryPoint | None) -> Effects:
+    def _run(self, engine: Engine, path: str, index: int) -> Effects:
         effects = Effects()
-        with suppress(TooLong, RecursionError):
-            self._engine.start(path, index, entry, effects)
+        try:
+            engine.start(path, index, None, effects)
+        except (TooLong, RecursionError):
+            definition = engine.program.scope(path).module.definitions[index]
+            self.found.partial.setdefault(path, _too_long(definition, STEPS_MAX))
         return effects
 
 
