@@ -109,6 +109,16 @@ def told(receipt: Receipt) -> str:
     return f"({ending})\n{ends(receipt.output)}"
 
 
+def _first_line(receipt: Receipt) -> str:
+    return receipt.output.partition("\n")[0]
+
+
+def _status_class(receipt: Receipt) -> str:
+    """The first digit of the HTTP status that the analyst's harness printed. Empty if it printed none."""
+    found = _STATUS.search(_first_line(receipt))
+    return found[1] if found else ""
+
+
 def moved(line: Line, changes: Mapping[str, Change]) -> Line:
     return Line(line.file, changes[line.file].successor(line.line)[0]) if line.file in changes else line
 
@@ -133,8 +143,7 @@ class Finding:
     @property
     def benign_was_refused(self) -> bool:
         """The analyst makes its benign input up. One that the target never served shows no feature to keep."""
-        status = _STATUS.search(self.benign.output.partition("\n")[0])
-        return self.is_analysts and status is not None and status[1] == "4"
+        return self.is_analysts and _status_class(self.benign) == "4"
 
     def emptied(self, given: str) -> Trial:
         return replace(self._emptying, input=given)
@@ -162,10 +171,9 @@ class Finding:
     def _answer_differs(self, benign: Receipt, hostile: Receipt) -> str:
         if not self.is_analysts:
             return ""
-        then, now = (each.output.partition("\n")[0] for each in (self.benign, benign))
-        was, status = _STATUS.search(then), _STATUS.search(now)
-        if was and status and was[1] < "4" and status[1] != was[1]:
-            return f"The benign input no longer works: {now}"
+        was, status = _status_class(self.benign), _status_class(benign)
+        if was and status and was < "4" and status != was:
+            return f"The benign input no longer works: {_first_line(benign)}"
         return mishap(benign, hostile, self.benign)
 
     async def _feature_gone(self, patched: Runner, changes: Mapping[str, Change]) -> str:
