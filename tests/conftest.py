@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from sandbox.bubblewrap import cgroups
 from sandbox.interface import SandboxError
+from tests.support import chromium
 from tests.support.postgres import database_url, either_store, postgres  # noqa: F401
 
 settings.register_profile(
@@ -77,3 +78,11 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("VULNHUNT_SOCKET", str(base / "s"))
     monkeypatch.setenv("VULNHUNT_CONFIG", str(base / "config.toml"))
     return base / "home"
+
+
+@pytest.fixture(scope="module")
+def tab(tmp_path_factory):
+    if not chromium.find():
+        pytest.skip("Chromium is not installed")
+    with chromium.started(tmp_path_factory.mktemp("chromium")) as tab:
+        yield tab

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import chromium, runs
+from tests.support import runs
 from vulnhunt.reports.html import render_html
 
 OPEN_ALL = "document.querySelectorAll('details').forEach(each => each.open = true)"
@@ -20,14 +20,6 @@ LEAST_CONTRAST = """(() => {
     .map(node => light(getComputedStyle(node).color) / light(behind(node)))
     .map(ratio => Math.max(ratio, 1 / ratio)));
 })()"""
-
-
-@pytest.fixture(scope="module")
-def tab(tmp_path_factory):
-    if not chromium.find():
-        pytest.skip("Chromium is not installed")
-    with chromium.started(tmp_path_factory.mktemp("chromium")) as tab:
-        yield tab
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from tests.support import chromium
 from tests.support.daemons import SOURCE, Installation, browsable
 
 pytestmark = pytest.mark.slow
@@ -39,14 +38,6 @@ def address(farm):
 def web(address):
     with httpx.Client(base_url=address, trust_env=False, timeout=90) as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def tab(tmp_path_factory):
-    if not chromium.find():
-        pytest.skip("Chromium is not installed")
-    with chromium.started(tmp_path_factory.mktemp("chromium")) as tab:
-        yield tab
 
 
 def finding(farm, file):
