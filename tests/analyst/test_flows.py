@@ -25,3 +25,15 @@ async def test_the_marked_lines_and_no_others_have_leads(tmp_path, case):
     assert analysis.skipped == ()
     wrong = [f"{'missed' if each in expected else 'extra'} {each}: {lines[each[:2]]}" for each in expected ^ found]
     assert not wrong, "\n".join(wrong)
+
+
+async def test_one_input_among_very_many_in_a_statement_is_not_lost(tmp_path):
+    keys = [f"n{each}" for each in range(40)]
+    route = f"""const z = require('zod'), app = require('express')()
+const schema = z.object({{ {", ".join(f"{key}: z.number()" for key in keys)}, order: z.string() }})
+app.get('/', (req, res) => {{
+  const q = schema.parse(req.query)
+  db.query(`select {" ".join(f"${{q.{key}}}" for key in keys)}` + ` order by ${{q.order.trim()}}`)
+}})"""
+    [lead] = (await analysed(tmp_path, {"app.js": route})).leads
+    assert (lead.cwe, lead.input.name) == (89, "order")

@@ -9,7 +9,7 @@ import functools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 POSITIONS_MAX = 300  # a longer pattern is not judged
 _BOUND_MAX = 50  # a repetition that is allowed more often than this is as good as endless
 _ALPHABET = "".join(map(chr, range(128))) + "é\u2003€"
-_EVERY = frozenset(_ALPHABET)
+EVERY = frozenset(_ALPHABET)
 _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _START = 0
 
@@ -33,10 +33,10 @@ _NOTHING = _Piece(Counter(), Counter(), True)
 
 
 class _Automaton:
-    def __init__(self, pattern: str) -> None:
-        self.characters: list[frozenset[str]] = [_EVERY]
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.characters: list[frozenset[str]] = [EVERY]
         self.after: list[Counter[int]] = [Counter()]
-        whole = self._sequence(_parser.parse(pattern))
+        whole = self._sequence(items)
         self.after[_START], self.ends = whole.first, frozenset(whole.last)
         if not whole.empty:
             self.after[_START][_START] = 1
@@ -72,7 +72,7 @@ class _Automaton:
         if len(self.characters) > POSITIONS_MAX:
             raise OverflowError
         here = Counter([len(self.characters)])
-        self.characters.append(_matched(kind, value))
+        self.characters.append(matched(kind, value))
         self.after.append(Counter())
         return _Piece(here, here, False)
 
@@ -117,34 +117,42 @@ def _reached(onward: Callable[[Item], Iterable[Item]], start: Item) -> set[Item]
     return found
 
 
-def _matched(kind: str, value: Any) -> frozenset[str]:
+def matched(kind: str, value: Any) -> frozenset[str]:
     match kind:
         case "LITERAL":
             return frozenset(chr(value))
         case "NOT_LITERAL":
-            return _EVERY - {chr(value)}
+            return EVERY - {chr(value)}
         case "ANY":
-            return _EVERY - {"\n"}
+            return EVERY - {"\n"}
         case "RANGE":
             return frozenset(each for each in _ALPHABET if value[0] <= ord(each) <= value[1])
         case "CATEGORY":
             listed = frozenset(re.findall(_CATEGORIES[str(value).rpartition("_")[2]], _ALPHABET))
-            return _EVERY - listed if "NOT" in str(value) else listed
+            return EVERY - listed if "NOT" in str(value) else listed
         case "IN":
-            listed = frozenset().union(*(_matched(str(each), inner) for each, inner in value))
-            return _EVERY - listed if str(value[0][0]) == "NEGATE" else listed
+            listed = frozenset().union(*(matched(str(each), inner) for each, inner in value))
+            return EVERY - listed if str(value[0][0]) == "NEGATE" else listed
     return frozenset()  # an anchor, a look ahead or the like, which is taken to settle which way to go
+
+
+def parsed(pattern: str) -> Sequence[Any] | None:
+    """The items of a pattern in Python's or JavaScript's spelling, if it can be read."""
+    as_python = re.sub(r"\(\?<(?=\w)", "(?P<", pattern).replace("[^]", r"[\s\S]")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(_parser.parse(as_python))
+    except (re.error, OverflowError, RecursionError):
+        return None
 
 
 @functools.lru_cache(5000)
 def growth(pattern: str) -> Growth:
     """Nothing for a pattern that is linear, and for one that cannot be read."""
-    if not re.search(r"[*+}]", pattern):
+    if not re.search(r"[*+}]", pattern) or (items := parsed(pattern)) is None:
         return ""
-    as_python = re.sub(r"\(\?<(?=\w)", "(?P<", pattern).replace("[^]", r"[\s\S]")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            automaton = _Automaton(as_python)
-    except (re.error, OverflowError, RecursionError):
+        automaton = _Automaton(items)
+    except (OverflowError, RecursionError):
         return ""
     return "exponential" if automaton.is_exponential() else "quadratic" if automaton.is_quadratic() else ""

@@ -65,7 +65,8 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     reading = frozenset(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.input_words))
     serves = bool(pattern(family.serves).search(parsed.text))
     definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
-    module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on)
+    listeners = tuple(_listeners(definitions, lowered.calls))
+    module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on, listeners)
     names, public = offers.names(lowered), offers.public(lowered, name)
     outermost = offers.outermost(lowered, public)
     return Lowered(
@@ -85,6 +86,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
             for index, each in enumerate(definitions)
             if serves and (index in reading or each.decoration) and _sets_request(each)
         ),
+        frozenset(event for event, _, _ in listeners),
         bool(handed_on) or any(each.decorators and each.parent == 0 for each in definitions),
         serves or bool(reading),
         serves,
@@ -115,6 +117,27 @@ def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> 
     for node in stored:
         held = [value for _, value in node.items] if isinstance(node, tree.Collection) else [node]
         yield from (each for each in held if isinstance(each, tree.Name | tree.Member | tree.Define))
+
+
+def _listeners(
+    definitions: Sequence[tree.Definition], calls: Sequence[tuple[int, tree.Call]]
+) -> Iterator[tuple[str, int, tree.Node]]:
+    """An event is known by its text, and a signal by the name of its variable."""
+    for index, call in calls:
+        if isinstance(call.callee, tree.Member) and call.arguments:
+            first, last = call.arguments[0], call.arguments[-1]
+            if call.callee.name in ("on", "once", "addListener") and isinstance(first, tree.Literal):
+                yield str(first.value), index, last
+            elif call.callee.name == "connect" and isinstance(first, tree.Name):
+                yield tree.last_name(call.callee.owner), index, first
+    for index, each in enumerate(definitions):
+        for decorator in each.decorators:
+            match decorator:
+                case (
+                    tree.Call(callee=tree.Name(name="receiver"), arguments=(signal, *_))
+                    | tree.Member(owner=signal, name="connect")
+                ):
+                    yield tree.last_name(signal), each.parent, tree.Define(index)
 
 
 def _check(rule: CheckRule, parsed: Parsed) -> Iterator[Lead]:

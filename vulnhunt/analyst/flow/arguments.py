@@ -102,9 +102,8 @@ def anonymous(value: Value) -> Value:
     if value.taints or isinstance(value.constant, bool):
         return value
     kept = tuple(each for each in value.referents if not isinstance(each, str) or each.startswith(_TELLING))
-    return widened(
-        Value(referents=kept, shape=value.shape).holding((key, anonymous(each)) for key, each in value.fields)
-    )
+    bare = Value(referents=kept, made_with=value.made_with if value.made_with[:1] == "<" else "", shape=value.shape)
+    return widened(bare.holding((key, anonymous(each)) for key, each in value.fields))
 
 
 def _matters(value: Value) -> bool:

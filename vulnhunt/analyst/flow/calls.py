@@ -30,6 +30,7 @@ from vulnhunt.analyst.flow.outside import Outside, unfollowed
 from vulnhunt.analyst.flow.program import Scope
 from vulnhunt.analyst.flow.values import (
     DOTS,
+    PARSED,
     UNKNOWN,
     Arguments,
     Defined,
@@ -51,6 +52,7 @@ DEPTH_MAX = 24
 BROWSER_DEPTH_MAX = 10
 IDLE_DEPTH_MAX = 3  # calls in a row that are given no input are followed only to learn what they return
 SHAPES_MAX = 12  # past this many summaries of one function, its arguments' constants are forgotten, and later more
+_MARKS = frozenset({DOTS, PARSED})  # what a placeholder keeps of the input that it stands for
 
 
 class Summary(Struct, frozen=True):
@@ -254,7 +256,7 @@ class Calls:
 
         def placeholder(taint: Taint) -> Taint:
             position = actual.setdefault(taint, len(actual))
-            return _placeholder(id(definition), position, taint.input.channel, taint.whole, DOTS in taint.cleared)
+            return _placeholder(id(definition), position, taint.input.channel, taint.whole, taint.cleared & _MARKS)
 
         shape = arguments if idle else arguments.changing(lambda value: value.changing(placeholder))
         summary = self._summaries.get((target, shape))
@@ -278,6 +280,7 @@ class Calls:
         frame.proved_by[id(node)] = fill.proved(summary.proved)
         frame.effects.consults |= summary.effects.consults
         frame.effects.narrowed |= summary.effects.narrowed
+        frame.effects.declared |= summary.effects.declared
         if summary.changed:
             _put_back(frame, node, [(position, value.changing(fill)) for position, value in summary.changed])
         unchanged = summary.receiver is shape.receiver or summary.receiver == shape.receiver
@@ -314,8 +317,8 @@ class Calls:
 
 
 @functools.lru_cache(10_000)
-def _placeholder(owner: int, position: int, channel: Channel, whole: bool, resolved: bool) -> Taint:
-    return Taint((owner, position), Input(channel), whole, cleared=frozenset([DOTS] * resolved))
+def _placeholder(owner: int, position: int, channel: Channel, whole: bool, marks: frozenset[str]) -> Taint:
+    return Taint((owner, position), Input(channel), whole, cleared=marks)
 
 
 class _Filler(Struct):

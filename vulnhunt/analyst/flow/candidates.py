@@ -12,7 +12,7 @@ from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.program import Lowered, Scope, fits
-from vulnhunt.analyst.flow.values import HOLE, Defined
+from vulnhunt.analyst.flow.values import HOLE, Defined, by_kind
 from vulnhunt.method.target.survey import EntryPoint
 from vulnhunt.source.lowering import tree
 
@@ -42,6 +42,7 @@ class Candidates:
         self._engine, self._lowered, self._entry_points = engine, lowered, entry_points
         self._named: dict[str, list[tuple[str, int, bool]]] = defaultdict(list)
         self._found: dict[str, tuple[list[Defined], bool]] = {}
+        self._listening: dict[str, list[Defined]] = {}
         for path, each in lowered.items():
             for name, index, is_method in each.functions:
                 self._named[name].append((path, index, is_method))
@@ -67,6 +68,16 @@ class Candidates:
         named = [each for each in named if each[2] or name.startswith("?<module>")]
         functions = self._unrouted([self._engine.defined(path, index) for path, index, _ in named])
         return functions, len(functions) <= NAMESAKES_MAX and last not in _COMMON and HOLE not in last
+
+    def listening(self, event: str) -> list[Defined]:
+        if event not in self._listening:
+            self._listening[event] = []
+            for path in (path for path, each in self._lowered.items() if event in each.events):
+                for name, index, node in self._engine.program.scope(path).module.listeners:
+                    home = self._engine.program.scope(path, index)
+                    frame = Frame(self._engine, Scope(home.module, index, home), Effects())
+                    self._listening[event] += self._unrouted(by_kind(frame.evaluate(node))[1]) if name == event else []
+        return self._listening[event]
 
     def is_dangerous(self, function: Defined) -> bool:
         return function.index in self._lowered[function.scope.module.path].dangerous

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow.library import Library
+from vulnhunt.analyst.admitted import after_match, after_refusal
+from vulnhunt.analyst.flow.library import Library, pattern_in
 from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
 from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, UNKNOWN, Value
 from vulnhunt.source.lowering import tree
@@ -178,8 +179,19 @@ def _as_strong_as(name: str, mark: str, listed: frozenset[str], receiver: Value,
         return listed - {"path"}
     if name in ("match", "fullmatch", "test", "search"):
         written = (receiver.made_with if first.tainted else first.made_with or first.text).strip(HOLE)
+        exact = pattern_in(receiver if first.tainted else first)
         if mark == "!":
-            return listed if _FORBIDDEN_CHARACTERS.fullmatch(written) else frozenset()
+            is_a_class = _FORBIDDEN_CHARACTERS.fullmatch(exact or written)
+            return _without(listed, after_refusal(exact or written)) if is_a_class else frozenset()
         if written and (_ANYTHING.search(written) or not (name == "fullmatch" or _ANCHORED.search(written))):
             return frozenset()
+        if exact:  # Python's `match` starts at the beginning, and a script's is a method of the text
+            from_start = name.endswith("match") and not receiver.tainted
+            return _without(listed, after_match(exact, from_start=from_start, to_end=name == "fullmatch"))
     return listed
+
+
+def _without(listed: frozenset[str], possible: frozenset[str] | None) -> frozenset[str]:
+    if possible is None:
+        return frozenset()
+    return (frozenset(rulebook.weaknesses()) if possible and ANY in listed else listed) - possible

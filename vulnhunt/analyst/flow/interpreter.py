@@ -249,7 +249,7 @@ class Frame:
             if key is None and node.mapping:
                 fields |= dict(value.fields)
                 modules += [each for each in value.referents if isinstance(each, Package)]
-                value = Value(value.taints)
+                value = Value(value.taints, made_with="" if value.shape else "...")  # or its keys are not known
             elif key is None:
                 value = item(value, ANY, self.effects)
             fields[which] = join(fields[which], value) if which in fields else value

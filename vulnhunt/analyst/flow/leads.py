@@ -13,7 +13,7 @@ from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library, library
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
-from vulnhunt.analyst.flow.values import ANY, Arguments, Taint, Value
+from vulnhunt.analyst.flow.values import ANY, JSON, Arguments, Taint, Value
 from vulnhunt.analyst.interface import Doubt, Input, Lead, Place, Sink, SinkKind
 from vulnhunt.analyst.templates import Output, Outputs
 from vulnhunt.method.target.lines import Lines
@@ -127,8 +127,7 @@ class _Follower:
                 self._with_input |= {id(definition), *engine.calls.ran}
             self._note_writes(effects)
             handled = Place(path, definition.first, "The request is handled here.")
-            left = ((hit, schemas.checked(hit.taint, effects)) for hit in effects.hits.values())
-            for hit in (replace(hit, taint=taint) for hit, taint in left if taint):
+            for hit in schemas.possible(effects):
                 leads = list(_leads(hit, library(module.family), entry, definition, effects, self._templates))
                 if hit.sink == UNFOLLOWED:
                     found.doubts += doubts.unfollowed(hit, handled)
@@ -270,5 +269,6 @@ def _harmful(taint: Taint, sink: rulebook.SinkRule) -> bool:
         and (not sink.assembled or taint.assembled is not None)
         and (not sink.markup or taint.markup is not None)
         and (not sink.whole or taint.whole)
+        and not (sink.response and JSON in taint.cleared and taint.markup is None)
         and not (sink.unless_source and re.search(sink.unless_source, taint.source))
     )

@@ -74,6 +74,7 @@ class Effects:
         self.inputs: set[Input] = set()
         # What a schema holds to a number, a choice or a pattern, by channel and keys: surely, or in some of its forms.
         self.narrowed: dict[tuple[str, ...], bool] = {}
+        self.declared: set[str] = set()  # the keys of those schemas
         self.consults = False  # it gave input to a library function of which the rules say nothing
         self.dangers: dict[Site, tuple[str, str]] = {}  # its own dangerous calls on unknown text: (call, weakness)
         self.writes: list[tuple[tuple[str, str], Site, Value]] = []  # input that it put in a (variable, field) itself
@@ -122,6 +123,12 @@ def among_others(held: Value, found: Value | None = None) -> Value:
     """What a computed key finds in a mapping of several values may not be the input."""
     is_mixed = held.shape == "mapping" and len(held.fields) > 2
     return (found or held).changing(lambda taint: replace(taint, unsure=True)) if is_mixed else found or held
+
+
+def pattern_in(value: Value) -> str:
+    """The text of a regular expression, compiled or not, if all of it is known."""
+    text = (value.field(_PATTERN) or value).text
+    return "" if HOLE in text else text
 
 
 class Library:
@@ -236,6 +243,8 @@ class Library:
             found = Value(found.taints, found.referents, made_with=_made_with(arguments))
             return found.clearing(self.sanitises(name)) if found.taints else found
         first = arguments.pick(0)
+        if "accessor" in roles and arguments.positional:  # it sets, and gives back its object
+            return receiver
         if "getter" in roles and (keyed := self.keyed(receiver, first.key, site)):
             return keyed
         if "getter" in roles or (callee.taints and not receiver.taints):

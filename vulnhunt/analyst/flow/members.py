@@ -13,7 +13,7 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, Site, selected
 from vulnhunt.analyst.flow.program import Scope, fits, value_of
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Referent, Value, join_all
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Referent, Value, by_kind, join_all
 from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering import tree
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _ANCESTORS_MAX = 30
 _OUTSIDE_NAMES_MAX = 4
+_HAS_FIELDS = re.compile("Form|Serializer|Schema")
 _OF_ONE_REQUEST = ("request", "request.state", "context.state", "response.locals", "flask.g", "quart.g")
 
 
@@ -231,7 +232,22 @@ class Members:
                     if found := next(filter(None, (re.search(name, head) for name in wanted)), None):
                         field = found[found.lastindex] if found.lastindex else ""
                         self._hooks[of].append((Defined(self._class_scope(base), index), field))
+                self._hooks[of] += self._hooks_of_fields(base) if _HAS_FIELDS.search(bases) else ()
         return self._hooks[of]
+
+    def _hooks_of_fields(self, of: Defined) -> Iterator[tuple[Defined, str]]:
+        """The validators that its fields name, and the hooks of fields whose class is the target's own."""
+        frame = Frame(self._engine, Scope(of.scope.module, of.index, self._class_scope(of)), Effects())
+        for statement in tree.flattened(definition_of(of).body):
+            match statement:
+                case tree.Assign(target=tree.Name(name=field), value=tree.Call() as call):
+                    for each in by_kind(frame.evaluate(call.callee))[1]:
+                        yield from ((hook, field) for hook, _ in self.hooks(each))
+                    for _, listed in frame.evaluate(dict(call.keywords).get("validators", tree.NOTHING)).fields:
+                        _, functions, objects = by_kind(listed)
+                        for made in objects:
+                            functions += by_kind(self.inherited(made.of, "__call__") or UNKNOWN)[1]
+                        yield from ((function, field) for function in functions)
 
     def narrow_fields(self, frame: Frame, of: Defined) -> Iterator[str]:
         """The fields of a form or serialiser that can hold only a number, a choice or a pattern."""

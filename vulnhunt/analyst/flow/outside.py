@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from vulnhunt.analyst.admitted import after_match
 from vulnhunt.analyst.flow import schemas
 from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, gives_closure, relayed, widened
 from vulnhunt.analyst.flow.candidates import BUILT_IN
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, tainted
+from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, pattern_in, tainted
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.program import MISSING, Scope
 from vulnhunt.analyst.flow.values import (
@@ -61,12 +62,13 @@ class Outside:
             function, rest = receiver if name.endswith(".bind") else first, enumerate(arguments.positional[1:])
             return function.storing(BOUND, UNKNOWN.holding([*rest, *arguments.keywords])), receiver
         if "validator" in roles:
-            schemas.validate(first, schemas.narrow_keys(receiver), frame.effects)
-            data = first.flat() if not schemas.is_narrow(receiver) else UNKNOWN
+            data = schemas.parse(receiver, first, frame.effects)
             return data.holding([("data", data)]) if "safe" in name.rpartition(".")[2] else data, receiver
         if "schema" in roles and not receiver.tainted:
             narrows = "narrowing" in roles or ("refiner" in roles and self._admits_little(frame, first, site))
-            return schemas.built(arguments, roles, narrows=narrows), receiver
+            if name.endswith((".regex", ".pattern", ".matches")) and (pattern := pattern_in(first)):
+                narrows = after_match(pattern) == frozenset()
+            return schemas.built(name, arguments, roles, narrows=narrows), receiver
         if "factory" in roles and (classes := [each for each in receiver.referents if isinstance(each, Defined)]):
             return self._engine.calls.construct(frame, classes[0], Arguments((first,)), site), receiver
         if "promise" in roles and gives_closure(arguments):
@@ -189,6 +191,12 @@ class Outside:
 
         Those others are run with their input marked as guessed, so that a sink which it reaches gives only a doubt.
         """
+        if "emitter" in frame.library.roles(names[0]) and isinstance(node.callee, tree.Member):
+            is_signal = frame.module.family == "python"
+            event = tree.last_name(node.callee.owner) if is_signal else arguments.pick(0).text
+            given = Arguments(arguments.positional[not is_signal :], arguments.keywords)
+            for listener in self._engine.candidates.listening(event) if event else ():
+                self._engine.calls.invoke(frame, listener, given, site)
         if not self._engine.calls.on_server:  # in a browser, input can do nothing grave enough for a doubt
             candidates, sure = self._engine.candidates.of(names[0]) if names[0][0] == "?" else ([], False)
             is_text = arguments.receiver.taints and not self._engine.for_callers  # a caller may give an object

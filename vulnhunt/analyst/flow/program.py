@@ -21,6 +21,7 @@ class Module(Struct, frozen=True, array_like=True):
     serves: bool  # it shows signs of a web framework, so its `request` comes from outside
     reading_input: frozenset[int]  # the definitions whose text names something that outside input arrives in
     handed_on: tuple[tree.Node, ...]  # what its top level passes to a call, or stores under a key
+    listeners: tuple[tuple[str, int, tree.Node], ...]  # an event, the definition that listens for it, and with what
 
 
 class Lowered(Struct, frozen=True):
@@ -34,6 +35,7 @@ class Lowered(Struct, frozen=True):
     calls: tuple[tuple[str, int], ...]  # each name that is called, with the outermost function that calls it
     public: frozenset[int]  # the functions that other code can call
     middleware: tuple[int, ...]  # the definitions that set a member of the request
+    events: frozenset[str]  # those that it listens for
     registers: bool  # it may put a function in a table
     reads_input: bool
     serves: bool

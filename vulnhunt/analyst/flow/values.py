@@ -23,8 +23,12 @@ DOTS = "dots"  # among the weaknesses that are ruled out: as a path, it has been
 DOTLESS = "dotless"  # likewise: it was cut from between dots, so after a name it cannot lead out of a folder
 # Kept there too, for a caller's data: it stands among other words; it follows the name of a folder.
 IN_TEXT, IN_FOLDER = "in text", "in folder"
+PARSED = "parsed"  # and for what a schema returned, which has only the keys that it declares
+JSON = "json"  # and for text that is written as JSON
+_TELLING = frozenset({"sql", "command", "code", "template", "deserialisation", "path", "xss", PARSED})
 TEXT_CHARS_MAX = 240
-TAINTS_MAX = 24
+TAINTS_MAX = 24  # with more, a value keeps fewer ways for each input
+INPUTS_MAX = 120
 REFERENTS_MAX = 200
 SIZE_MAX = 120
 
@@ -212,8 +216,17 @@ def merged(*groups: tuple[Taint, ...]) -> tuple[Taint, ...]:
                 part = taint.part if taint.part == other.part else (ANY,)
                 wholes[whole.key] = replace(whole, part=part, unsure=taint.unsure and other.unsure)
         kept = wholes
-    # If some must go, they are those that can do least.
-    return tuple(sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))[:TAINTS_MAX])
+    ranked = sorted(kept.values(), key=lambda taint: (bool(taint.guessed), len(taint.cleared)))
+    return tuple(ranked if len(ranked) <= TAINTS_MAX else _varied(ranked))
+
+
+def _varied(ranked: list[Taint]) -> list[Taint]:
+    """Some must go. One stays for each input and what it can still do, and one for each line that joins input."""
+    first: dict[object, Taint] = {}
+    for taint in ranked:
+        first.setdefault((taint.identity, taint.part, taint.cleared & _TELLING, not taint.guessed), taint)
+        first.setdefault(taint.assembled, taint)
+    return list(dict.fromkeys(first.values()))[:INPUTS_MAX]
 
 
 def join(one: Value, other: Value) -> Value:
@@ -265,11 +278,11 @@ class Arguments(Struct, frozen=True):
         return False
 
     def pick(self, which: int | str) -> Value:
-        """By position or keyword; or `self` for the receiver, or `all`."""
+        """By position or keyword; or `self` for the receiver, `keywords`, or `all`."""
         if isinstance(which, int):
             return self.positional[which] if which < len(self.positional) else UNKNOWN
-        if which == "all":
-            return UNKNOWN.holding([*enumerate(self.positional), *self.keywords])
+        if which in ("all", "keywords"):
+            return UNKNOWN.holding([*enumerate(self.positional if which == "all" else ()), *self.keywords])
         return self.receiver if which == "self" else dict(self.keywords).get(which, UNKNOWN)
 
     def changing(self, change: Callable[[Value], Value]) -> Arguments:

@@ -9,6 +9,7 @@ from vulnhunt.source.lowering.common import Lowering, decorators_of, line, numbe
 from vulnhunt.source.lowering.tree import NOTHING, Node
 
 DEFAULT_EXPORT = "exports.default"
+_HTML = "__html"  # React writes what an object holds under this key as HTML
 _JOINING_TAGS = ("raw", "dedent", "outdent", "stripIndent", "stripIndents", "oneLine")
 _HOLDERS = {"variable_declarator": "name", "assignment_expression": "left", "pair": "key"}
 _HOISTED = ("function_declaration", "generator_function_declaration")
@@ -97,6 +98,21 @@ class JavaScript(Lowering):
 
     on_new_expression = on_call_expression
 
+    def on_jsx_opening_element(self, node: SgNode) -> Node:
+        """A component is given to `<component>` with its properties. An element's are assigned to `<element>`."""
+        attributes = node.field_children("attribute")
+        if not text_of(node, "name")[:1].isupper():
+            return self.block(attributes)
+        given = tree.Collection(tuple(map(self._property, attributes)), mapping=True)
+        return tree.Call(tree.Name("<component>"), (self.field(node, "name"), given), (), line(node), line(node))
+
+    on_jsx_self_closing_element = on_jsx_opening_element
+
+    def _property(self, node: SgNode) -> tuple[Node | None, Node]:
+        if node.kind() != "jsx_attribute":
+            return None, self.lower(node)
+        return tree.Literal(parts(node)[0].text()), self.on_jsx_attribute(node)
+
     def on_jsx_attribute(self, node: SgNode) -> Node:
         name, *value = parts(node)
         return tree.Assign(
@@ -124,6 +140,9 @@ class JavaScript(Lowering):
 
     def _entry(self, node: SgNode) -> tuple[Node | None, Node]:
         match node.kind():
+            case "pair" | "shorthand_property_identifier" if (text_of(node, "key") or node.text()) == _HTML:
+                held = tree.Member(tree.Name("<element>"), self.noted("innerHTML"), line(node))
+                return tree.Literal(_HTML), tree.Assign(held, self.lower(node.field("value") or node), line(node))
             case "pair" | "pair_pattern":
                 return self.field(node, "key"), self.field(node, "value")
             case "method_definition":
