@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tests.support.repositories import Repository, vulnhunt
-from tests.support.stores import home_at, rows_at, writers
+from tests.support.stores import home_at, restored, rows_at, writers
 from vulnhunt.store import migrations
 from vulnhunt.store.home import Home
 from vulnhunt.store.locks import DAEMON, ProcessLock
@@ -28,13 +28,6 @@ ME = pwd.getpwuid(os.geteuid()).pw_name
 def on_sqlite(root):
     with mock.patch.dict(os.environ, VULNHUNT_DATABASE_URL="", VULNHUNT_HOME=str(root)):
         yield
-
-
-def restored(stored, root):
-    shutil.copytree(stored / "home", root)
-    with closing(sqlite3.connect(root / "vulnhunt.db")) as database:
-        database.executescript((stored / "database.sql").read_text().replace("@HOME@", str(root)))
-    return root
 
 
 def within(folder):

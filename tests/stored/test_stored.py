@@ -4,7 +4,6 @@ Each holds a state folder with one ended run, one triage decision, and a second 
 record verification.
 """
 
-import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -26,13 +25,6 @@ pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.na
 
 
 @pytest.fixture
-def restored(stored, home):
-    shutil.copytree(stored / "home", home)
-    with closing(sqlite3.connect(home / "vulnhunt.db")) as database:
-        database.executescript((stored / "database.sql").read_text().replace("@HOME@", str(home)))
-    return home
-
-
 def test_a_run_folder_validates_and_reads_whole(stored):
     (folder,) = stored.glob("home/runs/*/run-1")
     assert vulnhunt("validate", folder, "--json").json["errors"] == []

@@ -1,5 +1,7 @@
 """The real store, and a keeper and a bank on it with no other actor."""
 
+import shutil
+import sqlite3
 from contextlib import asynccontextmanager, closing, contextmanager
 from types import SimpleNamespace
 
@@ -67,3 +69,11 @@ async def keeping(root, **quotas):
             address = supervisor.spawn("keeper", keeper, capacity=64)
             bank = supervisor.spawn("bank", Bank(address), capacity=64)
             yield SimpleNamespace(keeper=address, bank=bank, rows=rows, files=files, statuses=keeper.statuses)
+
+
+def restored(sample, home):
+    """A state folder with what a released format stored."""
+    shutil.copytree(sample / "home", home)
+    with closing(sqlite3.connect(home / "vulnhunt.db")) as database:
+        database.executescript((sample / "database.sql").read_text().replace("@HOME@", str(home)))
+    return home

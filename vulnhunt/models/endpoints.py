@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from urllib.parse import quote, urlencode
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from vulnhunt.models import extras, messages
 from vulnhunt.models.interface import Model, ModelTurn
 from vulnhunt.models.protocols import WIRES
 from vulnhunt.models.specs import check_url
-from vulnhunt.source.access import read_bytes
+from vulnhunt.source.access import credential_path, read_bytes
 
 _HOSTED = {
     "anthropic": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
@@ -121,11 +120,7 @@ def _key(model: Model) -> tuple[str, str]:
 
 
 def _read_key_file(name: str) -> str:
-    path = Path(os.path.expanduser(name))
-    if not path.is_absolute():
-        if not (folder := os.environ.get("CREDENTIALS_DIRECTORY")):
-            raise InputError(f"`key_file` is relative ({name}), and systemd passed no credentials. Give a full path.")
-        path = folder / path
+    path = credential_path(name, "`key_file`")
     try:
         content = read_bytes(path, "the key file", _KEY_FILE_BYTES_MAX, pipe=False)  # a FIFO would block the loop
     except ValueError as error:

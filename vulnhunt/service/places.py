@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import platformdirs
 
 from vulnhunt.errors import InputError
+from vulnhunt.source.access import credential_path
 from vulnhunt.source.urls import is_git_url
 from vulnhunt.store.home import Home
 from vulnhunt.store.server import Server
@@ -34,12 +35,7 @@ def _server(config: "Config") -> Server | None:
         usual = Path(credentials, _CREDENTIAL) if credentials else None
         # The unit passes a lone newline where there is no such file.
         return Server(url, usual if usual and os.path.exists(usual) and os.path.getsize(usual) > 1 else None)
-    if not os.path.isabs(file := os.path.expanduser(name)) and not credentials:
-        raise InputError(
-            f"In the configuration, database.password_file is relative ({name}), and systemd passed no credentials. "
-            "Give a full path."
-        )
-    return Server(url, Path(credentials or "/", file))
+    return Server(url, credential_path(name, "In the configuration, database.password_file"))
 
 
 def snapshots() -> Path:

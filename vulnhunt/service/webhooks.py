@@ -2,13 +2,11 @@
 
 import base64
 import logging
-import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import anyio
@@ -28,7 +26,7 @@ from vulnhunt.models.transport import TransportError
 from vulnhunt.service.config import Webhook
 from vulnhunt.service.runtime import Runtime
 from vulnhunt.service.webhook_forms import for_slack, signed
-from vulnhunt.source.access import read_bytes
+from vulnhunt.source.access import credential_path, read_bytes
 
 KEPT_DAYS = 7
 PAUSES_S = (2, 10, 60, 300, 1800, 3600)  # after each failure, and the last from then on
@@ -68,11 +66,8 @@ def hooks_of(configured: Mapping[str, Webhook]) -> list[Hook]:
 
 
 def _read(name: str, key: str) -> str:
-    credentials = os.environ.get("CREDENTIALS_DIRECTORY")
-    if not os.path.isabs(file := os.path.expanduser(name)) and not credentials:
-        raise InputError(f"{key} is relative, and systemd passed no credentials. Give a full path.")
     try:
-        return read_bytes(Path(credentials or "/", file), key, 8192, pipe=False).decode("utf-8-sig").strip()
+        return read_bytes(credential_path(name, key), key, 8192, pipe=False).decode("utf-8-sig").strip()
     except ValueError:
         raise InputError(f"{key} must name a file of UTF-8 text.") from None
 

@@ -151,6 +151,14 @@ def read_bytes(file: Path, what: str, bytes_max: int, reader: Reader | None = No
         raise InputError(f"Cannot read {what} {file}: {cause_of(error, reader)}.") from None
 
 
+def credential_path(name: str, key: str) -> Path:
+    """The file that a key of the configuration names. A relative one is among those that systemd passed."""
+    path, passed = Path(os.path.expanduser(name)), os.environ.get("CREDENTIALS_DIRECTORY")
+    if not (path.is_absolute() or passed):  # it is not repeated, since it may be the secret itself
+        raise InputError(f"{key} is relative, and systemd passed no credentials. Give a full path.")
+    return Path(passed or "/", path)
+
+
 def cause_of(error: OSError, reader: Reader | None) -> str:
     """A `reader` gets one answer for all causes, or it would tell what is in a folder that they cannot list."""
     if reader is None or error.errno == errno.EFBIG:
