@@ -6,7 +6,7 @@ from tests.source import failing
 from tests.source.targets import source_of as surveyed
 from tests.support.analysed import analysed, source_of
 from vulnhunt.analyst import analysis, rulebook
-from vulnhunt.analyst.flow.leads import follow
+from vulnhunt.analyst.flow.following import follow
 from vulnhunt.analyst.interface import Analysis, Input
 from vulnhunt.analyst.roles.leads import Leads
 from vulnhunt.method.target import classes

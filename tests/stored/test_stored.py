@@ -11,8 +11,8 @@ from pathlib import Path
 import anyio
 import pytest
 
+from tests.support import stores
 from tests.support.repositories import vulnhunt
-from tests.support.stores import writers
 from vulnhunt.method.index.queries import FindingQuery
 from vulnhunt.method.index.rows import STATES
 from vulnhunt.reports.reading import read_run
@@ -25,6 +25,10 @@ pytestmark = pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.na
 
 
 @pytest.fixture
+def restored(stored, home):
+    return stores.restored(stored, home)
+
+
 def test_a_run_folder_validates_and_reads_whole(stored):
     (folder,) = stored.glob("home/runs/*/run-1")
     assert vulnhunt("validate", folder, "--json").json["errors"] == []
@@ -37,7 +41,7 @@ def test_a_run_folder_validates_and_reads_whole(stored):
 def test_the_database_keeps_its_runs_its_decisions_and_the_work_in_progress(restored):
     (repository,) = restored.glob("runs/*")
     killed, ended = (read_run(repository / name).metadata.run_id for name in ("run-2", "run-1"))
-    with writers(restored) as (store, _):
+    with stores.writers(restored) as (store, _):
         rows = store.load(killed).rows
         assert store.load(ended).status.confirmed == 1
         assert [each.reason for each in store.decisions(repository.name).values()] == ["Only staff can reach it."]

@@ -18,6 +18,7 @@ _NEEDS = {
     "xss": ("<",),
     "path": ("./",),
 }
+DECIDED = frozenset(_NEEDS)
 
 
 def _possible(characters: frozenset[str]) -> frozenset[str]:
@@ -41,7 +42,9 @@ def after_refusal(pattern: str) -> frozenset[str]:
 
 
 def _is_anchored(items: Sequence[Any], end: int, anchor: str) -> bool:
-    kind, value = (str(items[end][0]), items[end][1]) if items else ("", None)
+    if not items:
+        return False
+    kind, value = str(items[end][0]), items[end][1]
     if kind in ("SUBPATTERN", "BRANCH"):
         return all(_is_anchored(each, end, anchor) for each in (value[1] if kind == "BRANCH" else [value[3]]))
     return kind == "AT" and anchor in str(value)

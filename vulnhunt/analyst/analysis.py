@@ -11,10 +11,12 @@ from vulnhunt.analyst import offers, rulebook
 from vulnhunt.analyst.checks import PURPOSES, Examined, check_routes, controls_in, examine
 from vulnhunt.analyst.credentials import credential_leads
 from vulnhunt.analyst.flow import callers
-from vulnhunt.analyst.flow.leads import follow
+from vulnhunt.analyst.flow.following import follow
+from vulnhunt.analyst.flow.stored import Stored
 from vulnhunt.analyst.interface import Analysis, Doubt, Lead
+from vulnhunt.analyst.outputs import Output
 from vulnhunt.analyst.repeats import without_repeats
-from vulnhunt.analyst.templates import Output, named_in, unused, writers
+from vulnhunt.analyst.templates import Pages, named_in, unused, writers
 from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
@@ -116,9 +118,12 @@ async def _flows(
 ) -> tuple[list[Lead], list[Doubt]]:
     """One worker follows each language, so that summaries are shared. If it fails, halving finds the file to blame."""
     outputs = [output for each in examined.values() for output in each.outputs]
+    pages = Pages(outputs, {path: each.includes for path, each in examined.items() if each.includes})
     location, leads, doubts = Location(source.root, source.manifest.folder), [], []
     remote = {path for path, own in entries.items() if any(each.kind != "library" for each in own)}
     changed = source.manifest.diff.changed if source.manifest.diff else ()
+    edited = Lines(source.manifest.diff.moved).lacks(changed) if source.manifest.diff else ()
+    stored = Stored(edited)  # a page's scripts show what a server in another language stored
     for name in rulebook.FAMILIES:
         lowered = {
             path: each.lowered for path, each in examined.items() if each.lowered and each.lowered.family == name
@@ -128,13 +133,14 @@ async def _flows(
         is_served = len(routes) >= _ROUTES_OF_AN_APPLICATION_MIN
         public = await anyio.to_thread.run_sync(callers.starts, lowered, own, is_served)
         wanted = remote | public.keys()
-        pending = [[path for path, each in lowered.items() if each.reads_input or each.dangerous or path in wanted]]
+        pending = [[path for path, each in lowered.items() if each.is_worth_following or path in wanted]]
         while pending and (starts := pending.pop()):
             timeout_s = FILE_TIMEOUT_S + sum(source.files[path].lines for path in starts) / FLOW_LINES_PER_S_MIN
             [answer] = await map_isolated(
-                follow, [starts], lowered, entries, outputs, location, changed, public, timeout_s=timeout_s
+                follow, [starts], lowered, entries, pages, location, changed, public, stored, timeout_s=timeout_s
             )
             if not isinstance(answer, WorkerFailed):
+                stored = answer.stored
                 leads += answer.leads
                 doubts += answer.doubts
                 skipped.update(answer.partial)
@@ -184,12 +190,12 @@ def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
     entry, source = lead.entry_point, lead.input
     awkward = source is None or not source.name or source.channel == "header"
     ease = entry is None, lead.harmless_alone, bool(entry and entry.guards), awkward, len(lead.trace)
-    return lead.sink is None, *old, lead.unsure, *ease
+    return lead.sink is None, *old, lead.stored, lead.unsure, *ease
 
 
 def _unescaped(outputs: Iterable[Output], harmful: Container[Output]) -> Iterator[Lead]:
     """A variable that many templates trust is one question to ask, so it is one lead."""
-    rule = rulebook.family("templates").output[1]
+    rule = rulebook.family("templates").output[-1]
     by_variable = grouped(((each.variable, each in harmful), each.place) for each in outputs)
     for (_, is_written), places in by_variable.items():
         is_habit = len({place.file for place in places}) > _TEMPLATES_APART_MAX

@@ -14,6 +14,8 @@ from vulnhunt.analyst import offers, rulebook, templates
 from vulnhunt.analyst.finders import FINDERS
 from vulnhunt.analyst.flow.program import Lowered, Module
 from vulnhunt.analyst.interface import Lead, Place
+from vulnhunt.analyst.listeners import listeners_in
+from vulnhunt.analyst.outputs import Output, line_finder, outputs_in
 from vulnhunt.analyst.rulebook import CheckRule, RouteRule, pattern
 from vulnhunt.method.target.survey import EntryPoint, TargetFile
 from vulnhunt.source.lowering import tree
@@ -27,7 +29,8 @@ _STORING = re.compile(r"_?(?:regist|add|set|append|push|update|assign|on|connect
 
 class Examined(Struct, frozen=True, kw_only=True):
     leads: tuple[Lead, ...] = ()
-    outputs: tuple[templates.Output, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    includes: tuple[str, ...] = ()  # the templates that it includes or extends
     lowered: Lowered | None = None
     fault: str = ""
 
@@ -41,7 +44,8 @@ def examine(parsed: Parsed) -> Examined | None:
     # A template's own tags may leave its scripts unparsable, so that is no fault of the file's.
     script = templates.scripts(text)
     inside = _examine_code(Parsed(replace(file, language="javascript"), script), "javascript") if script else Examined()
-    return replace(inside, outputs=tuple(templates.unescaped_outputs(file.path, text)), fault="")
+    outputs = tuple(outputs_in(file.path, text))
+    return replace(inside, outputs=outputs, includes=templates.included(text), fault="")
 
 
 def _examine_code(parsed: Parsed, name: str) -> Examined:
@@ -65,7 +69,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     reading = frozenset(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.input_words))
     serves = bool(pattern(family.serves).search(parsed.text))
     definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
-    listeners = tuple(_listeners(definitions, lowered.calls))
+    listeners = tuple(listeners_in(definitions, lowered.calls))
     module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on, listeners)
     names, public = offers.names(lowered), offers.public(lowered, name)
     outermost = offers.outermost(lowered, public)
@@ -79,6 +83,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
         ),
         tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
         tuple({outermost[index] for index in offers.near_sinks(lowered, family)}),
+        tuple({outermost[at] for at, words in enumerate(lowered.words) if not words.isdisjoint(family.markup_words)}),
         tuple({(tree.last_name(call.callee), outermost[index]) for index, call in lowered.calls}),
         public,
         tuple(
@@ -94,7 +99,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
 
 
 def _sets_request(definition: tree.Definition) -> bool:
-    given = {each.name for each in definition.parameters} & {"request", "req", "ctx", "res"}
+    given = {each.name for each in definition.parameters} & {"request", "req", "ctx", "res", "response"}
     if is_hook := bool(re.search(r"\.before_(?:app_)?request\b", definition.decoration)):
         given = {"g", "request"}
     targets = (each.target for each in tree.statements(definition.body) if isinstance(each, tree.Assign))
@@ -119,27 +124,6 @@ def _handed_on(top: tree.Definition, calls: Sequence[tuple[int, tree.Call]]) -> 
         yield from (each for each in held if isinstance(each, tree.Name | tree.Member | tree.Define))
 
 
-def _listeners(
-    definitions: Sequence[tree.Definition], calls: Sequence[tuple[int, tree.Call]]
-) -> Iterator[tuple[str, int, tree.Node]]:
-    """An event is known by its text, and a signal by the name of its variable."""
-    for index, call in calls:
-        if isinstance(call.callee, tree.Member) and call.arguments:
-            first, last = call.arguments[0], call.arguments[-1]
-            if call.callee.name in ("on", "once", "addListener") and isinstance(first, tree.Literal):
-                yield str(first.value), index, last
-            elif call.callee.name == "connect" and isinstance(first, tree.Name):
-                yield tree.last_name(call.callee.owner), index, first
-    for index, each in enumerate(definitions):
-        for decorator in each.decorators:
-            match decorator:
-                case (
-                    tree.Call(callee=tree.Name(name="receiver"), arguments=(signal, *_))
-                    | tree.Member(owner=signal, name="connect")
-                ):
-                    yield tree.last_name(signal), each.parent, tree.Define(index)
-
-
 def _check(rule: CheckRule, parsed: Parsed) -> Iterator[Lead]:
     path, text, weakness = parsed.file.path, parsed.text, rulebook.weaknesses()[rule.weakness]
     if not all(pattern(each).search(text) for each in rule.needs) or (rule.lacks and pattern(rule.lacks).search(text)):
@@ -154,7 +138,7 @@ def _check(rule: CheckRule, parsed: Parsed) -> Iterator[Lead]:
     if rule.match:
         lines = [node.range().start.line + 1 for node in parsed.syntax.find_all({"rule": _spelt_out(rule.match)})]
     else:
-        line_at = templates.line_finder(text)
+        line_at = line_finder(text)
         lines = [line_at(found.start()) for found in pattern(rule.needs[0]).finditer(text)]
     places = [Place(path, line, rule.says) for line in lines]
     written = text.split("\n") if places and rule.note_if else []

@@ -65,6 +65,7 @@ class Lead(Described, frozen=True, kw_only=True):
     sink: Sink | None = None  # flows have one, checks do not
     input: Input | None = None  # the one that reaches the sink
     other_inputs: tuple[Input, ...] = ()  # what else the handler reads
+    stored: bool = False  # one request stores the input, and other code uses it later
     by_caller: bool = False  # the input is what a program gives to a package
     also_from: tuple[Place, ...] = ()  # where the other ways to this root cause start
     places: tuple[Place, ...] = ()  # further lines with the same cause

@@ -105,8 +105,10 @@ class Family(_Closed, frozen=True, kw_only=True):
     input_words: tuple[str, ...] = ()
     danger_words: tuple[str, ...] = ()
     caller_words: tuple[str, ...] = ()
+    markup_words: tuple[str, ...] = ()
     serves: str = ""
     handlers: str = ""
+    before_handlers: tuple[str, ...] = ()
     html_frameworks: tuple[str, ...] = ()
     binding_frameworks: tuple[str, ...] = ()
     hooks: dict[str, str] = {}
@@ -120,6 +122,8 @@ class Family(_Closed, frozen=True, kw_only=True):
     guards: dict[str, tuple[str, ...]] = {}
     unescaped: tuple[str, ...] = ()
     trusted_output: str = ""
+    harmless_filters: str = ""
+    contexts: dict[str, tuple[str, ...]] = {}
     flow: tuple[FlowRule, ...] = ()
     check: tuple[CheckRule, ...] = ()
     route: tuple[RouteRule, ...] = ()

@@ -1,37 +1,17 @@
-"""The places where a template writes a value without escaping it."""
+"""Templates as files: their scripts, what they include, and the code that names and fills them."""
 
 import posixpath
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from msgspec import Struct
-
-from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.interface import Place
+from vulnhunt.analyst.outputs import Output
 from vulnhunt.method.grouping import grouped
 from vulnhunt.source.text import read_text
 
-_COMMENTS = re.compile(r"\{#[^\n]{0,500}?#\}")
-_REGIONS = re.compile(
-    r"\{%-?\s*(?:(autoescape\s+(?:off|[fF]alse|None)|comment|raw\s*-?%|verbatim)|end(?:autoescape|comment|raw|verbatim))"
-)
-_EXPRESSION = re.compile(r"\{\{-?\s*(?P<shown>[^{}]{1,300}?)\s*-?\}\}")
-_FORM_FIELD = re.compile(r"\w*form(\.\w+)?")  # a form library escapes what it renders
-_TAG = re.compile(r"</\w|<(?:img|input|meta)\b|\{%-?\s*extends")
+_INCLUDED = re.compile(r"""(?:\{%-?\s*(?:include|extends)\s+|<%-\s*include\(\s*)['"]([\w./-]{1,200})['"]""")
 _SCRIPT = re.compile(r"<script(?![^<>]{0,300}(?:json|template|html)['\"])[^<>]{0,300}>", re.IGNORECASE)
 _TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]{0,300}%>")
-_BROWSER_TEMPLATE = re.compile(
-    r"<script[^<>]{0,300}(?:template|html)['\"](?:(?!</?script).)*+", re.DOTALL | re.IGNORECASE
-)
-_PLAIN_NAME = re.compile(r"[/._-](?:text|txt|plain|subject|sms|message)\.\w+$")
-_VARIABLE = re.compile(r"[A-Za-z_]\w*")
-_FIELD = re.compile(r"(?:\w+\()*\w+\??[.\[]")
-_LOOP = re.compile(
-    r"\b(?:for|each)\b[\w ,=(\"]{1,80}? (?:in|of) |#each [^{}]{1,80}\}"
-    r"|(?:forEach|map)\([\w (,]{1,40}|\bset \w+ ?= ?\w+[.\[]"
-)
 # How code fills a template's variable with what someone outside may have written: a request's input, or a field.
 _WRITTEN = (
     r"""(?:[rR]ender\w*\(|TemplateResponse\(|(?:context|ctx)(?: = \{|\[))(?s:.){0,400}?"""
@@ -39,14 +19,6 @@ _WRITTEN = (
 )
 _NAMED = re.compile(r"""['"/]([\w.-]{1,100})\.html?['"]""")
 _NAMED_BY_CONVENTION = re.compile(r"(?:_(?:list|detail|form|delete|archive\w*)|^\d+|^index)$")
-
-
-class Output(Struct, frozen=True):
-    place: Place
-    variable: str
-    trusted: bool  # its name says that it holds markup, so it is reported only if input is seen to reach it
-    stored: bool  # it is a field of a record, or an item of a list, which someone outside may have written
-    in_page: bool  # its template shows signs of being HTML, and not the text of a message
 
 
 def writers(output: Output) -> str:
@@ -66,41 +38,6 @@ def unused(paths: Iterable[str], named: Container[str]) -> Iterator[str]:
         yield from left if 2 * sum(stem in named for _, stem in pages) > len(pages) else ()
 
 
-def line_finder(text: str) -> Callable[[int], int]:
-    breaks = [found.start() for found in re.finditer("\n", text)]
-    return lambda offset: bisect_left(breaks, offset) + 1
-
-
-def unescaped_outputs(path: str, text: str) -> Iterator[Output]:
-    rules, line_at = rulebook.family("templates"), line_finder(text)
-    text = _COMMENTS.sub(lambda found: " " * len(found[0]), text)
-    if not path.endswith(".ejs"):  # in a template that the browser fills, `<%-` is the tag that escapes
-        text = _BROWSER_TEMPLATE.sub(lambda found: found[0].replace("<%-", "<%="), text)
-    if _PLAIN_NAME.search(path) and not _TAG.search(text):
-        return
-    found = [each for wanted in rules.unescaped for each in rulebook.pattern(wanted).finditer(text)]
-    marks = list(_REGIONS.finditer(text))
-    inert = set()
-    for mark, end in zip(marks, [*(each.start() for each in marks[1:]), len(text)], strict=False):
-        if mark[1] and mark[1].startswith("autoescape") and _TAG.search(text):  # else it is plain text, such as mail
-            found += _EXPRESSION.finditer(text, mark.end(), end)
-        elif mark[1] and not mark[1].startswith("autoescape"):
-            inert |= set(range(line_at(mark.start()), line_at(end) + 1))
-    in_page = bool(_TAG.search(text)) or not path.endswith(".html")
-    items = {name for loop in _LOOP.finditer(text) for name in _VARIABLE.findall(loop[0])} if found else set()
-    for each in found:
-        shown, line = each["shown"].strip(), line_at(each.start("shown"))
-        variable = _VARIABLE.match(shown) if not _FORM_FIELD.fullmatch(shown) else None
-        if (
-            variable
-            and line not in inert
-            and not re.search(r"\|\s*(e|escape\w*|force_?escape|tojson|urlencode)\b", shown)
-        ):
-            place = Place(path, line, f"The template writes {variable[0]} without escaping it.")
-            trusted = bool(rulebook.pattern(rules.trusted_output).search(shown))
-            yield Output(place, variable[0], trusted, variable[0] in items or bool(_FIELD.match(shown)), in_page)
-
-
 def scripts(text: str) -> str:
     """A page's own scripts, each on the lines that it had, with the template's tags taken out."""
     pieces, end, folded = [], 0, text.lower() if text.isascii() else text
@@ -111,21 +48,31 @@ def scripts(text: str) -> str:
     return script if script.strip("\n; ") else ""
 
 
-class Outputs:
-    def __init__(self, outputs: Sequence[Output]) -> None:
-        self._by_variable: dict[tuple[str, str], list[Output]] = {}
-        for each in outputs:
-            self._by_variable.setdefault((_bare(each.place.file), each.variable), []).append(each)
+def included(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_INCLUDED.findall(text)))
+
+
+class Pages:
+    def __init__(self, outputs: Sequence[Output], includes: Mapping[str, Sequence[str]]) -> None:
+        self.outputs, self._includes = outputs, includes
+        self._by_variable = grouped(((each.place.file, name), each) for each in outputs for name in each.variables)
+        paths = dict.fromkeys((*(each.place.file for each in outputs), *includes))
+        self._by_name = grouped((_bare(path), path) for path in paths)
 
     def showing(self, template: str, variable: str, *, near: str) -> list[Output]:
-        """Where the template of this name writes a variable. Of namesakes, it is the one nearest to the handler."""
+        """Where the template of this name, or one that it includes or extends, writes a variable."""
+        paths = self._named(template, near)
+        for path in paths:  # which grows
+            inner = (each for name in self._includes.get(path, ()) for each in self._named(name, path))
+            paths += [each for each in dict.fromkeys(inner) if each not in paths]
+        return [each for path in paths for each in self._by_variable.get((path, variable), ())]
+
+    def _named(self, template: str, near: str) -> list[str]:
+        """Of namesakes, it is the one nearest to the file that names it."""
         wanted = "/" + posixpath.splitext(template)[0].lstrip("./")
-        found = [
-            each
-            for each in self._by_variable.get((_bare(template), variable), ())
-            if f"/{posixpath.splitext(each.place.file)[0]}".endswith(wanted)
-        ]
-        shared = [len(posixpath.commonpath([each.place.file, near])) for each in found]
+        paths = self._by_name.get(_bare(template), ())
+        found = [each for each in paths if f"/{posixpath.splitext(each)[0]}".endswith(wanted)]
+        shared = [len(posixpath.commonpath([each, near])) for each in found]
         return [each for each, length in zip(found, shared, strict=True) if length == max(shared)]
 
 

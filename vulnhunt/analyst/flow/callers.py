@@ -1,7 +1,7 @@
 """Starts the interpreter at what a published package offers, with its callers' data as the input."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
@@ -10,12 +10,11 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.engine import Engine
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, tainted
+from vulnhunt.analyst.flow.nearness import CallsByName
 from vulnhunt.analyst.flow.program import Lowered, Scope
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Defined, Value
 from vulnhunt.analyst.interface import Place
 
-CALLS_AWAY_MAX = 2  # from a function that names a sink; twice as many if it runs a command, code or a statement
-NAMESAKES_MAX = 3  # a call of a name that more functions have says little of which is meant
 STEPS_MAX = 30_000  # from one function
 OVERRUNS_MAX = 10  # in one file
 _NO_TEXT = re.compile(
@@ -29,23 +28,9 @@ def starts(lowered: Mapping[str, Lowered], published: Collection[str], serves: b
     An application's functions are public only in name. There, those count that none of its own code calls: something
     else must, such as a framework that the survey does not know. Its scripts are for its own developers.
     """
-    callers: dict[str, set[tuple[str, int]]] = defaultdict(set)
-    names = {(path, index): name for path, each in lowered.items() for name, index, _ in each.functions}
-    for path, each in lowered.items():
-        for name, index in each.calls:
-            callers[name].add((path, index))
-    namesakes = Counter(names.values())
-    near = {
-        (path, index) for path in published for index in lowered[path].dangerous if index in lowered[path].near_sinks
-    }
-    for calls_away in range(2 * CALLS_AWAY_MAX, 0, -1):
-        if calls_away == CALLS_AWAY_MAX:
-            near |= {(path, index) for path in published for index in lowered[path].near_sinks}
-        called = {names.get(each, "") for each in near} - {""}
-        near |= {each for name in called if namesakes[name] <= NAMESAKES_MAX for each in callers.get(name, ())}
-    found = defaultdict(list)
-    for path, index in sorted(near):
-        is_inner = serves and (not index or names.get((path, index)) in callers)
+    graph, found = CallsByName(lowered), defaultdict(list)
+    for path, index in graph.near_sinks(published):
+        is_inner = serves and (not index or graph.is_called(path, index))
         if path in published and index in lowered[path].public and not is_inner:
             found[path].append(index)
     return dict(found)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import schemas
+from vulnhunt.analyst.flow import schemas, stored
 from vulnhunt.analyst.flow.arguments import (
     BOUND,
     anonymous,
@@ -52,6 +52,7 @@ DEPTH_MAX = 24
 BROWSER_DEPTH_MAX = 10
 IDLE_DEPTH_MAX = 3  # calls in a row that are given no input are followed only to learn what they return
 SHAPES_MAX = 12  # past this many summaries of one function, its arguments' constants are forgotten, and later more
+ITS_OBJECT = Value(referents=("<self>",))
 _MARKS = frozenset({DOTS, PARSED})  # what a placeholder keeps of the input that it stands for
 
 
@@ -73,7 +74,7 @@ class Calls:
         self._active: list[int] = []
         self._depth = self._idle_depth = self._idle_cuts = self._depth_cuts = 0
         self.on_server = True  # the handler that is being followed serves requests
-        self.ran: set[int] = set()  # the ids of the definitions that were called
+        self.ran: set[tuple[str, int]] = set()  # the definitions that were called
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
@@ -125,6 +126,17 @@ class Calls:
         if not targets and carries_input(arguments):
             targets, guessed = self._outside.guess(frame, node, names, arguments, site)
             results += guessed
+            if not (targets or self._engine.stored):
+                stored.note_call(frame, node, names[0], arguments, site)
+        if not targets and owner and self._engine.stored:
+            targets = members.of_a_record(frame, receiver, tree.last_name(node.callee), stored.spelling(owner))
+            if not targets and "getter" in frame.library.roles(names[0]):
+                read = self._engine.stored.read(frame, receiver, stored.spelling(owner), arguments.pick(0).text, site)
+                results += filter(None, [read])
+            if "page_text" in frame.library.roles(names[0] + "()") and len(arguments.positional) <= (
+                not names[0].endswith((".text", ".val"))
+            ):  # with more, it sets
+                results.append(self._engine.stored.of_page(site))
         for target in targets:
             result, after = self.call_defined(frame, node, target, callee, arguments, site)
             proved = frame.proved_by.get(id(node))
@@ -152,13 +164,17 @@ class Calls:
                 found.append((node, functions))
         return found
 
-    def decorated(self, frame: Frame, function: Defined) -> Value:
-        """A function, and beside it what each of the target's own decorators makes of it."""
+    def decorated(self, frame: Frame, function: Defined, *, marked: bool = False) -> Value:
+        """A function, and beside it what each of the target's own decorators makes of it.
+
+        `marked` says that a method's wrappers will be given `ITS_OBJECT` first.
+        """
         definition, plain = definition_of(function), Value(referents=(function,))
         if not definition.decorators or definition.bases is not None or frame.module.family != "python":
             return plain
         # A wrapper passes a method its object as an argument, which a call here does not.
-        given, found = Arguments((Value(referents=("<method>",)) if definition.receiver else plain,)), [plain]
+        is_unmarked = definition.receiver and not marked
+        given, found = Arguments((Value(referents=("<method>",)) if is_unmarked else plain,)), [plain]
         for node, _ in self.own_decorators(frame, definition):
             for each in frame.evaluate(node).referents:
                 if isinstance(each, Defined) and definition_of(each).bases is None:
@@ -183,6 +199,8 @@ class Calls:
             ):  # a method's wrapper
                 arguments = replace(arguments, positional=(receiver, *arguments.positional))
             return self.invoke(frame, target, replace(arguments, receiver=UNKNOWN), site, node)[0], receiver
+        if arguments.pick(0).referents == ITS_OBJECT.referents:
+            arguments = replace(arguments, positional=arguments.positional[1:])
         through_class = any(isinstance(each, Defined) for each in receiver.referents)
         if through_class and frame.module.family == "python" and "classmethod" not in definition.decoration:
             shifted = Arguments(arguments.positional[1:], arguments.keywords, arguments.pick(0))
@@ -197,6 +215,8 @@ class Calls:
 
     def construct(self, frame: Frame, of: Defined, arguments: Arguments, site: Site) -> Value:
         made = self._made(frame, of, arguments, site)
+        if arguments.tainted and not self._engine.stored:
+            stored.note_made(frame, of, arguments, site)
         if made.tainted and frame.module.family == "python":
             self.run_hooks(frame, of, made, site)
         return made
@@ -236,7 +256,7 @@ class Calls:
     ) -> tuple[Value, Value]:
         """The result of a call, and its receiver afterwards. What it changes of `node`'s arguments is put back."""
         definition = definition_of(target)
-        self.ran.add(id(definition))
+        self.ran.add((target.scope.module.path, target.index))
         relays = self.on_server and gives_closure(arguments)
         idle = not (target.scope.running or relays or carries_input(arguments))
         depth_max = DEPTH_MAX if self.on_server else BROWSER_DEPTH_MAX
@@ -276,6 +296,8 @@ class Calls:
         self._engine.spend(len(summary.effects.hits))
         for hit in summary.effects.hits.values():
             frame.effects.add(replace(hit, taint=fill(hit.taint)))
+        for write in summary.effects.writes.values():
+            frame.effects.store(replace(write, taint=fill(write.taint)))
         frame.effects.inputs |= summary.effects.inputs
         frame.proved_by[id(node)] = fill.proved(summary.proved)
         frame.effects.consults |= summary.effects.consults
@@ -355,6 +377,7 @@ class _Filler(Struct):
             outer.guessed or inner.guessed,
             outer.part if outer.assembled else (*outer.part, *inner.part)[:PART_KEYS_MAX],
             outer.unsure or inner.unsure,
+            outer.stored,
         )
 
 

@@ -79,6 +79,10 @@ class Candidates:
                     self._listening[event] += self._unrouted(by_kind(frame.evaluate(node))[1]) if name == event else []
         return self._listening[event]
 
+    def in_page(self, path: str, name: str) -> list[Defined]:
+        """The functions of this name in a template's own script, such as a component's computed values."""
+        return [self._engine.defined(path, index) for home, index, _ in self._named.get(name, ()) if home == path]
+
     def is_dangerous(self, function: Defined) -> bool:
         return function.index in self._lowered[function.scope.module.path].dangerous
 

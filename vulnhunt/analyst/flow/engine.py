@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow.calls import Calls
+from vulnhunt.analyst.flow.calls import ITS_OBJECT, Calls
 from vulnhunt.analyst.flow.candidates import Candidates
 from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Value, join_all
+from vulnhunt.analyst.flow.stored import Stored
+from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Value, by_kind, join_all
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint
@@ -39,7 +41,7 @@ class Engine:
     ) -> None:
         self.program, self.changed, self.for_callers = program, changed, for_callers
         self.in_middleware = False
-        self.stored: Mapping[tuple[str, str], Value] = {}  # by (variable, field): the input that reading it gives
+        self.stored: Stored | None = None  # once the handlers have run: what reading a record gives
         self.members, self.calls, self.candidates = Members(self), Calls(self), Candidates(self, lowered, entry_points)
         self.steps_left = STEPS_MAX
         self._making: set[Defined] = set()
@@ -80,8 +82,11 @@ class Engine:
         finally:
             self._making.discard(of)
 
-    def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects) -> Frame:
-        """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`."""
+    def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects, unknown: str = "") -> Frame:
+        """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`.
+
+        With `unknown`, the parameters that are no input are outside names that start with it.
+        """
         self.steps_left = STEPS_MAX
         module = self.program.scope(path).module
         self.calls.on_server = bool(entry) or module.serves or module.family == "python"
@@ -89,9 +94,12 @@ class Engine:
         scope = Scope(module, index, defined.scope if defined else self.program.scope(path))
         frame = Frame(self, scope, effects)
         if defined and (receiver := definition_of(defined).receiver):
-            scope.variables[receiver] = self.receiver_of(frame, defined)
+            own = self.receiver_of(frame, defined)
+            scope.variables[receiver] = self._prepared(frame, own) if entry else own
         for position, parameter in enumerate(scope.definition.parameters):
             value = scope.variables[parameter.name.lstrip("*")] = _argument(frame, parameter, position, entry)
+            if unknown and value == UNKNOWN and parameter.name not in frame.library.family.parameters:
+                scope.variables[parameter.name.lstrip("*")] = Value(referents=(unknown + parameter.name,))
             effects.inputs.update(taint.input for taint in value.taints if taint.input.name)
             for model in frame.evaluate(parameter.annotation).referents if value.taints else ():
                 if isinstance(model, Defined):  # the framework makes one of the request's body
@@ -108,6 +116,15 @@ class Engine:
             self._through_wrappers(defined, entry, given, effects)
         return frame
 
+    def _prepared(self, frame: Frame, view: Value) -> Value:
+        """A view's object, after the methods that its framework calls before the handler."""
+        site = frame.site(frame.scope.definition.first)
+        for of, name in itertools.product(by_kind(view)[2], frame.library.family.before_handlers):
+            for method in by_kind(self.members.inherited(of.of, name) or UNKNOWN)[1]:
+                given = Arguments((frame.library.named("request", site),), (), view)
+                view = self.calls.invoke(frame, method, given, site)[1]
+        return view
+
     def _through_wrappers(self, handler: Defined, entry: EntryPoint, given: dict[str, Value], effects: Effects) -> None:
         """Calls what the framework calls in the handler's place, which may add to the handler's arguments."""
         frame = Frame(self, Scope(handler.scope.module, handler.scope.index, handler.scope), effects)
@@ -119,10 +136,10 @@ class Engine:
             )
             arguments = Arguments(tuple(frame.library.named(each, site) for each in _positions(entry)))
         else:
-            wrappers = self.calls.decorated(frame, handler)
+            wrappers = self.calls.decorated(frame, handler, marked=True)
             requests = [value for value in given.values() if "request" in value.referents]
             keywords = tuple((name, value) for name, value in given.items() if value.tainted)
-            arguments = Arguments((*[UNKNOWN] * bool(definition.receiver), *requests), keywords)
+            arguments = Arguments((*[ITS_OBJECT] * bool(definition.receiver), *requests), keywords)
         for wrapper in wrappers.referents:
             if isinstance(wrapper, Defined) and definition_of(wrapper) is not definition:
                 self.calls.invoke(frame, wrapper, arguments, site)

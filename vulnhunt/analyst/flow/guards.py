@@ -12,7 +12,7 @@ from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.admitted import after_match, after_refusal
 from vulnhunt.analyst.flow.library import Library, pattern_in
 from vulnhunt.analyst.flow.strings import WITHOUT, safe_after
-from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, UNKNOWN, Value
+from vulnhunt.analyst.flow.values import ANY, DOTS, HOLE, REFUSED, UNKNOWN, Value
 from vulnhunt.source.lowering import tree
 
 # The weaknesses that are ruled out: for a variable, by its name; or for an input wherever it is held, by its identity.
@@ -29,12 +29,14 @@ class Proved(Struct, frozen=True):
 
 
 _ALL = frozenset({ANY})
+_JUDGED = rulebook.GRAVEST | {"path", "xss"}
 _DESTINATIONS = frozenset({"ssrf", "redirect"})
 _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
 _ANYTHING = re.compile(r"(?<!\\)\.[*+]")
 _ANCHORED = re.compile(r"\$|\\Z")
 _TESTS = frozenset({tree.Name, tree.Member, tree.Not, tree.Operation, tree.Call, tree.Assign})
+_VALIDATIONS = ("is_valid", "validate_on_submit", "success")
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
 
 
@@ -52,9 +54,9 @@ def either(one: Facts, other: Facts) -> Facts:
 
 
 def trusted(promised: Iterable[str], consults: bool) -> frozenset[str]:
-    """How far the name of a target's own function counts. If all that it does was seen, not against the gravest."""
+    """How far the name of a target's own function counts. If all that it does was seen, it is judged by that."""
     listed = frozenset(promised)
-    return listed if consults else (frozenset(rulebook.weaknesses()) if ANY in listed else listed) - rulebook.GRAVEST
+    return listed if consults else (frozenset(rulebook.weaknesses()) if ANY in listed else listed) - _JUDGED
 
 
 class Guards(Struct):
@@ -71,6 +73,8 @@ class Guards(Struct):
         """As one `alternative` to a check, an empty value counts as harmless: `if name and not valid(name)`."""
         if type(test) is tree.Name and test.name in self._remembered:
             return self._remembered[test.name][holds]
+        if not holds and tree.last_name(test.callee if type(test) is tree.Call else test) in _VALIDATIONS:
+            return {REFUSED: frozenset({REFUSED})}
         if type(test) is tree.Name or type(test) is tree.Member:
             return both(self._about_input(test, _ALL), {test.name: _ALL}) if alternative and not holds else {}
         if type(test) is tree.Call:
@@ -156,7 +160,8 @@ class Guards(Struct):
         if isinstance(subject, tree.Call) and subject.arguments:
             key = subject.arguments[0]
         name = str(key.value) if isinstance(key, tree.Literal) else name
-        return {taint.identity: _ALL for taint in self._value_of(subject).taints if name and taint.input.name == name}
+        taints = self._value_of(subject).taints if name else ()
+        return {each.identity: _ALL for each in taints if name == (each.stored[-1] if each.stored else each.input.name)}
 
     def _value_of(self, node: tree.Node) -> Value:
         return self._seen.get(id(node), UNKNOWN)

@@ -9,11 +9,23 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow import guards, strings
+from vulnhunt.analyst.flow import guards, stored, strings
 from vulnhunt.analyst.flow.guards import Facts, Guards
 from vulnhunt.analyst.flow.library import Effects, Site, among_others, item, library
 from vulnhunt.analyst.flow.program import Scope
-from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Value, cleared, join, join_all, literal
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    REFUSED,
+    SPREAD,
+    UNKNOWN,
+    Arguments,
+    Defined,
+    Value,
+    cleared,
+    join,
+    join_all,
+    literal,
+)
 from vulnhunt.analyst.interface import Place
 from vulnhunt.source.imports import Package
 from vulnhunt.source.lowering import tree
@@ -81,6 +93,7 @@ class Frame:
         value = _EVALUATORS[type(node)](self, node)
         if self._facts and (value.taints or value.tainted_inside):
             value = self._checked(value, self._facts)
+            value = value.clearing([REFUSED]) if REFUSED in self._facts and type(node) is not tree.Name else value
         if self._seen is not None:
             self._seen[id(node)] = value
         return value
@@ -90,6 +103,13 @@ class Frame:
 
     def own_object(self) -> Value:
         return self.scope.variables.get(self.scope.definition.receiver, UNKNOWN)
+
+    def is_global(self, name: str) -> bool:
+        """Whether a function means a variable of its module by this name, which outlives a request."""
+        if not self.scope.index or (name in self.scope.variables and name not in self.outer_writes):
+            return False
+        top = self.engine.program.scope(self.module.path)
+        return name in top.variables or name in top.pending
 
     def assign(self, target: tree.Node, value: Value, line: int, *, declares: bool = False) -> None:
         match target:
@@ -101,7 +121,7 @@ class Frame:
                 for label, part in target.items:
                     which = self.evaluate(label).key if label else ANY
                     if target.mapping and isinstance(which, str) and which != ANY:
-                        found = self.engine.members.member(self, value, which, self.site(line), "?")
+                        found = self.engine.members.read(self, value, which, self.site(line), "?")
                     else:
                         found = item(value, which, self.effects)
                     self.assign(part, found, line, declares=declares)
@@ -113,8 +133,8 @@ class Frame:
                     self.library.reach(
                         member, Arguments((value, literal(key)), (), owner), self.site(line), self.effects
                     )
-                if isinstance(target, tree.Member) and value.taints:
-                    self.effects.writes.append(((written(target.owner), target.name), self.site(line), value))
+                if value.tainted and isinstance(key, str) and not self.engine.stored:
+                    stored.note_assignment(self, owner, target.owner, key, value, self.site(line))
                 if isinstance(target, tree.Member) and self.engine.in_middleware:
                     self.engine.members.leave_on_request(owner, target.name, value)
                 if str(key).lower() in _MEDIA_TYPE_KEYS and isinstance(value.constant, str):
@@ -194,16 +214,17 @@ class Frame:
         return self.scope.variables.get(node.name) or self.engine.members.variable(self, node)
 
     def _member(self, node: tree.Member) -> Value:
-        owner = self.evaluate(node.owner)
-        if self.engine.stored and (stored := self.engine.stored.get((written(node.owner), node.name))):
-            step = Place(self.module.path, node.line, f"The stored field {node.name} is read.")
-            return stored.changing(lambda taint: taint.through(step))
-        return self.engine.members.member(self, owner, node.name, self.site(node.line), written(node.owner))
+        owner, site = self.evaluate(node.owner), self.site(node.line)
+        if self.engine.stored is not None:
+            return self.engine.members.read(self, owner, node.name, site, written(node.owner), node.owner)
+        return self.engine.members.member(self, owner, node.name, site, written(node.owner))
 
     def _index(self, node: tree.Index) -> Value:
         owner, key = self.evaluate(node.owner), self._key(node)
         site, members = self.site(node.line), self.engine.members
         found = self.library.keyed(owner, key, site) or item(owner, key, self.effects)
+        if self.engine.stored and isinstance(key, str) and key != ANY:
+            found = join(found, self.engine.stored.read(self, owner, stored.spelling(node.owner), key, site) or found)
         found = among_others(owner, found) if key == ANY and node.key else found
         if owner.shape and not (owner.fields or owner.taints):  # it may be a table that other code fills
             return Value(referents=("?[]",))
@@ -249,7 +270,7 @@ class Frame:
             if key is None and node.mapping:
                 fields |= dict(value.fields)
                 modules += [each for each in value.referents if isinstance(each, Package)]
-                value = Value(value.taints, made_with="" if value.shape else "...")  # or its keys are not known
+                value = Value(value.taints, made_with="" if value.shape else SPREAD)
             elif key is None:
                 value = item(value, ANY, self.effects)
             fields[which] = join(fields[which], value) if which in fields else value

@@ -29,6 +29,7 @@ from vulnhunt.analyst.flow.values import (
     merged,
 )
 from vulnhunt.analyst.interface import Channel, Input, Place
+from vulnhunt.analyst.outputs import Output
 from vulnhunt.analyst.rulebook import FlowRule, Names, SinkRule
 
 NAME_CHARS_MAX = 160
@@ -54,16 +55,25 @@ class Site(Struct, frozen=True, gc=False):
 class Hit(Struct, frozen=True):
     """Input at a sink. Whether it may do harm is judged at the end, when a summary's placeholders are filled in."""
 
-    sink: int  # into Library.sinks; or RENDERED, or UNFOLLOWED
+    sink: int  # into Library.sinks; or RENDERED, SHOWN or UNFOLLOWED
     site: Site
     call: str
     taint: Taint
-    detail: tuple[
-        str, ...
-    ] = ()  # for RENDERED: the template, and the variable; for UNFOLLOWED: why; else a pattern's place
+    # For RENDERED: the template, and the variable; for UNFOLLOWED: why; else a pattern's place.
+    detail: tuple[str, ...] = ()
+    output: Output | None = None  # for SHOWN: where a template writes it
 
 
-RENDERED, UNFOLLOWED = -1, -2
+RENDERED, SHOWN, UNFOLLOWED = -1, -2, -3
+
+
+class Write(Struct, frozen=True):
+    """Input that is stored."""
+
+    record: str
+    field: str  # ANY if the request chooses it
+    site: Site
+    taint: Taint
 
 
 class Effects:
@@ -77,10 +87,13 @@ class Effects:
         self.declared: set[str] = set()  # the keys of those schemas
         self.consults = False  # it gave input to a library function of which the rules say nothing
         self.dangers: dict[Site, tuple[str, str]] = {}  # its own dangerous calls on unknown text: (call, weakness)
-        self.writes: list[tuple[tuple[str, str], Site, Value]] = []  # input that it put in a (variable, field) itself
+        self.writes: dict[object, Write] = {}
 
     def add(self, hit: Hit) -> None:
-        self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail), hit)
+        self.hits.setdefault((hit.sink, hit.site, hit.taint.key, hit.detail, hit.output), hit)
+
+    def store(self, write: Write) -> None:
+        self.writes.setdefault((write.record, write.field, write.taint.key), write)
 
 
 def tainted(channel: str, name: str, place: Place, source: str = "") -> Value:
@@ -219,6 +232,9 @@ class Library:
                 for taint in value.all_taints():
                     effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
 
+    def weakness_of(self, hit: Hit) -> str:
+        return hit.output.weakness if hit.output else self.sinks[hit.sink][0].weakness if hit.sink >= 0 else ""
+
     def _is_slow(self, pattern: Value) -> bool:
         """Quadratic time counts only in a script's library: it halts the whole process, on text of any length."""
         is_script = "javascript" in self.family.languages
@@ -243,8 +259,6 @@ class Library:
             found = Value(found.taints, found.referents, made_with=_made_with(arguments))
             return found.clearing(self.sanitises(name)) if found.taints else found
         first = arguments.pick(0)
-        if "accessor" in roles and arguments.positional:  # it sets, and gives back its object
-            return receiver
         if "getter" in roles and (keyed := self.keyed(receiver, first.key, site)):
             return keyed
         if "getter" in roles or (callee.taints and not receiver.taints):
@@ -277,7 +291,8 @@ class Library:
             taints = merged(own, *(each.all_taints() for each in carried))
             text = next((each.text for each in (receiver, *carried) if each.tainted), HOLE)
             value = Value(taints, text=text, made_with=_made_with(arguments))
-        if not roles and any(each.tainted for each in arguments.given):
+        replaces_unknown = "remover" in roles and value.taints and not (first.made_with or pattern_in(first))
+        if replaces_unknown or (not roles and any(each.tainted for each in arguments.given)):
             effects.consults = True
         if "splitter" in roles and value.taints:
             value = strings.split(value, name.rpartition(".")[2], arguments)

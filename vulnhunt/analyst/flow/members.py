@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow import stored
 from vulnhunt.analyst.flow.interpreter import Frame
 from vulnhunt.analyst.flow.library import Effects, Site, selected
 from vulnhunt.analyst.flow.program import Scope, fits, value_of
@@ -132,6 +133,26 @@ class Members:
         if not called and (anything := owner.field(ANY)) and name != "length":
             found.append(replace(anything, taints=selected(anything.flat(), name, frame.effects)).holding(()))
         return join_all(found)
+
+    def read(self, frame: Frame, owner: Value, name: str, site: Site, spelt: str, of: tree.Node | None = None) -> Value:
+        """A member, with what earlier requests stored in it."""
+        found, record = [self.member(frame, owner, name, site, spelt)], stored.spelling(of) if of else spelt
+        if self._engine.stored:
+            found += filter(None, [self._engine.stored.read(frame, owner, record, name, site)])
+            if any("page_text" in frame.library.roles(each) for each in by_kind(found[0])[0]):
+                found.append(self._engine.stored.of_page(site))
+            for method in self.of_a_record(frame, owner, name, record):
+                if "property" in definition_of(method).decoration or frame.module.is_page:  # which calls it unasked
+                    own = Arguments(receiver=self._engine.receiver_of(frame, method))
+                    found.append(self._engine.calls.invoke(frame, method, own, site)[0])
+        return join_all(found)
+
+    def of_a_record(self, frame: Frame, owner: Value, name: str, spelt: str) -> list[Defined]:
+        """The methods of models that this may be, where the record's class is not known."""
+        methods, sure = self._engine.candidates.of(f"?record.{name}")
+        if not (methods and sure) or by_kind(owner)[2] or not stored.record_names(frame, owner, spelt):
+            return []
+        return [each for each in methods if (of := self._engine.class_of(each)) and stored.is_model(frame, of)]
 
     def _is_a_method(self, value: Value) -> bool:
         """With a body that says what it returns, so that it need not be taken to give back its object."""

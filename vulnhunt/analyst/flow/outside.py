@@ -23,6 +23,7 @@ from vulnhunt.analyst.flow.values import (
     Instance,
     Referent,
     Value,
+    functions_in,
     join_all,
 )
 from vulnhunt.analyst.interface import Place
@@ -152,6 +153,11 @@ class Outside:
                 if target.scope.running or carries_input(passed):
                     result = self._engine.calls.invoke(frame, target, passed, site)[0]
                     results.append(result if "continuation" in roles or "reducer" in roles else result.flat())
+            # Among a library's options are functions for it to call, such as one that gives a tooltip's text.
+            options = functions_in(replace(given, referents=())) if given.shape == "mapping" else ()
+            for option in (each for each in options if each.scope.running):
+                made = self._engine.calls.invoke(frame, option, Arguments(), site)[0]
+                frame.library.reach("<return to a library>", Arguments((made,)), site, frame.effects)
         return results
 
     def _super(self, frame: Frame) -> Value:

@@ -17,11 +17,12 @@ class Module(Struct, frozen=True, array_like=True):
     path: str
     family: str  # the rule file that serves its language
     definitions: tuple[tree.Definition, ...]
-    stars: tuple[str, ...]  # modules whose every name it imports
-    serves: bool  # it shows signs of a web framework, so its `request` comes from outside
-    reading_input: frozenset[int]  # the definitions whose text names something that outside input arrives in
-    handed_on: tuple[tree.Node, ...]  # what its top level passes to a call, or stores under a key
-    listeners: tuple[tuple[str, int, tree.Node], ...]  # an event, the definition that listens for it, and with what
+    stars: tuple[str, ...] = ()  # modules whose every name it imports
+    serves: bool = False  # it shows signs of a web framework, so its `request` comes from outside
+    reading_input: frozenset[int] = frozenset()  # the definitions whose text names what outside input arrives in
+    handed_on: tuple[tree.Node, ...] = ()  # what its top level passes to a call, or stores under a key
+    listeners: tuple[tuple[str, int, tree.Node], ...] = ()  # an event, the definition that listens, and with what
+    is_page: bool = False  # it stands for a template
 
 
 class Lowered(Struct, frozen=True):
@@ -32,6 +33,7 @@ class Lowered(Struct, frozen=True):
     functions: tuple[tuple[str, int, bool], ...]  # the name and index of each, and whether an object may hold it
     dangerous: tuple[int, ...]  # the definitions whose text names a call that runs a command, code or a statement
     near_sinks: tuple[int, ...]  # the outermost functions whose text names a sink that a caller's data may reach
+    near_markup: tuple[int, ...]  # and those that name a sink for HTML
     calls: tuple[tuple[str, int], ...]  # each name that is called, with the outermost function that calls it
     public: frozenset[int]  # the functions that other code can call
     middleware: tuple[int, ...]  # the definitions that set a member of the request
@@ -39,6 +41,10 @@ class Lowered(Struct, frozen=True):
     registers: bool  # it may put a function in a table
     reads_input: bool
     serves: bool
+
+    @property
+    def is_worth_following(self) -> bool:
+        return bool(self.reads_input or self.dangerous or self.near_sinks or self.near_markup)
 
 
 MISSING = "<missing>"  # starts the name of a module of the target's own that is not among those analysed

@@ -1,11 +1,11 @@
 """Validation by a declared schema: which inputs it narrows to a number, a choice or a pattern."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow.library import Effects, Hit
-from vulnhunt.analyst.flow.values import ANY, PARSED, UNKNOWN, Arguments, Taint, Value, cleared, join_all
+from vulnhunt.analyst.flow.values import ANY, PARSED, REFUSED, UNKNOWN, Arguments, Taint, Value, cleared, join_all
 
 Keys = tuple[str, ...]
 _OPEN, _OBJECT, _NARROW = "<schema>", "<schema> of an object", "<narrow>"
@@ -80,13 +80,15 @@ def possible(effects: Effects) -> Iterator[Hit]:
     undeclared = (hit for hit in effects.hits.values() if hit.taint.input.name not in {"", *effects.declared})
     dropped = {way(hit) for hit in undeclared if PARSED in hit.taint.cleared} if effects.declared else ()
     for hit in effects.hits.values():
-        if way(hit) not in dropped and (taint := checked(hit.taint, effects)):
+        if way(hit) not in dropped and (taint := checked(hit.taint, effects.narrowed)):
             yield replace(hit, taint=taint)
 
 
-def checked(taint: Taint, effects: Effects) -> Taint | None:
+def checked(taint: Taint, narrowed: Mapping[Keys, bool]) -> Taint | None:
     """What is left of input once the request's schemas are applied."""
+    if REFUSED in taint.cleared:
+        return taint
     keys = taint.input.channel, taint.input.name, *taint.part, *[_ITSELF] * bool(taint.assembled)
-    found = [effects.narrowed[keys[:end]] for end in range(2, len(keys) + 1) if keys[:end] in effects.narrowed]
-    may_be_narrow = found or (ANY in taint.part and any(each[:2] == keys[:2] for each in effects.narrowed))
+    found = [narrowed[keys[:end]] for end in range(2, len(keys) + 1) if keys[:end] in narrowed]
+    may_be_narrow = found or (ANY in taint.part and any(each[:2] == keys[:2] for each in narrowed))
     return None if any(found) else replace(taint, unsure=True) if may_be_narrow else taint

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.admitted import DECIDED, after_refusal
 from vulnhunt.analyst.flow.values import (
     ANY,
     DOTLESS,
@@ -32,6 +33,7 @@ _POSITIONS = {IN_TEXT: re.compile(r"""[\s"'=(.]"""), IN_FOLDER: re.compile(r"./\
 _BRACES = re.compile(r"(?<!\{)\{(\w*)[^{}\s]*\}")
 _PERCENT = re.compile(r"%(?:\((\w+)\))?[-#0 +\d.]*([a-z%])")
 _ALL_BUT_WORDS = re.compile(r"(?:\\[WD]|\[\^(?:\\[wd-]|[\w-])+\])[+*]?")
+_A_CLASS = re.compile(r"\(?\[.+\][+*]?\)?")
 # The weaknesses that need these characters.
 WITHOUT = {"..": {"path"}, "../": {"path"}, "/": {"path"}, "'": {"sql", "xpath"}, "<": {"xss"}}
 _NUMBER_MAX = 10**12
@@ -107,6 +109,8 @@ def removes(what: str, call: str) -> Iterable[str]:
     """The weaknesses that are ruled out once every match of a text or a pattern is replaced."""
     if _ALL_BUT_WORDS.fullmatch(what):
         return (ANY,)
+    if _A_CLASS.fullmatch(what):
+        return DECIDED - after_refusal(what)
     return () if ".." in what or call.endswith(".sub") else WITHOUT.get(what, ())
 
 

@@ -24,6 +24,7 @@ DOTLESS = "dotless"  # likewise: it was cut from between dots, so after a name i
 # Kept there too, for a caller's data: it stands among other words; it follows the name of a folder.
 IN_TEXT, IN_FOLDER = "in text", "in folder"
 PARSED = "parsed"  # and for what a schema returned, which has only the keys that it declares
+REFUSED = "<refused>"  # and for what is used after the request failed its schema
 JSON = "json"  # and for text that is written as JSON
 _TELLING = frozenset({"sql", "command", "code", "template", "deserialisation", "path", "xss", PARSED})
 TEXT_CHARS_MAX = 240
@@ -31,6 +32,7 @@ TAINTS_MAX = 24  # with more, a value keeps fewer ways for each input
 INPUTS_MAX = 120
 REFERENTS_MAX = 200
 SIZE_MAX = 120
+SPREAD = "..."  # how the unknown keys were made that a mapping took from another object
 
 
 class Taint(Struct, frozen=True, cache_hash=True, gc=False):
@@ -47,9 +49,12 @@ class Taint(Struct, frozen=True, cache_hash=True, gc=False):
     guessed: Place | None = None  # the first call on its way whose callee is only one of several that it may be
     part: tuple[str, ...] = ()  # the keys that were taken from a named input; ANY for several ways
     unsure: bool = False  # it was read by a computed key from among other values, so it may not be the one
+    stored: tuple[str, ...] = ()  # the record and the field in which an earlier request stored it
 
     @property
     def identity(self) -> object:
+        if self.stored:  # one input may fill many fields, and a check of one says nothing of another
+            return self.stored
         return self.input if self.input.name else (self.origin, self.input)
 
     @property

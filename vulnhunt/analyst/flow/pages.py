@@ -1,0 +1,67 @@
+"""Follows input through what a template shows: the fields that it reads, and the filters that it applies."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow.engine import Engine
+from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.library import SHOWN, Effects, Hit, Site
+from vulnhunt.analyst.flow.program import Module, Scope
+from vulnhunt.analyst.flow.stored import MESSAGES
+from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Value, join_all
+from vulnhunt.analyst.interface import Place
+from vulnhunt.analyst.outputs import Output
+from vulnhunt.analyst.templates import Pages
+from vulnhunt.source.lowering import tree
+
+_REQUESTS = {"request": "request", "req": "request", "$route": "?this.$route"}
+_FLASHED = ("messages", "get_flashed_messages")
+
+
+def rendered(engine: Engine, family: str, hit: Hit, pages: Pages, effects: Effects) -> None:
+    """Input that a handler gives to a template as one of its variables."""
+    for output in pages.showing(*hit.detail, near=hit.site.path):
+        inner = Effects()
+        step = Place(hit.site.path, hit.site.line, f"The input reaches {hit.call.strip('?<>.=')}.")
+        _show(_frame(engine, family, output, inner), output, Value((hit.taint.through(step),)))
+        for each in inner.hits.values():
+            effects.add(replace(each, site=hit.site, call=hit.call) if each.sink == SHOWN else each)
+
+
+def read(engine: Engine, family: str, output: Output, effects: Effects) -> None:
+    """What a template reads for itself: the request, and the fields of records."""
+    frame = _frame(engine, family, output, effects)
+    _show(frame, output, join_all(_values(frame, output)))
+
+
+def _frame(engine: Engine, family: str, output: Output, effects: Effects) -> Frame:
+    top = tree.Definition("", -1, 1, 1, 0, tree.NOTHING)
+    return Frame(engine, Scope(Module(output.place.file, family, (top,), is_page=True), 0, None), effects)
+
+
+def _values(frame: Frame, output: Output) -> Iterator[Value]:
+    site, stored = frame.site(output.place.line), frame.engine.stored
+    for root, *names in output.reads:
+        value, spelt = frame.library.named(_REQUESTS[root], site) if root in _REQUESTS else UNKNOWN, root
+        if stored and root in _FLASHED:
+            yield stored.read(frame, UNKNOWN, MESSAGES, MESSAGES, site) or UNKNOWN
+            continue
+        for function in frame.engine.candidates.in_page(site.path, root):
+            value = frame.engine.calls.invoke(frame, function, Arguments(), site)[0]
+        for name in names:
+            value, spelt = frame.engine.members.read(frame, value, name, site, f"?{spelt}"), name
+        yield value
+
+
+def _show(frame: Frame, output: Output, value: Value) -> None:
+    site = Site(output.place.file, output.place.line, output.place.line)
+    for name in output.filters:
+        if own := frame.engine.candidates.listening(f"|{name}") if value.tainted else []:
+            given = Arguments((value,) * len(output.reads))
+            value = join_all(frame.engine.calls.invoke(frame, each, given, site)[0] for each in own)
+        elif rulebook.pattern(rulebook.family("templates").harmless_filters).fullmatch(name):
+            return
+    for taint in value.all_taints() if output.weakness else ():
+        frame.effects.add(Hit(SHOWN, site, "a template", taint, output=output))
