@@ -1,40 +1,83 @@
-"""Input that a handler stores in a record, and that a worker later puts in a command."""
+"""Input that one request stores and other code uses. cases/stored.txt has the ways in which it is stored and read."""
+
+import subprocess
 
 import pytest
 
-from tests.support.analysed import analysed
+from tests.support.analysed import analysed, source_of
+from vulnhunt.analyst.analysis import analyse
 
 pytestmark = pytest.mark.anyio
 
 VIEW = """import flask
 app = flask.Flask(__name__)
+notes = []
 @app.post("/")
 def rename():
     job = Job.query.first()
     job.name = flask.request.form["name"]
-    job.tries = int(flask.request.form["tries"])
+    Team.objects.create(**flask.request.json)
+    notes.append({"text": flask.request.form["text"]})
 """
-WORKER = """import os, shlex
-def quoted(text):
-    return f'"{text}"'
-def label(job, host):
-    return PART
-def work(job, host):
-    os.system("notify " + label(job, host))
+WORKER = """import os
+def label(job):
+    return job.name
+def work(job):
+    os.system("notify " + label(job))
 """
+# Each is too often harmless for an audit of everything to report.
+GUESSES = {
+    "another name for the record": ("later.py", "import os\ndef work(row):\n    os.system('a ' + row.name)\n"),
+    "a field that a request chose": ("later.py", "import os\ndef work(team):\n    os.system('a ' + team.motto)\n"),
+    "an item of a global list": ("later.py", "import os\ndef work(each):\n    os.system('a ' + each['text'])\n"),
+    "a path": ("later.py", "def work(job):\n    open('/logs/' + job.name)\n"),
+    "an address": ("templates/job.html", '<p><a href="{{ job.name }}">Open</a></p>\n'),
+    "an attribute with no quotes": ("templates/job.html", "<p><input value={{ job.name }}></p>\n"),
+    "a server's answer": ("static/a.js", "$.ajax({ success: function (row) { $('#a').html(row.name) } })\n"),
+    "a page's own text": ("static/a.js", "function show() { target.innerHTML = $('#mail').text() }\n"),
+}
+HARMLESS = {
+    "a number": ("later.py", "import os\ndef work(team):\n    os.system(f'a {team.owner_id}')\n"),
+    "settings": ("later.py", "import os\ndef work(options):\n    os.system('a ' + options.name)\n"),
+    "text that is set": ("static/a.js", "function show(row) { $('#a').html($('<li>').text(row.name)) }\n"),
+}
 
 
-async def leads_with(folder, part):
-    return (await analysed(folder, {"app.py": VIEW, "worker.py": WORKER.replace("PART", part)})).leads
+async def leads_of_change(folder, before, after, moves=()):
+    def git(*arguments):
+        subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t", *arguments], cwd=root, check=True)
+
+    await analysed(folder / "base", before)
+    root = (folder / "base/target").rename(folder / "target")
+    for command in ("init -q", "add -A", "commit -qm base", *(f"mv {each}" for each in moves)):
+        git(*command.split())
+    return (await analyse(await source_of(folder, after, diff="HEAD"))).leads
 
 
-@pytest.mark.parametrize("part", ["job.name", "quoted(job.name)"])
-async def test_a_stored_field_in_a_command_is_a_traced_lead_that_is_not_run(tmp_path, part):
-    [lead] = [each for each in await leads_with(tmp_path, part) if each.cwe == 78]
-    assert (lead.input.name, bool(lead.blocker)) == ("name", True)
-    assert {("app.py", 6), ("worker.py", 5), ("worker.py", 7)} <= {(each.file, each.line) for each in lead.trace}
+async def test_the_lead_is_traced_from_the_request_that_stores_and_is_not_run(tmp_path):
+    [lead] = (await analysed(tmp_path, {"app.py": VIEW, "worker.py": WORKER})).leads[-1:]
+    assert (lead.cwe, lead.input.name, bool(lead.blocker)) == (78, "name", True)
+    assert {("app.py", 7), ("worker.py", 3), ("worker.py", 5)} <= {(each.file, each.line) for each in lead.trace}
 
 
-@pytest.mark.parametrize("part", ["shlex.quote(job.name)", "job.tries", "host.name"])
-async def test_a_field_that_is_escaped_or_holds_no_input_is_no_lead(tmp_path, part):
-    assert [each for each in await leads_with(tmp_path, part) if each.cwe == 78] == []
+@pytest.mark.parametrize(("path", "text"), GUESSES.values(), ids=GUESSES)
+async def test_a_guess_is_a_traced_lead_only_where_a_change_edits_it(tmp_path, path, text):
+    def own(leads):
+        return [each for each in leads if each.root_cause.file == path and each.input]
+
+    both = {"app.py": VIEW, path: text}
+    assert len(own(await leads_of_change(tmp_path / "added", {"app.py": VIEW}, both))) == 1
+    assert own(await leads_of_change(tmp_path / "beside", both, {"app.py": VIEW + "x = 1\n"})) == []
+    assert own((await analysed(tmp_path / "whole", both)).leads) == []
+
+
+@pytest.mark.parametrize(("path", "text"), HARMLESS.values(), ids=HARMLESS)
+async def test_a_change_that_uses_no_stored_text_has_no_lead(tmp_path, path, text):
+    leads = await leads_of_change(tmp_path, {"app.py": VIEW}, {path: text})
+    assert [each for each in leads if each.root_cause.file == path] == []
+
+
+async def test_renaming_a_file_edits_no_guess_in_it(tmp_path):
+    path, text = GUESSES["another name for the record"]
+    leads = await leads_of_change(tmp_path, {"app.py": VIEW, path: text}, {}, [f"{path} moved.py"])
+    assert [each for each in leads if each.stored] == []

@@ -5,11 +5,11 @@ from vulnhunt.source.reader import open_source
 from vulnhunt.source.snapshot import take_snapshot
 
 
-async def source_of(folder, files):
+async def source_of(folder, files, diff=None):
     for path, text in files.items():
         (folder / "target" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "target" / path).write_text(text)
-    await take_snapshot(str(folder / "target"), folder / "snapshot")
+    await take_snapshot(str(folder / "target"), folder / "snapshot", diff=diff)
     return await open_source(folder / "snapshot", EXAMINING)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.engine import Engine
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import SHOWN, Effects, Hit, Site
+from vulnhunt.analyst.flow.library import SHOWN, Effects, Hit
 from vulnhunt.analyst.flow.program import Module, Scope
 from vulnhunt.analyst.flow.stored import MESSAGES
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Value, join_all
@@ -56,9 +56,11 @@ def _values(frame: Frame, output: Output) -> Iterator[Value]:
 
 
 def _show(frame: Frame, output: Output, value: Value) -> None:
-    site = Site(output.place.file, output.place.line, output.place.line)
+    site, candidates = frame.site(output.place.line), frame.engine.candidates
     for name in output.filters:
-        if own := frame.engine.candidates.listening(f"|{name}") if value.tainted else []:
+        if not value.tainted:
+            return
+        if own := candidates.listening(f"|{name}") or candidates.in_page(site.path, name):
             given = Arguments((value,) * len(output.reads))
             value = join_all(frame.engine.calls.invoke(frame, each, given, site)[0] for each in own)
         elif rulebook.pattern(rulebook.family("templates").harmless_filters).fullmatch(name):

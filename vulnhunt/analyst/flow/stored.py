@@ -41,9 +41,9 @@ _QUALIFIED = re.compile(r"^\??(?:new|old|db|the|this|current|existing|updated|sa
 _NO_TEXT = re.compile(
     r"(?:id|pk|uuid|count|length|created|updated|(?:is|has|n|num)_\w+|\w+(?:_id|Id|_at|At|_count|Count|_date|Date))"
 )
-_NO_RECORD = re.compile(
-    r"args?|opts?|options|param\w*|kwargs|conf\w*|cfg|setting|env\w*|e|ex|exc|err|error|event|target|el|element|file|f"
-    r"|path|url|location|window|document|style|request|req|response|res|header|meta|ctx|context|current|app|module"
+_NO_RECORD = re.compile(  # as `_plain` spells them
+    r"arg|opt|option|param\w*|kwarg|conf\w*|cfg|setting|env\w*|e|ex|exc|err|error|event|target|el|element|file|f"
+    r"|path|url|location|window|document|style|request|req|response|re|header|meta|ctx|context|current|app|module"
 )
 _OF_THE_RUNTIME = sys.stdlib_module_names | {"fs", "path", "process", "child_process", "document", "window", "open"}
 
@@ -141,7 +141,8 @@ class Stored:
         first = max((at for at, step in enumerate(steps) if step.description.startswith(_READ)), default=0)
         lines = [(step.file, step.line) for step in (*steps[first:], *([hit.output.place] if hit.output else ()))]
         lines += ((hit.site.path, line) for line in range(hit.site.line, hit.site.last_line + 1))
-        return weakness in WEAKNESSES and any(self._lines.has(*each) for each in lines)
+        is_wanted = weakness in WEAKNESSES and not (weakness == "path" and hit.taint.unsure)
+        return is_wanted and any(self._lines.has(*each) for each in lines)
 
 
 def _is_given(owner: Value) -> bool:

@@ -144,7 +144,7 @@ class Lowering:
                 keywords.append((sides[0].text(), self.lower(sides[1])))
             elif kind in _SPREADS:
                 keywords.append((_SPREADS[kind], self.lower(each)))
-                spread_at = len(arguments)
+                spread_at = len(arguments) if _SPREADS[kind] == "*" else spread_at
             else:
                 arguments.append(self.lower(each))
         call = tree.Call(callee, tuple(arguments), tuple(keywords), *lines_of(node), new, spread_at)
