@@ -67,9 +67,11 @@ def controls_in(path: str, root: Path, controls: Sequence[str]) -> list[str]:
 def _packed(parsed: Parsed, name: str) -> Lowered:
     family, lowered = rulebook.family(name), parsed.lowered
     reading = frozenset(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.input_words))
+    # An effect's function may leave what it reads in the state of its component.
+    reading |= {at for index in reading if "useState" in lowered.words[at := lowered.definitions[index].parent]} - {-1}
     serves = bool(pattern(family.serves).search(parsed.text))
     definitions, handed_on = tuple(lowered.definitions), tuple(_handed_on(lowered.definitions[0], lowered.calls))
-    listeners = tuple(listeners_in(definitions, lowered.calls))
+    listeners = tuple(listeners_in(parsed.file.path, definitions, lowered.calls))
     module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on, listeners)
     names, public = offers.names(lowered), offers.public(lowered, name)
     outermost = offers.outermost(lowered, public)

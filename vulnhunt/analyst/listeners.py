@@ -1,24 +1,28 @@
-"""The functions that a file registers to be called by name: for an event, a signal, or a template's filter."""
+"""The functions that a file registers under a name: of an event, a signal, a command, or a template's filter."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from vulnhunt.source.lowering import tree
 
+_COMMAND = re.compile(r"management/commands/(\w+)\.py$")
 _FILTERS = re.compile(r"filter|simple_tag|\w*template_(?:filter|global)|registerHelper|add(?:Filter|Global)")
 
 
 def listeners_in(
-    definitions: Sequence[tree.Definition], calls: Sequence[tuple[int, tree.Call]]
+    path: str, definitions: Sequence[tree.Definition], calls: Sequence[tuple[int, tree.Call]]
 ) -> Iterator[tuple[str, int, tree.Node]]:
     """Each name, with the definition that registers it and what is registered.
 
-    An event is known by its text, a signal by the name of its variable, and a filter by `|` and its name.
+    An event is known by its text, a signal by its variable, a command by its file, and a filter by `|` and its name.
     """
     for index, call in calls:
         if isinstance(call.callee, tree.Member):
             yield from ((name, index, node) for name, node in _registered(call.callee, call))
+    command = _COMMAND.search(path)
     for index, each in enumerate(definitions):
+        if command and each.name == "handle":
+            yield command[1], each.parent, tree.Define(index)
         for decorator in each.decorators:
             match decorator:
                 case tree.Call(callee=tree.Name(name="receiver"), arguments=(signal, *_)):

@@ -74,7 +74,7 @@ def line_finder(text: str) -> Callable[[int], int]:
 
 def outputs_in(path: str, text: str) -> Iterator[Output]:
     rules, line_at = rulebook.family("templates"), line_finder(text)
-    text = _COMMENTS.sub(lambda found: " " * len(found[0]), text)
+    text = _COMMENTS.sub(lambda found: " " * len(found[0]), text).replace('"{}"', '"  "')
     if not path.endswith(".ejs"):  # in a template that the browser fills, `<%-` is the tag that escapes
         text = _BROWSER_TEMPLATE.sub(lambda found: found[0].replace("<%-", "<%="), text)
     has_tags = bool(_TAG.search(text))

@@ -9,6 +9,7 @@ from vulnhunt.analyst.outputs import Output
 from vulnhunt.method.grouping import grouped
 from vulnhunt.source.text import read_text
 
+EVERY_PAGE = "<every page>"
 _INCLUDED = re.compile(r"""(?:\{%-?\s*(?:include|extends)\s+|<%-\s*include\(\s*)['"]([\w./-]{1,200})['"]""")
 _SCRIPT = re.compile(r"<script(?![^<>]{0,300}(?:json|template|html)['\"])[^<>]{0,300}>", re.IGNORECASE)
 _TEMPLATE_TAG = re.compile(r"\{\{[^{}\n]{0,300}\}\}|\{%[^%\n]{0,300}%\}|<%[^%\n]{0,300}%>")
@@ -61,6 +62,8 @@ class Pages:
 
     def showing(self, template: str, variable: str, *, near: str) -> list[Output]:
         """Where the template of this name, or one that it includes or extends, writes a variable."""
+        if template == EVERY_PAGE:
+            return [each for each in self.outputs if variable in each.variables]
         paths = self._named(template, near)
         for path in paths:  # which grows
             inner = (each for name in self._includes.get(path, ()) for each in self._named(name, path))

@@ -209,7 +209,7 @@ class Calls:
                 frame.update(node.arguments[0], after)
             return result, receiver
         if not receiver.fields and all(isinstance(each, str) for each in receiver.referents):
-            own = self._engine.receiver_of(frame, target)
+            own = replace(self._engine.receiver_of(frame, target), taints=receiver.taints)
             return self.invoke(frame, target, replace(arguments, receiver=own), site, node)[0], receiver
         return self.invoke(frame, target, arguments, site, node)
 

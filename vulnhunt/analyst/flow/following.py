@@ -14,9 +14,9 @@ from vulnhunt.analyst.flow.leads import leads_of
 from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, library
 from vulnhunt.analyst.flow.nearness import CallsByName
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
-from vulnhunt.analyst.flow.values import ANY, Arguments
+from vulnhunt.analyst.flow.values import ANY, Arguments, literal
 from vulnhunt.analyst.interface import Doubt, Lead, Place
-from vulnhunt.analyst.templates import Pages
+from vulnhunt.analyst.templates import EVERY_PAGE, Pages
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import EntryPoint, Range
 from vulnhunt.source.imports import Location
@@ -92,6 +92,8 @@ def _follow_callers(
     caller = callers.Caller(engine, path, lowered, indexes)
     for index in indexes:
         effects, definition = Effects(), engine.program.scope(path).module.definitions[index]
+        if any(each.kind == "http" and each.range.holds(path, definition.first) for each in entries):
+            continue  # its framework calls it
         try:
             caller.call(index, effects)
         except (TooLong, RecursionError):
@@ -246,6 +248,9 @@ def _is_verb(name: str) -> bool:
 
 def _returned(frame: Frame, entry: EntryPoint | None) -> None:
     """Some frameworks send a handler's string as HTML. With no known framework, only a string with tags counts."""
+    if frame.module.path.endswith("context_processors.py") or "context_processor" in frame.scope.definition.decoration:
+        for value, line in frame.returns:  # every template is given these
+            frame.library.reach("<context>", Arguments((literal(EVERY_PAGE), value)), frame.site(line), frame.effects)
     is_html = "HTML" in frame.scope.definition.decoration
     if entry and entry.framework not in frame.library.family.html_frameworks and not is_html:
         return

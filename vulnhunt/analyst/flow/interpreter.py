@@ -21,6 +21,7 @@ from vulnhunt.analyst.flow.values import (
     Arguments,
     Defined,
     Value,
+    by_kind,
     cleared,
     join,
     join_all,
@@ -33,6 +34,7 @@ from vulnhunt.source.lowering import tree
 if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine
 
+STATE = "<sets> "  # starts the name of the function that sets a variable of a component
 _MEDIA_TYPE_KEYS = ("mimetype", "content_type", "content-type")
 
 
@@ -117,6 +119,9 @@ class Frame:
                 if not declares and target.name not in self.scope.variables:
                     self.outer_writes.add(target.name)
                 self.scope.variables[target.name] = value
+            case tree.Collection(items=((_, tree.Name() as state), (_, setter))) if self._is_state(value):
+                self.assign(state, replace(value, referents=()), line, declares=declares)
+                self.assign(setter, Value(referents=(STATE + state.name,)), line, declares=declares)
             case tree.Collection():
                 for label, part in target.items:
                     which = self.evaluate(label).key if label else ANY
@@ -143,7 +148,21 @@ class Frame:
                     keys = tuple(self.evaluate(each or tree.NOTHING) for each in (target.owner.key, target.key))
                     if all(each.taints for each in keys):
                         self.library.reach("<two keys>=", Arguments(keys), self.site(line), self.effects)
-                self.update(target.owner, owner.storing(key, value))
+                self.update(target.owner, changed := owner.storing(key, value))
+                if value.taints and tree.root_name(target) != self.scope.definition.receiver:
+                    for each in by_kind(owner)[2] if self.module.family == "python" else ():
+                        self.engine.calls.run_hooks(self, each.of, changed, self.site(line))
+
+    def _is_state(self, value: Value) -> bool:
+        return any(isinstance(each, str) and "state" in self.library.roles(each) for each in value.referents)
+
+    def set_state(self, name: str, value: Value) -> None:
+        """The component runs again, and its variable then has this value."""
+        scope: Scope | None = self.scope
+        while scope and name not in scope.variables:
+            scope = scope.parent
+        if scope and scope.running and value.tainted:
+            scope.variables[name] = join(scope.variables[name], value)
 
     def update(self, target: tree.Node, value: Value) -> None:
         """Puts back an object that was changed in place."""
@@ -271,8 +290,13 @@ class Frame:
                 fields |= dict(value.fields)
                 modules += [each for each in value.referents if isinstance(each, Package)]
                 value = Value(value.taints, made_with="" if value.shape else SPREAD)
+            elif key is None and value.shape == "list" and not (value.taints or value.field(ANY) or ANY in fields):
+                fields |= enumerate((each for _, each in value.fields), len(fields))
+                continue
             elif key is None:
                 value = item(value, ANY, self.effects)
+            elif not node.mapping and isinstance(key, tree.Literal) and ANY not in fields:
+                which = len(fields)
             fields[which] = join(fields[which], value) if which in fields else value
         return Value(referents=tuple(modules), shape="mapping" if node.mapping else "list").holding(fields.items())
 

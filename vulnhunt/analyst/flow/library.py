@@ -40,6 +40,7 @@ _PATTERN, _WRITTEN = "source", "<written>"  # the fields of a regular expression
 _TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
+_ONLY_SHOWS = re.compile(r"(?i)log|debug|print|warn|error|exception|write|explain|trace|pars|format|hash|cache")
 _GIVES_NO_TEXT = re.compile(
     r"(?i)uuid|date|time|moment|dayjs|hash|hmac|crypt|math|number|decimal|ipaddr|objectid|random|log|sql|orm\b|\.db\.|prisma"
     r"|response|error|exception|\.(?:get|find|filter|create|fetch|exists|is)\w*$"
@@ -232,6 +233,9 @@ class Library:
                 for taint in value.all_taints():
                     effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
 
+    def is_unknown(self, name: str) -> bool:
+        return not (self._sinks(name) or self.sanitises(name) or _ONLY_SHOWS.search(name))
+
     def weakness_of(self, hit: Hit) -> str:
         return hit.output.weakness if hit.output else self.sinks[hit.sink][0].weakness if hit.sink >= 0 else ""
 
@@ -314,7 +318,7 @@ class Library:
 
     def _joined(self, name: str, arguments: Arguments) -> list[Value]:
         """The pieces of `separator.join(items)`, `items.join(separator)`, `text.concat(more)` or `path.join(parts)`."""
-        receiver, listed = arguments.receiver, [each for given in arguments.positional for each in _elements(given)]
+        receiver, listed = arguments.receiver, [each for given in arguments.given for each in _elements(given)]
         is_own = receiver.tainted or receiver.shape == "list"
         if is_own and name.endswith(".join") and "javascript" in self.family.languages:
             return [piece for each in _items(receiver) for piece in (each, *listed)]

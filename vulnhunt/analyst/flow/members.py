@@ -272,12 +272,18 @@ class Members:
 
     def narrow_fields(self, frame: Frame, of: Defined) -> Iterator[str]:
         """The fields of a form or serialiser that can hold only a number, a choice or a pattern."""
+        return (name for name, kind in self._fields(of) if "narrowing" in frame.library.roles(kind))
+
+    def text_fields(self, frame: Frame, of: Defined) -> Iterator[str]:
+        return (name for name, kind in self._fields(of) if "narrowing" not in frame.library.roles(kind))
+
+    def _fields(self, of: Defined) -> Iterator[tuple[str, str]]:
+        """Each member of a class that a library's function made, with that function."""
         for base in (base for base in self.lineage(of) if isinstance(base, Defined)):
             scope = self._class_scope(base)
             for name in sorted({*scope.pending, *scope.variables}):
-                referents = (self.inherited(of, name) or UNKNOWN).referents
-                if any(isinstance(each, str) and "narrowing" in frame.library.roles(each[:-2]) for each in referents):
-                    yield name
+                made = by_kind(self.inherited(of, name) or UNKNOWN)[0]
+                yield from ((name, each.removesuffix("()")) for each in made if each.endswith("()"))
 
     def _class_scope(self, of: Defined) -> Scope:
         if of not in self._class_scopes:

@@ -10,7 +10,7 @@ from vulnhunt.analyst.admitted import after_match
 from vulnhunt.analyst.flow import schemas
 from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, gives_closure, relayed, widened
 from vulnhunt.analyst.flow.candidates import BUILT_IN
-from vulnhunt.analyst.flow.interpreter import Frame
+from vulnhunt.analyst.flow.interpreter import STATE, Frame
 from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, pattern_in, tainted
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.program import MISSING, Scope
@@ -45,7 +45,11 @@ class Outside:
 
     def call(self, frame: Frame, name: str, callee: Value, arguments: Arguments, site: Site) -> tuple[Value, Value]:
         roles, receiver, first = frame.library.roles(name), arguments.receiver, arguments.pick(0)
-        frame.library.reach(name, arguments, site, frame.effects)
+        frame.library.reach(name.removesuffix("().__init__"), arguments, site, frame.effects)
+        if first.taints and not roles and frame.library.is_unknown(name):
+            frame.library.reach("<unknown function>", arguments, site, frame.effects)
+        if name.startswith(STATE):
+            frame.set_state(name.removeprefix(STATE), first)
         if name == "super":
             return self._super(frame), receiver
         if "reflection" in roles:
@@ -131,6 +135,9 @@ class Outside:
             for target in given.referents[:4]:
                 if isinstance(target, str) and "relay" in roles and not given.tainted:
                     frame.library.reach(target, relayed(arguments, position), site, frame.effects)
+                if isinstance(target, str) and not (given.tainted or {"mapper", "iterator"}.isdisjoint(roles)):
+                    items = join_all(item(each, ANY, frame.effects) for each in (arguments.receiver, *arguments.given))
+                    frame.library.reach(target, Arguments((items.flat(),)), site, frame.effects)
                 if not isinstance(target, Defined) or definition_of(target).bases is not None:
                     continue
                 if "relay" in roles:
@@ -159,6 +166,11 @@ class Outside:
                 made = self._engine.calls.invoke(frame, option, Arguments(), site)[0]
                 frame.library.reach("<return to a library>", Arguments((made,)), site, frame.effects)
         return results
+
+    def _notify(self, frame: Frame, event: str, arguments: Arguments, site: Site) -> None:
+        for listener in self._engine.candidates.listening(event) if event else ():
+            own = self._engine.receiver_of(frame, listener)
+            self._engine.calls.invoke(frame, listener, replace(arguments, receiver=own), site)
 
     def _super(self, frame: Frame) -> Value:
         if (bases := self._bases(frame)) is None:
@@ -197,12 +209,11 @@ class Outside:
 
         Those others are run with their input marked as guessed, so that a sink which it reaches gives only a doubt.
         """
-        if "emitter" in frame.library.roles(names[0]) and isinstance(node.callee, tree.Member):
-            is_signal = frame.module.family == "python"
-            event = tree.last_name(node.callee.owner) if is_signal else arguments.pick(0).text
-            given = Arguments(arguments.positional[not is_signal :], arguments.keywords)
-            for listener in self._engine.candidates.listening(event) if event else ():
-                self._engine.calls.invoke(frame, listener, given, site)
+        roles = frame.library.roles(names[0])
+        if "emitter" in roles and isinstance(node.callee, tree.Member):  # a signal is known by its variable
+            self._notify(frame, tree.last_name(node.callee.owner), arguments, site)
+        if "dispatcher" in roles:
+            self._notify(frame, arguments.pick(0).text, relayed(arguments, 0), site)
         if not self._engine.calls.on_server:  # in a browser, input can do nothing grave enough for a doubt
             candidates, sure = self._engine.candidates.of(names[0]) if names[0][0] == "?" else ([], False)
             is_text = arguments.receiver.taints and not self._engine.for_callers  # a caller may give an object

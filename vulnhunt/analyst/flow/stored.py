@@ -15,9 +15,22 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import schemas
-from vulnhunt.analyst.flow.library import Effects, Hit, Site, Write, selected
-from vulnhunt.analyst.flow.values import ANY, HOLE, SPREAD, UNKNOWN, Arguments, Defined, Instance, Taint, Value, by_kind
+from vulnhunt.analyst.flow.library import Effects, Hit, Site, Write, item, selected
+from vulnhunt.analyst.flow.values import (
+    ANY,
+    HOLE,
+    SPREAD,
+    UNKNOWN,
+    Arguments,
+    Defined,
+    Instance,
+    Taint,
+    Value,
+    by_kind,
+    join_all,
+)
 from vulnhunt.analyst.interface import Input, Place
 from vulnhunt.method.target.lines import Lines
 from vulnhunt.method.target.survey import Range
@@ -27,7 +40,7 @@ if TYPE_CHECKING:
     from vulnhunt.analyst.flow.interpreter import Frame
 
 # What stored input is followed to. A path or an address that a user stores is most often meant to be used.
-_SURE = frozenset({"sql", "nosql_code", "command", "argument", "code", "template", "deserialisation", "xss"})
+_SURE = rulebook.GRAVEST | {"nosql_code", "argument", "format_string", "xss"}
 WEAKNESSES = _SURE | {"path", "script_address"}
 _READ = "The stored field "
 GIVEN = "?<given>."  # starts the name of a parameter whose true values are seen where the function is called
@@ -118,7 +131,7 @@ class Stored:
         """The record took whatever fields a request sent; or its name says nothing, and another has this field."""
         if wholes := [each for each in self._ways.get(ANY, ()) if each.record and each.record in names]:
             named = ((selected(Value((each.taint,)), field, Effects())[0], each.narrowed) for each in wholes)
-            is_computed = frame.engine.candidates.of(f"?record.{field}")[0]
+            is_computed = frame.engine.members.of_a_record(frame, UNKNOWN, field, names[0])
             return [] if is_computed else [*filter(None, (schemas.checked(*each) for each in named))]
         is_else = _NO_RECORD.fullmatch(names[0]) and not frame.module.is_page
         if is_else or self._records.intersection(names) or _is_given(owner):
@@ -152,7 +165,7 @@ def _is_given(owner: Value) -> bool:
 def record_names(frame: Frame, owner: Value, spelt: str) -> list[str]:
     """Nothing if the value is known to be something else than what a database or a server gave."""
     is_a_copy = (owner.field(ANY) or UNKNOWN).made_with == SPREAD and not (owner.field(ANY) or UNKNOWN).taints
-    if (owner.shape and not is_a_copy) or owner.taints or owner.text != HOLE:
+    if (owner.shape and not is_a_copy) or owner.taints or HOLE not in owner.text:
         return []
     names, defined, instances = by_kind(owner)
     if models := [each.of for each in instances if is_model(frame, each.of)]:
@@ -189,8 +202,13 @@ def note_assignment(frame: Frame, owner: Value, target: tree.Node, field: str, v
 
 
 def note_made(frame: Frame, of: Defined, arguments: Arguments, site: Site) -> None:
-    if is_model(frame, of):
-        _note(frame.effects, of.scope.module.definitions[of.index].name, _fields(arguments), site)
+    if not is_model(frame, of):
+        return
+    fields = list(_fields(arguments))
+    whole = join_all(value for key, value in fields if key == ANY).changing(lambda each: replace(each, unsure=True))
+    declared = (name for name in frame.engine.members.text_fields(frame, of) if not _NO_TEXT.fullmatch(name))
+    fields += ((name, item(whole, name, Effects())) for name in (declared if whole.taints else ()))
+    _note(frame.effects, of.scope.module.definitions[of.index].name, fields, site)
 
 
 def note_call(frame: Frame, node: tree.Call, name: str, arguments: Arguments, site: Site) -> None:

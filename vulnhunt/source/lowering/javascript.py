@@ -98,15 +98,18 @@ class JavaScript(Lowering):
 
     on_new_expression = on_call_expression
 
-    def on_jsx_opening_element(self, node: SgNode) -> Node:
+    def on_jsx_element(self, node: SgNode) -> Node:
         """A component is given to `<component>` with its properties. An element's are assigned to `<element>`."""
-        attributes = node.field_children("attribute")
-        if not text_of(node, "name")[:1].isupper():
-            return self.block(attributes)
-        given = tree.Collection(tuple(map(self._property, attributes)), mapping=True)
-        return tree.Call(tree.Name("<component>"), (self.field(node, "name"), given), (), line(node), line(node))
+        tag = node.field("open_tag") or node
+        attributes = tag.field_children("attribute")
+        inside = [each for each in parts(node)[1:-1] if each.kind() != "jsx_text"] if tag is not node else []
+        if not text_of(tag, "name")[:1].isupper():
+            return tree.Block((self.block((*attributes, *inside)), NOTHING))
+        properties = (*map(self._property, attributes), (tree.Literal("children"), self.block(inside)))
+        given = tree.Collection(properties if inside else properties[:-1], mapping=True)
+        return tree.Call(tree.Name("<component>"), (self.field(tag, "name"), given), (), line(node), line(node))
 
-    on_jsx_self_closing_element = on_jsx_opening_element
+    on_jsx_self_closing_element = on_jsx_element
 
     def _property(self, node: SgNode) -> tuple[Node | None, Node]:
         if node.kind() != "jsx_attribute":
