@@ -16,8 +16,10 @@ notes = []
 def rename():
     job = Job.query.first()
     job.name = flask.request.form["name"]
-    Team.objects.create(**flask.request.json)
+    Team(**flask.request.json)
     notes.append({"text": flask.request.form["text"]})
+class Team(db.Model):
+    code = db.UUIDField()
 """
 WORKER = """import os
 def label(job):
@@ -37,7 +39,7 @@ GUESSES = {
     "a page's own text": ("static/a.js", "function show() { target.innerHTML = $('#mail').text() }\n"),
 }
 HARMLESS = {
-    "a number": ("later.py", "import os\ndef work(team):\n    os.system(f'a {team.owner_id}')\n"),
+    "a number": ("later.py", "import os\ndef work(team):\n    os.system(f'a {team.owner_id} {team.code}')\n"),
     "settings": ("later.py", "import os\ndef work(options):\n    os.system('a ' + options.name)\n"),
     "text that is set": ("static/a.js", "function show(row) { $('#a').html($('<li>').text(row.name)) }\n"),
 }

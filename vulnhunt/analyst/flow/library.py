@@ -75,6 +75,7 @@ class Write(Struct, frozen=True):
     field: str  # ANY if the request chooses it
     site: Site
     taint: Taint
+    narrow: frozenset[str] = frozenset()  # the record's fields that hold no text, if its class is known
 
 
 class Effects:

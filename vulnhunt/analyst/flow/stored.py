@@ -79,7 +79,7 @@ class Stored:
     def __init__(self, edited: Sequence[Range]) -> None:
         self._edited, self._lines = bool(edited), Lines(edited)
         self._ways: dict[str, list[_Way]] = defaultdict(list)
-        self._records: set[str] = set()
+        self._records: dict[str, frozenset[str]] = defaultdict(frozenset)  # each with its narrow fields
 
     @property
     def may_give(self) -> bool:
@@ -100,6 +100,7 @@ class Stored:
             for field in sorted(effects.declared) if write.field == ANY and effects.declared else [write.field]:
                 named = selected(Value((taint,)), field if write.field == ANY else ANY, Effects())[0]
                 if left := schemas.checked(named, effects.narrowed):
+                    self._records[record or ANY] |= write.narrow
                     self._keep(_plain(field), _Way(record, left, effects.narrowed))
 
     def _keep(self, field: str, way: _Way) -> None:
@@ -113,7 +114,6 @@ class Stored:
         own = sorted([*(each for each in self._ways[field] if each.record == way.record), way], key=rank)
         best = {each.taint.cleared & WEAKNESSES: each for each in reversed(own)}
         self._ways[field] = [*others, *sorted(best.values(), key=rank)[:WAYS_MAX]]
-        self._records.add(way.record or ANY)
 
     def read(self, frame: Frame, owner: Value, spelt: str, field: str, site: Site) -> Value | None:
         """Input that was stored under the names of this record and field. What is only guessed is `unsure`."""
@@ -132,9 +132,10 @@ class Stored:
         if wholes := [each for each in self._ways.get(ANY, ()) if each.record and each.record in names]:
             named = ((selected(Value((each.taint,)), field, Effects())[0], each.narrowed) for each in wholes)
             is_computed = frame.engine.members.of_a_record(frame, UNKNOWN, field, names[0])
-            return [] if is_computed else [*filter(None, (schemas.checked(*each) for each in named))]
+            is_narrow = any(field in self._records[each.record] for each in wholes)
+            return [] if is_computed or is_narrow else [*filter(None, (schemas.checked(*each) for each in named))]
         is_else = _NO_RECORD.fullmatch(names[0]) and not frame.module.is_page
-        if is_else or self._records.intersection(names) or _is_given(owner):
+        if is_else or not self._records.keys().isdisjoint(names) or _is_given(owner):
             return []
         return [each.taint for each in self._ways.get(_plain(field), ())]
 
@@ -198,7 +199,8 @@ def spelling(node: tree.Node) -> str:
 def note_assignment(frame: Frame, owner: Value, target: tree.Node, field: str, value: Value, site: Site) -> None:
     bare = replace(owner, taints=()) if any(isinstance(each, Instance) for each in owner.referents) else owner
     if (names := record_names(frame, bare, spelling(target))) and names[0] and not _NO_RECORD.fullmatch(names[0]):
-        _note(frame.effects, names[0], [(field, value)], site)
+        narrow = (name for each in by_kind(owner)[2] for name in frame.engine.members.narrow_fields(frame, each.of))
+        _note(frame.effects, names[0], [(field, value)], site, frozenset(narrow))
 
 
 def note_made(frame: Frame, of: Defined, arguments: Arguments, site: Site) -> None:
@@ -208,7 +210,13 @@ def note_made(frame: Frame, of: Defined, arguments: Arguments, site: Site) -> No
     whole = join_all(value for key, value in fields if key == ANY).changing(lambda each: replace(each, unsure=True))
     declared = (name for name in frame.engine.members.text_fields(frame, of) if not _NO_TEXT.fullmatch(name))
     fields += ((name, item(whole, name, Effects())) for name in (declared if whole.taints else ()))
-    _note(frame.effects, of.scope.module.definitions[of.index].name, fields, site)
+    _note(
+        frame.effects,
+        of.scope.module.definitions[of.index].name,
+        fields,
+        site,
+        frozenset(frame.engine.members.narrow_fields(frame, of)),
+    )
 
 
 def note_call(frame: Frame, node: tree.Call, name: str, arguments: Arguments, site: Site) -> None:
@@ -274,7 +282,9 @@ def _fields(arguments: Arguments) -> Iterator[tuple[str, Value]]:
             yield key, value
 
 
-def _note(effects: Effects, record: str, fields: Iterable[tuple[str, Value]], site: Site) -> None:
+def _note(
+    effects: Effects, record: str, fields: Iterable[tuple[str, Value]], site: Site, narrow: frozenset[str] = frozenset()
+) -> None:
     for field, value in fields:
         for taint in value.all_taints():
-            effects.store(Write(record, field, site, taint))
+            effects.store(Write(record, field, site, taint, narrow))
