@@ -1,10 +1,10 @@
 """The documented gate on a real repository: its own last commits should pass, and changes that add a defect must not.
 
-    python -m bench.gate REPOSITORY [--commits 20] [--patches FOLDER] [--project FILE]
+    python -m bench.gate REPOSITORY [--commits 20] [--patches FOLDER] [--harmless FOLDER] [--project FILE]
 
 Each change is judged by `audit --diff BASE..HEAD --fail-on high`, after an audit of its base. A commit is first tried
-with no earlier run, which is stricter and takes half the time. Patches are applied to HEAD, one at a time. Exits 1 if a
-patch passes, or more than a tenth of the commits do not.
+with no earlier run, which is stricter and takes half the time. Patches, and those that are `--harmless`, are applied to
+HEAD one at a time. Exits 1 if a patch passes, or more than a tenth of the commits do not.
 """
 
 import argparse
@@ -44,13 +44,13 @@ class Gate:
         print(f"commit {commit}: exit {code}{f', {said}' * bool(code)}", flush=True)
         return code == 0
 
-    def patch_is_stopped(self, patch: Path) -> bool:
+    def judge_patch(self, patch: Path) -> int:
         git(self.root, "apply", "--index", str(patch.absolute()))
         git(self.root, "commit", "--quiet", "--message", patch.name)
         code, said = self.judge("patches", "HEAD^", "HEAD")
         git(self.root, "reset", "--quiet", "--hard", "HEAD^")
         print(f"{patch.name}: exit {code}, {said}", flush=True)
-        return code in (1, 4)
+        return code
 
 
 def main() -> None:
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("repository", type=Path)
     parser.add_argument("--commits", type=int, default=20)
     parser.add_argument("--patches", type=Path)
+    parser.add_argument("--harmless", type=Path)
     parser.add_argument("--project", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
@@ -65,10 +66,15 @@ def main() -> None:
         listing = ["git", "log", "--first-parent", "--format=%h", f"-{arguments.commits}"]
         commits = subprocess.run(listing, cwd=gate.root, check=True, capture_output=True, text=True).stdout.split()
         passed = sum(map(gate.commit_passes, commits))
-        if patches := sorted(arguments.patches.glob("*.patch")) if arguments.patches else []:
+        patches, harmless = (
+            sorted(folder.glob("*.patch")) if folder else [] for folder in (arguments.patches, arguments.harmless)
+        )
+        if patches or harmless:
             gate.audit("patches")
-        stopped = sum(map(gate.patch_is_stopped, patches))
+        stopped = sum(gate.judge_patch(each) in (1, 4) for each in patches)
+        let_through = sum(gate.judge_patch(each) == 0 for each in harmless)
     print(f"{passed} of {len(commits)} commits passed. {stopped} of {len(patches)} patches were stopped.")
+    print(f"{let_through} of {len(harmless)} harmless patches passed.")
     sys.exit(stopped < len(patches) or passed < 0.9 * len(commits))
 
 
