@@ -71,10 +71,13 @@ class Pages:
         return [each for path in paths for each in self._by_variable.get((path, variable), ())]
 
     def _named(self, template: str, near: str) -> list[str]:
-        """Of namesakes, it is the one nearest to the file that names it."""
+        """Of namesakes, it is the one at the top of a folder of templates, or else nearest to the naming file."""
         wanted = "/" + posixpath.splitext(template)[0].lstrip("./")
         paths = self._by_name.get(_bare(template), ())
         found = [each for each in paths if f"/{posixpath.splitext(each)[0]}".endswith(wanted)]
+        is_relative = template.startswith(".") or near.endswith(".ejs")
+        rooted = [each for each in found if f"/{posixpath.splitext(each)[0]}".endswith("/templates" + wanted)]
+        found = found if is_relative else rooted or found
         shared = [len(posixpath.commonpath([each, near])) for each in found]
         return [each for each, length in zip(found, shared, strict=True) if length == max(shared)]
 

@@ -346,6 +346,11 @@ class Frame:
         return join_all(values)
 
     def _loop(self, node: tree.Loop) -> Value:
+        if rewrite := _rewrite(node):
+            table, each, assigned = rewrite
+            self.evaluate(each)
+            self.update(table, Value(shape="mapping").storing(ANY, self.evaluate(assigned)))
+            return UNKNOWN
         for name in tree.bound_names(node.body) & self.scope.variables.keys():
             self.scope.variables[name] = self.scope.variables[name].loose()
         outer, self._breaks, before = self._breaks, [], self._state()
@@ -394,6 +399,20 @@ class Frame:
 _EVALUATORS: dict[type, Callable[[Frame, Any], Value]] = {
     kind: getattr(Frame, f"_{kind.__name__.lower()}") for kind in tree.Node.__args__
 }
+
+
+def _rewrite(loop: tree.Loop) -> tuple[tree.Name, tree.Node, tree.Node] | None:
+    """For a loop that only replaces every value of a mapping: the mapping, the loop's binding, and the new value."""
+    match tree.flattened(loop.body):
+        case [
+            tree.Assign(
+                target=tree.Collection(items=((_, tree.Name() as key), _)),
+                value=tree.Index(owner=tree.Call(callee=tree.Member(owner=tree.Name() as table, name="items"))),
+            ) as each,
+            tree.Assign(target=tree.Index(owner=tree.Name() as changed, key=tree.Name() as at), value=assigned),
+        ] if (table.name, key.name) == (changed.name, at.name):
+            return table, each, assigned
+    return None
 
 
 def written(node: tree.Node) -> str:
