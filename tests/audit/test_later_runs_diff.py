@@ -3,12 +3,13 @@
 import pytest
 
 from bench.scripted_model import Auditor, View, submit
-from tests.support.repositories import APP, FIXED, SERVER, STORE, Repository, vulnhunt
+from tests.support.repositories import APP, FIXED, SERVER, STORE, Repository, git, vulnhunt
 from vulnhunt.method.history import locating
 
 GATE = ("--diff", "HEAD~1", "--fail-on", "lead")
 UNCHECKED = STORE.replace("text = '{words}'", "rowid = {words}")
 CLEANED = UNCHECKED.replace("def search(words):\n", "def search(words):\n    words = int(words)\n")
+ANOTHER_WAY = "import flask, store\n@flask.Flask('a').get('/a')\ndef a():\n    store.search(flask.request.args['a'])\n"
 FLASK = {
     "app.py": """\
         from flask import Flask, render_template
@@ -72,6 +73,23 @@ def test_an_old_finding_fails_the_gate_only_if_its_trace_is_edited_or_nothing_sh
 
     repo.commit({"server.py": SERVER.replace('query.get("q", "")', 'query.get("q", "").lower()')})
     assert repo.audit(*GATE).code == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "other",
+    [{"store.py": FIXED}, {"a.py": ANOTHER_WAY}],
+    ids=["fixes it", "adds a way to it"],
+)
+def test_a_finding_of_the_base_stays_old_whatever_another_change_from_that_base_did(tmp_path, other):
+    repo = Repository(tmp_path)
+    repo.audit()
+    repo.commit(other)
+    repo.audit(*GATE)
+    git(repo.root, "reset", "--hard", repo.first)
+    repo.commit({"server.py": SERVER.replace("send_response(200)", "send_response(201)")})
+    run = repo.audit(*GATE)
+    assert (run.code, run.detail.predates_change) == (0, True)
 
 
 @pytest.mark.slow

@@ -10,11 +10,19 @@ from vulnhunt.method.grouping import grouped
 from vulnhunt.method.target.fingerprints import MODULE, line_of, name_at
 from vulnhunt.method.target.lines import Texts
 from vulnhunt.method.target.lookup import Target
-from vulnhunt.method.target.survey import TargetFile
+from vulnhunt.method.target.survey import Manifest, TargetFile
 
 
 def hashes_of(files: Iterable[FileCoverage | TargetFile]) -> dict[str, str]:
     return {file.path: file.sha256 for file in files if file.sha256}
+
+
+def hashes_at_base(manifest: Manifest) -> dict[str, str]:
+    """Those of a diff's base; with no diff, today's."""
+    now = hashes_of(manifest.files)
+    if (diff := manifest.diff) is None:
+        return now
+    return {path: sha256 for path, sha256 in {**now, **hashes_of(diff.kept), **dict(diff.before)}.items() if sha256}
 
 
 def cited_files(record: Record) -> list[str]:

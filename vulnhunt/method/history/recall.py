@@ -14,7 +14,7 @@ from vulnhunt.formats.start import Startup
 from vulnhunt.formats.units import PriorStatus, Refs, Unit
 from vulnhunt.method.contract.submissions import Claim
 from vulnhunt.method.grouping import grouped
-from vulnhunt.method.history.moves import Contents, cited_files, hashes_of
+from vulnhunt.method.history.moves import Contents, cited_files, hashes_at_base, hashes_of
 from vulnhunt.method.history.reuse import Reusable, on_same_source
 from vulnhunt.method.priority import urgency_of
 from vulnhunt.method.state.rows import AtBase, Recalled
@@ -191,13 +191,14 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
     causes: dict[str, Cause] = {}
     seen: dict[str, Seen] = {}
     listed: dict[str, Earlier] = {}
+    base = _Base(manifest)
     for _, run in earlier:
         then = hashes[run.metadata.run_id] = hashes_of(run.files)
         contents, saw_base = Contents(then, now), _saw_base(then, manifest.diff)
         listed |= {each.fingerprint: each for each in run.metadata.earlier}
         for key, new in causes_of(run, contents).items():
             causes[key] = _inherit(new, causes[key], hashes) if key in causes else new
-            if saw_base:
+            if saw_base and base.hears(then, new.record):
                 code = new.detail.anchor.trace_code if new.detail else ""
                 known = AtBase(new.severity, new.record.trace[0].scope, code, len(new.record.evidence))
                 at_base = None if isinstance(new.record, Rejected) else known
@@ -209,7 +210,7 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
                 causes[each.fingerprint] = replace(cause, dropped=True)
             if each.closed_in == run.metadata.run_id and (cause := causes.get(each.fingerprint)):
                 same = contents.same(cited_files(cause.record))
-                at_base = None if saw_base else cause.at_base
+                at_base = None if saw_base and base.hears(then, cause.record) else cause.at_base
                 causes[each.fingerprint] = replace(cause, closed=each, closed_on_same_source=same, at_base=at_base)
         for unit in run.ledger:
             _note(seen, unit, run, contents, causes)
@@ -227,6 +228,21 @@ def recall(earlier: Sequence[tuple[str, Run]], manifest: Manifest) -> History:
             for run_id in sorted({cause.last_without_code for cause in causes.values()} - {""})
         },
     )
+
+
+class _Base:
+    """Another change from the same base may have edited a finding's files. Its run must not overrule the base's."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._hashes = hashes_at_base(manifest)
+        self._seen: dict[str, list[str]] = {}  # for each finding that was seen as the base has it, its files
+
+    def hears(self, then: Mapping[str, str], record: Record) -> bool:
+        """Whether the word of a run with these hashes counts. Runs must be asked about oldest first."""
+        paths = [*cited_files(record), *self._seen.get(record.fingerprint, ())]
+        if is_same := all(then.get(path) == self._hashes.get(path) for path in paths):
+            self._seen[record.fingerprint] = cited_files(record)
+        return is_same or record.fingerprint not in self._seen
 
 
 def _saw_base(then: Mapping[str, str], diff: Diff | None) -> bool:

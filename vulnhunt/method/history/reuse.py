@@ -14,7 +14,7 @@ from vulnhunt.formats.run import BUILTIN, Reconnoitred, Run
 from vulnhunt.method.contract.submissions import Recon
 from vulnhunt.method.contract.trust import is_document
 from vulnhunt.method.grouping import distinct, grouped
-from vulnhunt.method.history.moves import hashes_of
+from vulnhunt.method.history.moves import hashes_at_base, hashes_of
 from vulnhunt.method.planning.planner import Planner
 from vulnhunt.method.state.rows import Ticket, View
 from vulnhunt.method.target.fingerprints import digest
@@ -48,7 +48,7 @@ def to_keep(view: View) -> Iterator[Reconnoitred]:
 def on_same_source(runs: Sequence[Run], manifest: Manifest) -> Iterator[Reusable]:
     """The reconnaissance that today's files bear out, newest first."""
     now = hashes_of(manifest.files)
-    base = _at_base(now, manifest)
+    base = hashes_at_base(manifest)
     change = _differing(base, now)
     if len(change) > max(_DIFF_FILES_MAX, len(now) * _CHANGED_PERCENT_MAX // 100):
         return
@@ -69,12 +69,6 @@ def on_same_source(runs: Sequence[Run], manifest: Manifest) -> Iterator[Reusable
         for kept in run.metadata.reconnaissance:
             if stale.isdisjoint(kept.read) and overturned.isdisjoint(kept.subject[:1]):
                 yield Reusable(run.metadata.run_id, kept, len(changed))
-
-
-def _at_base(now: Mapping[str, str], manifest: Manifest) -> Mapping[str, str]:
-    if (diff := manifest.diff) is None:
-        return now
-    return {path: sha256 for path, sha256 in {**now, **hashes_of(diff.kept), **dict(diff.before)}.items() if sha256}
 
 
 def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> set[str]:
