@@ -35,11 +35,14 @@ GUESSES = {
     "a path": ("later.py", "def work(job):\n    open('/logs/' + job.name)\n"),
     "an address": ("templates/job.html", '<p><a href="{{ job.name }}">Open</a></p>\n'),
     "an attribute with no quotes": ("templates/job.html", "<p><input value={{ job.name }}></p>\n"),
+    "a field of unknown origin": ("templates/job.html", "<p>{{ job.preview|safe }}</p>\n"),
     "a server's answer": ("static/a.js", "$.ajax({ success: function (row) { $('#a').html(row.name) } })\n"),
     "a page's own text": ("static/a.js", "function show() { target.innerHTML = $('#mail').text() }\n"),
 }
 HARMLESS = {
     "a number": ("later.py", "import os\ndef work(team):\n    os.system(f'a {team.owner_id} {team.code}')\n"),
+    "a field that is escaped": ("templates/job.html", "<p>{{ job.preview|upper }} {{ job.preview|e|safe }}</p>\n"),
+    "a field that is set": ("later.py", "import os\ndef work(row):\n    row.name = 'a'\n    os.system(row.name)\n"),
     "settings": ("later.py", "import os\ndef work(options):\n    os.system('a ' + options.name)\n"),
     "text that is set": ("static/a.js", "function show(row) { $('#a').html($('<li>').text(row.name)) }\n"),
 }

@@ -70,6 +70,7 @@ class SinkRule(_Closed, frozen=True, kw_only=True):
     whole: bool = False
     text: bool = False
     leading: bool = False
+    valued: str = "-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)"
     response: bool = False
     unless_source: str = ""
     caller: Literal["", "anywhere", "in text", "in folder"] = ""

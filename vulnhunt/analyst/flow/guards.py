@@ -138,8 +138,11 @@ class Guards(Struct):
 
     def _one_of(self, subject: tree.Node, allowed: tree.Node) -> Facts:
         """The subject is a value that the program chose. If it is part of an address, that fixes the destination."""
-        if not self._value_of(subject).tainted or self._value_of(allowed).tainted:
+        if not self._value_of(subject).tainted:
             return {}
+        if listed := [each.cleared for each in self._value_of(allowed).all_taints()]:  # it can do only what they can
+            harmless = frozenset.intersection(*listed) & _JUDGED
+            return {subject.name: harmless} if harmless and isinstance(subject, tree.Name) else {}
         if (
             isinstance(subject, tree.Call)
             and isinstance(subject.callee, tree.Member)

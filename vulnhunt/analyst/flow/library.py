@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 from msgspec import Struct
@@ -37,7 +37,6 @@ PART_KEYS_MAX = 2
 _NAMES_KEPT = 20_000
 _NESTING = ("json", "query")
 _PATTERN, _WRITTEN = "source", "<written>"  # the fields of a regular expression: its text, and its file and line
-_TAKES_VALUE = re.compile(r"-[bCdfHimo]|--(?:branch|message|output|header|data|url|file)")
 _CARRIED_BY_ANY = frozenset({"sql", "command", "code"})
 _OF_A_MODULE = re.compile(r"(?!request\.|response\.|context\.)[\w@-]+(?:\.[\w-]+)+")
 _ONLY_SHOWS = re.compile(r"(?i)log|debug|print|warn|error|exception|write|explain|trace|pars|format|hash|cache")
@@ -216,7 +215,7 @@ class Library:
             if sink.part is not None:
                 values = [value.field(sink.part) or UNKNOWN for value in values]
             if sink.leading:
-                values = [each for value in values for each in _before_options_end(value) if each.text[:1] == HOLE]
+                values = [each for value in values for each in _may_be_options(value, sink.valued)]
             if sink.whole:  # under a fixed key it is one value, whatever it was read by
                 values = [join(Value(value.taints), value.field(ANY) or UNKNOWN) for value in values]
             values = [value for value in values if not (sink.text and value.shape)]
@@ -351,10 +350,12 @@ def _as_query(value: Value) -> Value:
     )
 
 
-def _before_options_end(listed: Value) -> list[Value]:
-    """A command's arguments up to `--`, without those that are the value of an option."""
-    words = list(itertools.takewhile(lambda each: each.text != "--", (each for _, each in listed.fields)))
-    return [each for before, each in itertools.pairwise([UNKNOWN, *words]) if not _TAKES_VALUE.fullmatch(before.text)]
+def _may_be_options(listed: Value, valued: str) -> Iterator[Value]:
+    """A command's arguments up to `--` that start with unknown text. An option takes only one of them as its value."""
+    words = itertools.takewhile(lambda each: each[1].text != "--", listed.fields)
+    for (_, before), (position, word) in itertools.pairwise([(0, UNKNOWN), *words]):
+        if word.text[:1] == HOLE and (position == ANY or not rulebook.pattern(valued).fullmatch(before.text)):
+            yield word
 
 
 def _items(listed: Value) -> list[Value]:

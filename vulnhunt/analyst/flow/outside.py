@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vulnhunt.analyst.admitted import after_match
-from vulnhunt.analyst.flow import schemas
+from vulnhunt.analyst.flow import schemas, strings
 from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, gives_closure, relayed, widened
 from vulnhunt.analyst.flow.candidates import BUILT_IN
 from vulnhunt.analyst.flow.interpreter import STATE, Frame
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from vulnhunt.analyst.flow.engine import Engine
 
 _RESOLVE = "<resolve>"
+_PARTS_MAX = 4
 GUESSES_MAX = 2  # within this many guessed calls, a further guess tries only the functions that make a dangerous call
 
 
@@ -87,6 +88,8 @@ class Outside:
         result = frame.library.result(name, callee, arguments, site, frame.effects)
         if called_back := self._call_back(frame, roles, callee, arguments, site):
             result = join_all(called_back) if "mapper" in roles else join_all([result, *called_back])
+            if "remover" in roles and not first.tainted:
+                result = result.clearing(strings.removes(first.made_with or first.text, name))
         if not (receiver.tainted or receiver.shape or "mapper" in roles):  # it may return a wrapper of its function
             wrapped = [
                 each for each in first.referents if isinstance(each, Defined) and definition_of(each).bases is None
@@ -97,7 +100,8 @@ class Outside:
                 exact = receiver.shape == "list" and not receiver.field(ANY)
                 receiver = replace(receiver.storing(len(receiver.fields) if exact else ANY, each), shape="list")
         elif "mutator" in roles and arguments.given and receiver.shape:
-            receiver = receiver.storing(ANY, item(arguments.given[-1], ANY, frame.effects))
+            longer = strings.lengthened(receiver, first) if name.endswith(".extend") else None
+            receiver = longer or receiver.storing(ANY, item(arguments.given[-1], ANY, frame.effects))
         elif "configurer" in roles:
             receiver = replace(receiver, made_with=f"{arguments.pick('all').shown()} {receiver.made_with}"[:300])
         elif "taker" in roles and receiver.shape == "list" and not receiver.field(ANY):
@@ -148,6 +152,8 @@ class Outside:
                 elif "window" in roles and arguments.pick(0).constant == "message":
                     sent = frame.library.named("<message>", site)
                     passed = Arguments((UNKNOWN.holding([("data", sent)]),))
+                elif "visitor" in roles:  # each of its parameters is a part of the text
+                    passed = Arguments((join_all((arguments.receiver, *arguments.given)).flat(),) * _PARTS_MAX)
                 elif "continuation" in roles:
                     passed = Arguments((arguments.receiver,))
                 else:

@@ -42,7 +42,7 @@ def _frame(engine: Engine, family: str, output: Output, effects: Effects) -> Fra
 
 
 def _values(frame: Frame, output: Output) -> Iterator[Value]:
-    site, stored = frame.site(output.place.line), frame.engine.stored
+    site, stored, members = frame.site(output.place.line), frame.engine.stored, frame.engine.members
     for root, *names in output.reads:
         value, spelt = frame.library.named(_REQUESTS[root], site) if root in _REQUESTS else UNKNOWN, root
         if stored and root in _FLASHED:
@@ -50,8 +50,13 @@ def _values(frame: Frame, output: Output) -> Iterator[Value]:
             continue
         for function in frame.engine.candidates.in_page(site.path, root):
             value = frame.engine.calls.invoke(frame, function, Arguments(), site)[0]
+        is_computed = False
         for name in names:
-            value, spelt = frame.engine.members.read(frame, value, name, site, f"?{spelt}"), name
+            is_computed = root in _REQUESTS or bool(stored and members.of_a_record(frame, value, name, spelt))
+            value, spelt = members.read(frame, value, name, site, f"?{spelt}"), name
+        is_bare = not (output.trusted and output.weakness)  # it is written unescaped, or given to a filter
+        if stored and names and is_bare and not (value.tainted or is_computed):
+            value = stored.of_unknown_origin(spelt, site)
         yield value
 
 

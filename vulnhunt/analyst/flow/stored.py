@@ -121,7 +121,7 @@ class Stored:
         if not (ways or wholes) or not (names := record_names(frame, owner, spelt)):
             return None
         taints = [each.taint for each in ways if each.record and each.record in names]
-        if not taints and self._edited and not _NO_TEXT.fullmatch(field):
+        if not taints and self._edited and not (_NO_TEXT.fullmatch(field) or owner.field(field)):
             taints = [replace(each, unsure=True) for each in self._guessed(frame, owner, names, field)[:WAYS_MAX]]
         step = Place(site.path, site.line, f"{_READ}{field.replace(HOLE, '…')} is read.")
         fresh = (replace(each, assembled=None, markup=None, part=(), whole=False) for each in taints)
@@ -141,11 +141,17 @@ class Stored:
 
     def of_page(self, site: Site) -> Value:
         """What a script reads from its page: the server escaped it, and the browser has undone that."""
-        if not self._edited:
-            return UNKNOWN
-        place = Place(site.path, site.line, f"{_READ}that the page shows is read back as text.")
-        only_markup = WEAKNESSES - {"xss", "code"}
-        return Value((Taint(place, Input("body"), steps=(place,), cleared=only_markup, unsure=True, stored=("", "")),))
+        return self._anyone_s(site, "that the page shows is read back as text.", {"xss", "code"})
+
+    def of_unknown_origin(self, field: str, site: Site) -> Value:
+        """A field that a template shows, and that no code is seen to fill: a query may have computed it."""
+        said = f"{field} is read. Nothing shows who can write it."
+        return UNKNOWN if _NO_TEXT.fullmatch(field) else self._anyone_s(site, said, {"xss"})
+
+    def _anyone_s(self, site: Site, said: str, possible: set[str]) -> Value:
+        place = Place(site.path, site.line, _READ + said)
+        taint = Taint(place, Input("body"), steps=(place,), cleared=WEAKNESSES - possible, unsure=True, stored=("", ""))
+        return Value((taint,)) if self._edited else UNKNOWN
 
     def counts(self, hit: Hit, weakness: str) -> bool:
         """A guess counts only where a diff edits a line from the reading to the sink."""

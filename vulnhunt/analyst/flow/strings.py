@@ -128,7 +128,7 @@ def operate(symbol: str, left: Value, right: Value, path: str, line: int) -> Val
             listed = [... if key == ANY else value.constant for key, value in right.fields]
             return UNKNOWN if ... in listed else literal(one in listed)
         case "+" if "list" in (left.shape, right.shape):
-            return left.storing(ANY, right.flat())
+            return lengthened(left, right) or left.storing(ANY, right.flat())
         case "+":
             return concatenate([left, right], path, line)
         case "/":
@@ -138,6 +138,13 @@ def operate(symbol: str, left: Value, right: Value, path: str, line: int) -> Val
         case "slice" | "|":
             return Value(merged(left.all_taints(), right.all_taints()), text=HOLE + left.text + HOLE)
     return UNKNOWN
+
+
+def lengthened(start: Value, more: Value) -> Value | None:
+    """One list and then another, if the place of every item is known."""
+    if all(each.shape == "list" and not (each.taints or each.field(ANY)) for each in (start, more)):
+        return start.holding(enumerate(each for _, each in (*start.fields, *more.fields)))
+    return None
 
 
 def _operands(value: Value) -> Arguments:
