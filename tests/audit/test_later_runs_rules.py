@@ -1,6 +1,7 @@
 """An upgrade that changes the built-in rules, with a real second copy of the package."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def test_a_narrowed_rule_does_not_fix_a_defect(tmp_path, copy):
     first = repo.audit()
     assert (first.verdicts, first.metadata.rules) == (["needs_validation"], version.AT_START)
     for rules in copy.glob("**/rules/*.toml"):
-        rules.write_text(rules.read_text().replace("execute", "no_such_call"))
+        rules.write_text(re.sub("execute|<unknown function>", "no_such_call", rules.read_text()))
     repo.commit({"store.py": f"# A comment.\n{store}"})
 
     command = [sys.executable, "-m", "vulnhunt", "audit", repo.root, "--json", "--local", "--no-sandbox"]
