@@ -36,6 +36,9 @@ GUESSES = {
     "an address": ("templates/job.html", '<p><a href="{{ job.name }}">Open</a></p>\n'),
     "an attribute with no quotes": ("templates/job.html", "<p><input value={{ job.name }}></p>\n"),
     "a field of unknown origin": ("templates/job.html", "<p>{{ job.preview|safe }}</p>\n"),
+    "a component's property": ("a.jsx", "const Note = ({ a }) => <p dangerouslySetInnerHTML={{ __html: a }} />\n"),
+    "a window that it opens": ("a.jsx", "function Print({ a }) { window.open('')?.document.write(a) }\n"),
+    "a Vue component's": ("A.vue", '<template><p v-html="motto"></p></template>\n'),
     "a server's answer": ("static/a.js", "$.ajax({ success: function (row) { $('#a').html(row.name) } })\n"),
     "a page's own text": ("static/a.js", "function show() { target.innerHTML = $('#mail').text() }\n"),
 }
@@ -43,6 +46,8 @@ HARMLESS = {
     "a number": ("later.py", "import os\ndef work(team):\n    os.system(f'a {team.owner_id} {team.code}')\n"),
     "a field that is escaped": ("templates/job.html", "<p>{{ job.preview|upper }} {{ job.preview|e|safe }}</p>\n"),
     "a field that is set": ("later.py", "import os\ndef work(row):\n    row.name = 'a'\n    os.system(row.name)\n"),
+    "a helper for fixed text": ("static/a.js", "function put(a) { note.innerHTML = a }\nput('<b>Saved</b>')\n"),
+    "a cleaned property": ("a.jsx", "function Note({ a }) { note.innerHTML = DOMPurify.sanitize(a) }\n"),
     "settings": ("later.py", "import os\ndef work(options):\n    os.system('a ' + options.name)\n"),
     "text that is set": ("static/a.js", "function show(row) { $('#a').html($('<li>').text(row.name)) }\n"),
 }
@@ -80,6 +85,15 @@ async def test_a_guess_is_a_traced_lead_only_where_a_change_edits_it(tmp_path, p
 async def test_a_change_that_uses_no_stored_text_has_no_lead(tmp_path, path, text):
     leads = await leads_of_change(tmp_path, {"app.py": VIEW}, {path: text})
     assert [each for each in leads if each.root_cause.file == path] == []
+
+
+async def test_a_guess_that_passes_through_a_known_defect_is_no_second_one(tmp_path):
+    helper = "import os\ndef notify(text):\n    line = 'notify ' + text\n    os.system(line)\n"
+    view = VIEW + "from helper import notify\n@app.get('/n')\ndef n():\n    notify(flask.request.args['n'])\n"
+    later = "from helper import notify\ndef work(row):\n    notify('job ' + row.name)\n"
+    leads = await leads_of_change(tmp_path, {"app.py": view, "helper.py": helper}, {"later.py": later})
+    [lead] = [each for each in leads if each.cwe == 78]
+    assert (lead.root_cause.file, "later.py" in {each.file for each in lead.trace}) == ("helper.py", True)
 
 
 async def test_renaming_a_file_edits_no_guess_in_it(tmp_path):

@@ -75,6 +75,9 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
     module = Module(parsed.file.path, name, definitions, tuple(lowered.stars), serves, reading, handed_on, listeners)
     names, public = offers.names(lowered), offers.public(lowered, name)
     outermost = offers.outermost(lowered, public)
+    marking = (
+        {*words, *map(tree.last_name, each.decorators)} for words, each in zip(lowered.words, definitions, strict=True)
+    )
     return Lowered(
         name,
         msgspec.msgpack.encode(module),
@@ -85,7 +88,7 @@ def _packed(parsed: Parsed, name: str) -> Lowered:
         ),
         tuple(index for index, words in enumerate(lowered.words) if not words.isdisjoint(family.danger_words)),
         tuple({outermost[index] for index in offers.near_sinks(lowered, family)}),
-        tuple({outermost[at] for at, words in enumerate(lowered.words) if not words.isdisjoint(family.markup_words)}),
+        tuple({outermost[at] for at, words in enumerate(marking) if not words.isdisjoint(family.markup_words)}),
         tuple({(tree.last_name(call.callee), outermost[index]) for index, call in lowered.calls}),
         public,
         tuple(

@@ -22,6 +22,7 @@ _VENDORED = re.compile(r"(^|/)(node_modules|bower_components|site-packages|_vend
 _VENDOR = re.compile(r"(^|/)(static|public|assets|js)/(.*/)?vendors?/|^vendor/([\w-]+\.\w+|bundle|composer)/")
 TEST_FOLDER = re.compile(r"(^|/)(tests?|__tests__|__mocks__|testdata|cypress|e2e)/")
 _TEMPLATE_FOLDER = re.compile(r"(^|/)(templates|views)/")
+_TEMPLATE_TAG = re.compile(r"\{\{ ?\w|<%[=-]")
 _TEST_NAME = re.compile(r"_test\.go$|\.(test|spec|cy)\.[cm]?[jt]sx?$|_spec\.rb$|^conftest\.py$")
 _PYTHON_TEST_NAME = re.compile(r"(tests?|test_.*|.*_tests?)\.py")
 _PYTHON_TEST = re.compile(r"^(?:import|from) (?:pytest|unittest|django\.test)\b|^(?:async )?def test_\w+\(\)", re.M)
@@ -61,6 +62,8 @@ def _by_name(name: str, text: str) -> tuple[str, Purpose]:
         return _CODE[suffix], "code"
     if suffix in _TEMPLATES:
         return _TEMPLATES[suffix], "template"
+    if suffix == "svg" and _TEMPLATE_TAG.search(text):  # a browser runs the scripts in such a picture
+        return "html", "template"
     if text.startswith("#!"):
         first = text[:200].partition("\n")[0]
         return next((language for word, language in _INTERPRETERS.items() if word in first), ""), "code"

@@ -15,7 +15,7 @@ from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.library import Effects, tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
-from vulnhunt.analyst.flow.stored import Stored
+from vulnhunt.analyst.flow.stored import UNSEEN, Stored
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Value, by_kind, join_all
 from vulnhunt.analyst.interface import Place
 from vulnhunt.method.target.lines import Lines
@@ -85,7 +85,8 @@ class Engine:
     def start(self, path: str, index: int, entry: EntryPoint | None, effects: Effects, unknown: str = "") -> Frame:
         """Runs one definition. What it reached is in `effects`, even if it raises `TooLong`.
 
-        With `unknown`, the parameters that are no input are outside names that start with it.
+        With `unknown`, the parameters that are no input are outside names that start with it, or with `UNSEEN` may
+        hold anybody's text.
         """
         self.steps_left = STEPS_MAX
         module = self.program.scope(path).module
@@ -99,7 +100,7 @@ class Engine:
         for position, parameter in enumerate(scope.definition.parameters):
             value = scope.variables[parameter.name.lstrip("*")] = _argument(frame, parameter, position, entry)
             if unknown and value == UNKNOWN and parameter.name not in frame.library.family.parameters:
-                scope.variables[parameter.name.lstrip("*")] = Value(referents=(unknown + parameter.name,))
+                scope.variables[parameter.name.lstrip("*")] = self._unknown(frame, unknown, parameter.name)
             effects.inputs.update(taint.input for taint in value.taints if taint.input.name)
             for model in frame.evaluate(parameter.annotation).referents if value.taints else ():
                 if isinstance(model, Defined):  # the framework makes one of the request's body
@@ -115,6 +116,11 @@ class Engine:
             self.steps_left = STEPS_MAX
             self._through_wrappers(defined, entry, given, effects)
         return frame
+
+    def _unknown(self, frame: Frame, kind: str, name: str) -> Value:
+        if self.stored and kind == UNSEEN:
+            return self.stored.of_unknown_origin("a parameter", frame.site(frame.scope.definition.first))
+        return Value(referents=(kind + name,))
 
     def _prepared(self, frame: Frame, view: Value) -> Value:
         """A view's object, after the methods that its framework calls before the handler."""

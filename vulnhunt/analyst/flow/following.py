@@ -75,8 +75,11 @@ def follow(
             follower.handlers(path, remote.get(path, ()))
         serves = any(remote.get(path) for path in lowered)
         own = [path for path in starts if kept.is_edited(path) or (serves and not _FOR_BROWSERS.search(path))]
-        for path, index in CallsByName(lowered).near_sinks(own, markup=True):
+        calls = CallsByName(lowered)
+        for path, index in calls.near_sinks(own, markup=True):
             follower.reader(path, index)
+            if family == "javascript" and kept.is_edited(path) and not lowered[path].serves:
+                follower.component(path, index, is_called=calls.is_called(path, index))
     follower.templates()
     for_callers = engine(for_callers=True)
     for path in (path for path in starts if path in offered):
@@ -120,11 +123,15 @@ class _Follower:
     def __init__(self, engine: Engine, family: str, templates: Pages, found: Followed) -> None:
         self._engine, self._family, self._templates, self._found = engine, family, templates, found
         self.guessed: list[Lead] = []
+        self._causes: dict[tuple[str, str, int], Place] = {}  # of the leads that need no stored input
         self._with_input: set[tuple[str, int]] = set()  # the definitions that ran for a handler
 
     def with_stored(self, fresh: Engine) -> None:
         """From now on, stored fields are read, and only their flows are new."""
         fresh.stored, self._engine = self._found.stored, fresh
+        self._causes = {
+            (each.rule, each.root_cause.file, each.root_cause.line): each.root_cause for each in self._found.leads
+        }
 
     def middleware(self, definitions: Iterable[tuple[str, int]]) -> None:
         """It runs first, so that handlers see what it leaves on the request."""
@@ -173,6 +180,13 @@ class _Follower:
         if not inner and definitions[index].bases is None:
             self._of_stored(self._run(path, index, stored.GIVEN if (path, index) in self._with_input else ""))
 
+    def component(self, path: str, index: int, *, is_called: bool) -> None:
+        """A browser's code is given what a server sent, by more ways than can be followed."""
+        definition = self._engine.program.scope(path).module.definitions[index]
+        is_short = definition.last - definition.first <= _START_LINES_MAX
+        if is_short and definition.parameters and (definition.name[:1].isupper() or not is_called):
+            self._of_stored(self._run(path, index, stored.UNSEEN))
+
     def templates(self) -> None:
         for output in self._templates.outputs:
             with self._bounded(output.place.file, output.place.line) as effects:
@@ -199,8 +213,13 @@ class _Follower:
             if hit.output and not hit.output.in_page:  # the text of a message
                 continue
             if self._found.stored.counts(hit, library(self._family).weakness_of(hit)):
-                leads = self._leads(hit, None, 0, Effects())
+                leads = map(self._rooted, self._leads(hit, None, 0, Effects()))
                 self._found.leads += (replace(lead, blocker=_STORED, stored=True) for lead in leads)
+
+    def _rooted(self, lead: Lead) -> Lead:
+        """A guess that passes through the root cause of a request's lead is another way to that defect."""
+        causes = (self._causes.get((lead.rule, each.file, each.line)) for each in lead.trace[:-1] if lead.unsure)
+        return replace(lead, root_cause=next(filter(None, causes), lead.root_cause))
 
     def _leads(self, hit: Hit, entry: EntryPoint | None, line: int, effects: Effects) -> list[Lead]:
         return list(leads_of(hit, library(self._family), entry, line, effects))

@@ -380,6 +380,9 @@ class Frame:
 
     def _return(self, node: tree.Return) -> Value:
         value, proved = self._condition(node.value)
+        for decorator in self.scope.definition.decorators if value.tainted else ():
+            name = f"<return>@{tree.last_name(decorator)}"
+            self.library.reach(name, Arguments((value,)), self.site(node.line), self.effects)
         if state := self._state():
             for holds in (False, True) if value.constant is ... else (bool(value.constant),):
                 self._outcomes[holds].append(guards.both(self._facts, proved.facts(node.value, holds)))

@@ -17,6 +17,7 @@ from vulnhunt.analyst.templates import Pages
 from vulnhunt.source.lowering import tree
 
 _REQUESTS = {"request": "request", "req": "request", "$route": "?this.$route"}
+_COMPONENTS = (".vue", ".svelte")
 _FLASHED = ("messages", "get_flashed_messages")
 
 
@@ -48,14 +49,14 @@ def _values(frame: Frame, output: Output) -> Iterator[Value]:
         if stored and root in _FLASHED:
             yield stored.read(frame, UNKNOWN, MESSAGES, MESSAGES, site) or UNKNOWN
             continue
+        is_seen = not (names or site.path.endswith(_COMPONENTS))  # a plain variable comes from a handler
         for function in frame.engine.candidates.in_page(site.path, root):
-            value = frame.engine.calls.invoke(frame, function, Arguments(), site)[0]
-        is_computed = False
+            value, is_seen = frame.engine.calls.invoke(frame, function, Arguments(), site)[0], True
         for name in names:
-            is_computed = root in _REQUESTS or bool(stored and members.of_a_record(frame, value, name, spelt))
+            is_seen = root in _REQUESTS or bool(stored and members.of_a_record(frame, value, name, spelt))
             value, spelt = members.read(frame, value, name, site, f"?{spelt}"), name
         is_bare = not (output.trusted and output.weakness)  # it is written unescaped, or given to a filter
-        if stored and names and is_bare and not (value.tainted or is_computed):
+        if stored and is_bare and not (value.tainted or is_seen):
             value = stored.of_unknown_origin(spelt, site)
         yield value
 

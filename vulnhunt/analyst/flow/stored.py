@@ -44,6 +44,7 @@ _SURE = rulebook.GRAVEST | {"nosql_code", "argument", "format_string", "xss"}
 WEAKNESSES = _SURE | {"path", "script_address"}
 _READ = "The stored field "
 GIVEN = "?<given>."  # starts the name of a parameter whose true values are seen where the function is called
+UNSEEN = "<unseen>"  # stands for the arguments that a component, or a function which nothing calls, may be given
 MESSAGES = "messages"  # the record and the field of what is shown once, on the next page
 WAYS_MAX = 3  # into one field
 _HOLDERS = frozenset({"data", "defaults", "create", "update", "values", "$set", "mapping", "**"})
@@ -143,10 +144,10 @@ class Stored:
         """What a script reads from its page: the server escaped it, and the browser has undone that."""
         return self._anyone_s(site, "that the page shows is read back as text.", {"xss", "code"})
 
-    def of_unknown_origin(self, field: str, site: Site) -> Value:
-        """A field that a template shows, and that no code is seen to fill: a query may have computed it."""
-        said = f"{field} is read. Nothing shows who can write it."
-        return UNKNOWN if _NO_TEXT.fullmatch(field) else self._anyone_s(site, said, {"xss"})
+    def of_unknown_origin(self, name: str, site: Site) -> Value:
+        """What a template or a component shows, and no code is seen to fill: a query may have computed it."""
+        said = f"that may be in {name} is read. Nothing shows who can write it."
+        return UNKNOWN if _NO_TEXT.fullmatch(name) else self._anyone_s(site, said, {"xss"})
 
     def _anyone_s(self, site: Site, said: str, possible: set[str]) -> Value:
         place = Place(site.path, site.line, _READ + said)
