@@ -1,5 +1,6 @@
 """Runs the engine from every handler of a target, and then again with what the handlers stored."""
 
+import gc
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -129,6 +130,7 @@ class _Follower:
     def with_stored(self, fresh: Engine) -> None:
         """From now on, stored fields are read, and only their flows are new."""
         fresh.stored, self._engine = self._found.stored, fresh
+        gc.collect()  # the first engine is all cycles, and as large as this one will be
         self._causes = {
             (each.rule, each.root_cause.file, each.root_cause.line): each.root_cause for each in self._found.leads
         }

@@ -230,6 +230,8 @@ class Outside:
         candidates, sure = self._engine.candidates.of(names[0])
         if sure or not candidates:
             return candidates, []
+        if self._engine.stored:  # two guesses are too many for a lead, or a doubt
+            return [], []
         place = Place(site.path, site.line, "The input is passed to a function that is chosen as the program runs.")
         marked = arguments.changing(
             lambda value: widened(value).changing(lambda taint: replace(taint, guessed=taint.guessed or place))
