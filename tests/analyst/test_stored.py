@@ -38,6 +38,7 @@ GUESSES = {
     "a field of unknown origin": ("templates/job.html", "<p>{{ job.preview|safe }}</p>\n"),
     "a component's property": ("a.jsx", "const Note = ({ a }) => <p dangerouslySetInnerHTML={{ __html: a }} />\n"),
     "a window that it opens": ("a.jsx", "function Print({ a }) { window.open('')?.document.write(a) }\n"),
+    "a window's message": ("static/a.js", "addEventListener('message', sent => { note.innerHTML = sent.data })\n"),
     "a Vue component's": ("A.vue", '<template><p v-html="motto"></p></template>\n'),
     "a server's answer": ("static/a.js", "$.ajax({ success: function (row) { $('#a').html(row.name) } })\n"),
     "a page's own text": ("static/a.js", "function show() { target.innerHTML = $('#mail').text() }\n"),

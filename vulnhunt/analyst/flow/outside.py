@@ -150,7 +150,12 @@ class Outside:
                     place = Place(site.path, site.line, "An entry of an archive is read.")
                     passed = Arguments((tainted("filename", "", place),))
                 elif "window" in roles and arguments.pick(0).constant == "message":
-                    sent = frame.library.named("<message>", site)
+                    stored = self._engine.stored
+                    sent = (
+                        stored.of_unknown_origin("a message", site)
+                        if stored
+                        else frame.library.named("<message>", site)
+                    )
                     passed = Arguments((UNKNOWN.holding([("data", sent)]),))
                 elif "visitor" in roles:  # each of its parameters is a part of the text
                     passed = Arguments((join_all((arguments.receiver, *arguments.given)).flat(),) * _PARTS_MAX)
