@@ -35,6 +35,7 @@ _RECASING = ("lower", "upper", "strip", "toLowerCase", "toUpperCase", "trim")
 _FORBIDDEN_CHARACTERS = re.compile(r"\[.+\][+]?")
 _ANYTHING = re.compile(r"(?<!\\)\.[*+]")
 _ANCHORED = re.compile(r"\$|\\Z")
+_OWN_PATH = re.compile(r"\^?\\?/(?:\[[a-zA-Z0-9_-]+\]|\w|\\w)(?![*?{])[^|]*$")  # it admits no second slash at its start
 _TESTS = frozenset({tree.Name, tree.Member, tree.Not, tree.Operation, tree.Call, tree.Assign})
 _VALIDATIONS = ("is_valid", "validate_on_submit", "success")
 _MEMBERSHIP = ("includes", "has", "hasOwnProperty")
@@ -191,6 +192,8 @@ def _as_strong_as(name: str, mark: str, listed: frozenset[str], receiver: Value,
         if mark == "!":
             is_a_class = _FORBIDDEN_CHARACTERS.fullmatch(exact or written)
             return _without(listed, after_refusal(exact or written)) if is_a_class else frozenset()
+        if _OWN_PATH.match(exact) and (exact[0] == "^" or (name.endswith("match") and not receiver.tainted)):
+            return _DESTINATIONS | _without(listed, after_match(exact, from_start=True, to_end=name == "fullmatch"))
         if written and (_ANYTHING.search(written) or not (name == "fullmatch" or _ANCHORED.search(written))):
             return frozenset()
         if exact:  # Python's `match` starts at the beginning, and a script's is a method of the text

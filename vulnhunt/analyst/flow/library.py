@@ -59,7 +59,8 @@ class Hit(Struct, frozen=True):
     site: Site
     call: str
     taint: Taint
-    # For RENDERED: the template, and the variable; for UNFOLLOWED: why; else a pattern's place.
+    # For RENDERED: the template, the variable, its member that holds the input, and all its members.
+    # For UNFOLLOWED: why. Else a pattern's place.
     detail: tuple[str, ...] = ()
     output: Output | None = None  # for SHOWN: where a template writes it
 
@@ -230,8 +231,9 @@ class Library:
             template = next((each.text for each in arguments.given if len(each.text) > 1 and not each.tainted), "")
             context = [*arguments.keywords, *(field for each in arguments.given for field in each.fields)]
             for variable, value in context if template else ():
-                for taint in value.all_taints():
-                    effects.add(Hit(RENDERED, site, name, taint, (template, str(variable))))
+                known = [str(key) for key, _ in value.fields]
+                for member, taint in _by_member(value):
+                    effects.add(Hit(RENDERED, site, name, taint, (template, str(variable), member, *known)))
 
     def is_unknown(self, name: str) -> bool:
         return not (self._sinks(name) or self.sanitises(name) or _ONLY_SHOWS.search(name))
@@ -331,6 +333,13 @@ class Library:
     def _converts(self, name: str) -> bool:
         """Whether it is a library's own function, which may give back its first argument in another form."""
         return bool(_OF_A_MODULE.fullmatch(name)) and not _GIVES_NO_TEXT.search(name) and not self._sinks(name)
+
+
+def _by_member(value: Value, member: str = "") -> Iterator[tuple[str, Taint]]:
+    """The input in a value, with the name of the outermost field that holds it, if there is one."""
+    yield from ((member, each) for each in value.taints)
+    for key, inner in value.fields if value.tainted_inside else ():
+        yield from _by_member(inner, member or (key if isinstance(key, str) and key != ANY else ""))
 
 
 def _is_unknown_text(value: Value, rule: FlowRule) -> bool:

@@ -23,12 +23,21 @@ _FLASHED = ("messages", "get_flashed_messages")
 
 def rendered(engine: Engine, family: str, hit: Hit, pages: Pages, effects: Effects) -> None:
     """Input that a handler gives to a template as one of its variables."""
-    for output in pages.showing(*hit.detail, near=hit.site.path):
+    template, variable, member, *known = hit.detail
+    for output in pages.showing(template, variable, near=hit.site.path):
+        if member and not _may_show(output, variable, member, known):
+            continue
         inner = Effects()
         step = Place(hit.site.path, hit.site.line, f"The input reaches {hit.call.strip('?<>.=')}.")
         _show(_frame(engine, family, output, inner), output, Value((hit.taint.through(step),)))
         for each in inner.hits.values():
             effects.add(replace(each, site=hit.site, call=hit.call) if each.sink == SHOWN else each)
+
+
+def _may_show(output: Output, variable: str, member: str, known: list[str]) -> bool:
+    """A member that is not known may be computed from this one, but that is too far to guess for escaped text."""
+    chains = [names for root, *names in output.reads if root == variable]
+    return any(not names or member in names or not (output.escaped or names[0] in known) for names in chains)
 
 
 def read(engine: Engine, family: str, output: Output, effects: Effects) -> None:
