@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from vulnhunt.analyst.flow.effects import Effects
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import Effects, item
+from vulnhunt.analyst.flow.library import item
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.values import (
     ANY,

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow.effects import Effects
 from vulnhunt.analyst.flow.engine import Engine
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import Effects, tainted
+from vulnhunt.analyst.flow.library import tainted
 from vulnhunt.analyst.flow.nearness import CallsByName
 from vulnhunt.analyst.flow.program import Lowered, Scope
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Defined, Value

@@ -22,9 +22,10 @@ from vulnhunt.analyst.flow.arguments import (
     spread,
     widened,
 )
+from vulnhunt.analyst.flow.effects import Effects, Site
 from vulnhunt.analyst.flow.guards import Proved, trusted
 from vulnhunt.analyst.flow.interpreter import Frame, written
-from vulnhunt.analyst.flow.library import PART_KEYS_MAX, Effects, Site, item
+from vulnhunt.analyst.flow.library import PART_KEYS_MAX, item
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.outside import Outside, unfollowed
 from vulnhunt.analyst.flow.program import Scope

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from vulnhunt.analyst.flow.effects import Effects
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import Effects
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.program import Lowered, Scope, fits
 from vulnhunt.analyst.flow.values import HOLE, Defined, by_kind

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow.library import Effects, Hit
+from vulnhunt.analyst.flow.effects import Effects, Hit
 from vulnhunt.analyst.interface import Doubt, Lead, Place
 from vulnhunt.formats.doubts import INPUT_NOT_FOLLOWED, NO_INPUT_UNDERSTOOD
 from vulnhunt.method.target.classes import INJECTION

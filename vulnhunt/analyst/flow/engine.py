@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.calls import ITS_OBJECT, Calls
 from vulnhunt.analyst.flow.candidates import Candidates
+from vulnhunt.analyst.flow.effects import Effects
 from vulnhunt.analyst.flow.interpreter import Frame, TooLong
-from vulnhunt.analyst.flow.library import Effects, tainted
+from vulnhunt.analyst.flow.library import tainted
 from vulnhunt.analyst.flow.members import Members, definition_of
 from vulnhunt.analyst.flow.program import Lowered, Module, Program, Scope
 from vulnhunt.analyst.flow.stored import UNSEEN, Stored

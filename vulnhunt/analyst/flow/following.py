@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import callers, doubts, pages, schemas, stored
+from vulnhunt.analyst.flow.effects import RENDERED, UNFOLLOWED, Effects, Hit
 from vulnhunt.analyst.flow.engine import STEPS_MAX, Engine, is_handler
 from vulnhunt.analyst.flow.interpreter import Frame, TooLong
 from vulnhunt.analyst.flow.leads import leads_of
-from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, library
+from vulnhunt.analyst.flow.library import library
 from vulnhunt.analyst.flow.nearness import CallsByName
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
 from vulnhunt.analyst.flow.values import ANY, Arguments, literal

@@ -10,8 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vulnhunt.analyst.flow import guards, stored, strings
+from vulnhunt.analyst.flow.effects import Effects, Site
 from vulnhunt.analyst.flow.guards import Facts, Guards
-from vulnhunt.analyst.flow.library import Effects, Site, among_others, item, library
+from vulnhunt.analyst.flow.library import among_others, item, library
 from vulnhunt.analyst.flow.program import Scope
 from vulnhunt.analyst.flow.values import (
     ANY,

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import cast, get_args
 
 from vulnhunt.analyst import rulebook
-from vulnhunt.analyst.flow.library import RENDERED, UNFOLLOWED, Effects, Hit, Library
+from vulnhunt.analyst.flow.effects import RENDERED, UNFOLLOWED, Effects, Hit
+from vulnhunt.analyst.flow.library import Library
 from vulnhunt.analyst.flow.values import JSON, Taint
 from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
 from vulnhunt.method.target.survey import EntryPoint

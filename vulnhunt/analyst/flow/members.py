@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import stored
+from vulnhunt.analyst.flow.effects import Effects, Site
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import Effects, Site, selected
+from vulnhunt.analyst.flow.library import selected
 from vulnhunt.analyst.flow.program import Scope, fits, value_of
 from vulnhunt.analyst.flow.values import ANY, UNKNOWN, Arguments, Defined, Instance, Referent, Value, by_kind, join_all
 from vulnhunt.source.imports import Package

@@ -10,8 +10,9 @@ from vulnhunt.analyst.admitted import after_match
 from vulnhunt.analyst.flow import schemas, strings
 from vulnhunt.analyst.flow.arguments import BOUND, accepts, carries_input, gives_closure, relayed, widened
 from vulnhunt.analyst.flow.candidates import BUILT_IN
+from vulnhunt.analyst.flow.effects import UNFOLLOWED, Effects, Hit, Site
 from vulnhunt.analyst.flow.interpreter import STATE, Frame
-from vulnhunt.analyst.flow.library import UNFOLLOWED, Effects, Hit, Site, item, pattern_in, tainted
+from vulnhunt.analyst.flow.library import item, pattern_in, tainted
 from vulnhunt.analyst.flow.members import definition_of
 from vulnhunt.analyst.flow.program import MISSING, Scope
 from vulnhunt.analyst.flow.values import (

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
+from vulnhunt.analyst.flow.effects import SHOWN, Effects, Hit
 from vulnhunt.analyst.flow.engine import Engine
 from vulnhunt.analyst.flow.interpreter import Frame
-from vulnhunt.analyst.flow.library import SHOWN, Effects, Hit
 from vulnhunt.analyst.flow.program import Module, Scope
 from vulnhunt.analyst.flow.stored import MESSAGES
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Value, join_all

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from vulnhunt.analyst.flow.library import Effects, Hit
+from vulnhunt.analyst.flow.effects import Effects, Hit
 from vulnhunt.analyst.flow.values import ANY, PARSED, REFUSED, UNKNOWN, Arguments, Taint, Value, cleared, join_all
 
 Keys = tuple[str, ...]

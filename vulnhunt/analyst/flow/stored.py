@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow import schemas
-from vulnhunt.analyst.flow.library import Effects, Hit, Site, Write, item, selected
+from vulnhunt.analyst.flow.effects import Effects, Hit, Site, Write
+from vulnhunt.analyst.flow.library import item, selected
 from vulnhunt.analyst.flow.values import (
     ANY,
     HOLE,
