@@ -9,6 +9,7 @@ from msgspec import Struct
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.interface import Place
 
+ITEMS = ("all", "items", "values")  # a loop through such a member is taken for a loop through its owner
 _READS_MAX = 8
 _BEFORE_CHARS = 200  # how far back the place of a value in its tag is looked for
 _COMMENTS = re.compile(r"\{#[^\n]{0,500}?#\}")
@@ -125,7 +126,7 @@ def _bound(text: str) -> dict[str, list[Chain]]:
     """What the template's own variables stand for, wherever in it they are set."""
     found: dict[str, list[Chain]] = {}
     for binding in (each for wanted in _BINDINGS for each in wanted.finditer(text)):
-        chain = tuple(each for each in re.split(r"\??\.", binding["value"]) if each not in ("all", "items", "values"))
+        chain = tuple(each for each in re.split(r"\??\.", binding["value"]) if each not in ITEMS)
         for name in _VARIABLE.findall(binding["names"]) if chain else ():
             found.setdefault(name, []).append(chain)
     return found

@@ -25,6 +25,11 @@ class Hit(Struct, frozen=True):
     detail: tuple[str, ...] = ()
     output: Output | None = None  # for SHOWN: where a template writes it
 
+    @property
+    def called(self) -> str:
+        """For a reader."""
+        return self.call.replace("<", "").replace(">", "").strip("?.=")
+
 
 RENDERED, SHOWN, UNFOLLOWED = -1, -2, -3
 

@@ -120,7 +120,7 @@ class Engine:
 
     def _unknown(self, frame: Frame, kind: str, name: str) -> Value:
         if self.stored and kind == UNSEEN:
-            return self.stored.of_unknown_origin("a parameter", frame.site(frame.scope.definition.first))
+            return self.stored.of_unknown_origin("this function's arguments", frame.site(frame.scope.definition.first))
         return Value(referents=(kind + name,))
 
     def _prepared(self, frame: Frame, view: Value) -> Value:

@@ -16,7 +16,7 @@ from vulnhunt.analyst.flow.leads import leads_of
 from vulnhunt.analyst.flow.library import library
 from vulnhunt.analyst.flow.nearness import CallsByName
 from vulnhunt.analyst.flow.program import Lowered, Module, Program
-from vulnhunt.analyst.flow.values import ANY, Arguments, literal
+from vulnhunt.analyst.flow.values import ANY, ANYONE, Arguments, literal
 from vulnhunt.analyst.interface import Doubt, Lead, Place
 from vulnhunt.analyst.templates import EVERY_PAGE, Pages
 from vulnhunt.method.target.lines import Lines
@@ -28,6 +28,7 @@ _OVERRUNS_MAX = 3
 _START_LINES_MAX = 500
 _FOR_BROWSERS = re.compile(r"(?:^|/)(?:static|public|assets)/")
 _STORED = "The input is stored by one request and used later. Check that both places mean the same record."
+_UNTRACED = "No request was traced to this text. Check who can write it."
 
 
 class Followed(Struct):
@@ -217,7 +218,8 @@ class _Follower:
                 continue
             if self._found.stored.counts(hit, library(self._family).weakness_of(hit)):
                 leads = map(self._rooted, self._leads(hit, None, 0, Effects()))
-                self._found.leads += (replace(lead, blocker=_STORED, stored=True) for lead in leads)
+                blocker = _UNTRACED if hit.taint.stored == ANYONE else _STORED
+                self._found.leads += (replace(lead, blocker=blocker, stored=True) for lead in leads)
 
     def _rooted(self, lead: Lead) -> Lead:
         """A guess that passes through the root cause of a request's lead is another way to that defect."""

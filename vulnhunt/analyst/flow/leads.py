@@ -7,8 +7,8 @@ from typing import cast, get_args
 from vulnhunt.analyst import rulebook
 from vulnhunt.analyst.flow.effects import RENDERED, UNFOLLOWED, Effects, Hit
 from vulnhunt.analyst.flow.library import Library
-from vulnhunt.analyst.flow.values import JSON, Taint
-from vulnhunt.analyst.interface import Input, Lead, Place, Sink, SinkKind
+from vulnhunt.analyst.flow.values import ANYONE, JSON, Taint
+from vulnhunt.analyst.interface import Lead, Place, Sink, SinkKind
 from vulnhunt.method.target.survey import EntryPoint
 
 _OTHER_INPUTS_MAX = 30
@@ -16,7 +16,7 @@ _OTHER_INPUTS_MAX = 30
 
 def leads_of(hit: Hit, rules: Library, entry: EntryPoint | None, start: int, effects: Effects) -> Iterator[Lead]:
     """`start` is the first line of the entry point's handler."""
-    taint, call = hit.taint, hit.call.strip("?<>.=")
+    taint, call = hit.taint, hit.called
     fixed_path = taint.source == "request.path" and entry and re.fullmatch(r"/[\w/.-]*", entry.route)
     if fixed_path or hit.sink in (UNFOLLOWED, RENDERED) or not isinstance(taint.origin, Place):
         return
@@ -33,7 +33,7 @@ def leads_of(hit: Hit, rules: Library, entry: EntryPoint | None, start: int, eff
         for file, _, line in (each.rpartition(":") for each in hit.detail):
             cause = Place(file, int(line), "")
         how = "reaches" if cause is at_sink or hit.detail else "is joined to literal text that reaches"
-        said = f"{_described(taint.input)} {how} {call}, and no check or escape on the way makes it safe there."
+        said = f"{_described(taint)} {how} {call}, and no check or escape on the way makes it safe there."
         cause, last = Place(cause.file, cause.line, said), at_sink
         if not _harmful(taint, sink):
             return
@@ -60,7 +60,10 @@ def leads_of(hit: Hit, rules: Library, entry: EntryPoint | None, start: int, eff
         )
 
 
-def _described(source: Input) -> str:
+def _described(taint: Taint) -> str:
+    if taint.stored == ANYONE:
+        return "Text that someone outside may have written"
+    source = taint.input
     return f"The {source.channel} input {source.name[:80]!r}" if source.name else f"Outside input ({source.channel})"
 
 

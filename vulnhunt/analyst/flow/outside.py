@@ -153,7 +153,7 @@ class Outside:
                 elif "window" in roles and arguments.pick(0).constant == "message":
                     stored = self._engine.stored
                     sent = (
-                        stored.of_unknown_origin("a message", site)
+                        stored.of_unknown_origin("this message", site)
                         if stored
                         else frame.library.named("<message>", site)
                     )

@@ -12,7 +12,7 @@ from vulnhunt.analyst.flow.program import Module, Scope
 from vulnhunt.analyst.flow.stored import MESSAGES
 from vulnhunt.analyst.flow.values import UNKNOWN, Arguments, Value, join_all
 from vulnhunt.analyst.interface import Place
-from vulnhunt.analyst.outputs import Output
+from vulnhunt.analyst.outputs import ITEMS, Output
 from vulnhunt.analyst.templates import Pages
 from vulnhunt.source.lowering import tree
 
@@ -28,7 +28,7 @@ def rendered(engine: Engine, family: str, hit: Hit, pages: Pages, effects: Effec
         if member and not _may_show(output, variable, member, known):
             continue
         inner = Effects()
-        step = Place(hit.site.path, hit.site.line, f"The input reaches {hit.call.strip('?<>.=')}.")
+        step = Place(hit.site.path, hit.site.line, f"The input reaches {hit.called}.")
         _show(_frame(engine, family, output, inner), output, Value((hit.taint.through(step),)))
         for each in inner.hits.values():
             effects.add(replace(each, site=hit.site, call=hit.call) if each.sink == SHOWN else each)
@@ -36,6 +36,8 @@ def rendered(engine: Engine, family: str, hit: Hit, pages: Pages, effects: Effec
 
 def _may_show(output: Output, variable: str, member: str, known: list[str]) -> bool:
     """A member that is not known may be computed from this one, but that is too far to guess for escaped text."""
+    if member in ITEMS and output.variable != variable:
+        return True
     chains = [names for root, *names in output.reads if root == variable]
     return any(not names or member in names or not (output.escaped or names[0] in known) for names in chains)
 

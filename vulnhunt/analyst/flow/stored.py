@@ -21,6 +21,7 @@ from vulnhunt.analyst.flow.effects import Effects, Hit, Site, Write
 from vulnhunt.analyst.flow.library import item, selected
 from vulnhunt.analyst.flow.values import (
     ANY,
+    ANYONE,
     HOLE,
     SPREAD,
     UNKNOWN,
@@ -143,16 +144,16 @@ class Stored:
 
     def of_page(self, site: Site) -> Value:
         """What a script reads from its page: the server escaped it, and the browser has undone that."""
-        return self._anyone_s(site, "that the page shows is read back as text.", {"xss", "code"})
+        return self._anyone_s(site, "What the page shows is read back as text.", {"xss", "code"})
 
     def of_unknown_origin(self, name: str, site: Site) -> Value:
         """What a template or a component shows, and no code is seen to fill: a query may have computed it."""
-        said = f"that may be in {name} is read. Nothing shows who can write it."
+        said = f"Nothing shows who can write {name}."
         return UNKNOWN if _NO_TEXT.fullmatch(name) else self._anyone_s(site, said, {"xss"})
 
     def _anyone_s(self, site: Site, said: str, possible: set[str]) -> Value:
-        place = Place(site.path, site.line, _READ + said)
-        taint = Taint(place, Input("body"), steps=(place,), cleared=WEAKNESSES - possible, unsure=True, stored=("", ""))
+        place = Place(site.path, site.line, said)
+        taint = Taint(place, Input("body"), steps=(place,), cleared=WEAKNESSES - possible, unsure=True, stored=ANYONE)
         return Value((taint,)) if self._edited else UNKNOWN
 
     def counts(self, hit: Hit, weakness: str) -> bool:

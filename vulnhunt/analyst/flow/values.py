@@ -32,6 +32,7 @@ TAINTS_MAX = 24  # with more, a value keeps fewer ways for each input
 INPUTS_MAX = 120
 REFERENTS_MAX = 200
 SIZE_MAX = 120
+ANYONE = ("", "")  # as the record and field of stored input: no request was seen to store it
 SPREAD = "..."  # how the unknown keys were made that a mapping took from another object
 
 
