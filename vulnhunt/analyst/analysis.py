@@ -184,9 +184,11 @@ def _assembled(
 def _preference(lead: Lead, newness: Sequence[Lines]) -> tuple[int, ...]:
     """Of the leads with one root cause, the one to keep is the easiest to prove.
 
-    But one that a diff brought comes first, or a new way to an old defect would pass for known.
+    But one that a diff brought comes first, or a new way to an old defect would pass for known. Many handlers store
+    into one field, so there only an edited line makes a way new, and not a name that means something else.
     """
     old = [not any(lines.has(place.file, place.line) for place in lead.trace) for lines in newness]
+    old[1:] = [each or lead.stored for each in old[1:]]
     entry, source = lead.entry_point, lead.input
     awkward = source is None or not source.name or source.channel == "header"
     ease = entry is None, lead.harmless_alone, bool(entry and entry.guards), awkward, len(lead.trace)

@@ -295,5 +295,5 @@ def _note(
     effects: Effects, record: str, fields: Iterable[tuple[str, Value]], site: Site, narrow: frozenset[str] = frozenset()
 ) -> None:
     for field, value in fields:
-        for taint in value.all_taints():
+        for taint in value.all_taints() if value.shape else value.taints:  # another record is stored by itself
             effects.store(Write(record, field, site, taint, narrow))
