@@ -99,7 +99,7 @@ async def test_a_guess_that_passes_through_a_known_defect_is_no_second_one(tmp_p
 
 async def test_a_name_that_a_change_rebinds_does_not_move_the_start_of_an_old_stored_lead(tmp_path):
     second = "import flask\nfrom app import app\nfrom names import LIMIT\n@app.post('/b')\ndef b():\n"
-    second += "    job = Job.query.first()\n    job.name = flask.request.form['b'].strip()[:LIMIT]\n"
+    second += "    job = Job.query.first()\n    job.name = flask.escape(flask.request.form['b'][:LIMIT])\n"
     before = {"app.py": VIEW, "second.py": second, "names.py": "LIMIT = 1\n", "worker.py": WORKER}
     [old] = [each for each in (await analysed(tmp_path / "whole", before)).leads if each.cwe == 78]
     [new] = [each for each in await leads_of_change(tmp_path, before, {"names.py": "LIMIT = 2\n"}) if each.cwe == 78]
