@@ -349,9 +349,11 @@ class Frame:
     def _loop(self, node: tree.Loop) -> Value:
         if rewrite := _rewrite(node):
             table, each, assigned = rewrite
-            self.evaluate(each)
-            self.update(table, Value(shape="mapping").storing(ANY, self.evaluate(assigned)))
-            return UNKNOWN
+            held = self.evaluate(table)
+            if not (held.taints or held.field(ANY)):  # else its keys may be input, and the loop leaves them as they are
+                self.evaluate(each)
+                self.update(table, Value(shape="mapping").storing(ANY, self.evaluate(assigned)))
+                return UNKNOWN
         for name in tree.bound_names(node.body) & self.scope.variables.keys():
             self.scope.variables[name] = self.scope.variables[name].loose()
         outer, self._breaks, before = self._breaks, [], self._state()
