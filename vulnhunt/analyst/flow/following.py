@@ -68,10 +68,8 @@ def follow(
     for path in starts:
         follower.dangerous_calls(path, lowered[path].dangerous)
     # A function that reads the request is followed by itself. A guess shows by which route, and so past which guards.
-    unrouted = {(each.rule, each.root_cause.file, each.root_cause.line) for each in found.leads if not each.entry_point}
-    found.leads += [
-        each for each in follower.guessed if (each.rule, each.root_cause.file, each.root_cause.line) in unrouted
-    ]
+    unrouted = {_defect(each) for each in found.leads if not each.entry_point}
+    found.leads += [each for each in follower.guessed if _defect(each) in unrouted]
     if kept.may_give:
         follower.with_stored(engine())
         for path in (path for path in served if remote.get(path) or not _FOR_BROWSERS.search(path)):
@@ -118,6 +116,10 @@ def _follow_callers(
             break
 
 
+def _defect(lead: Lead) -> tuple[str, str, int]:
+    return lead.rule, lead.root_cause.file, lead.root_cause.line
+
+
 def _too_long(line: int, steps: int) -> str:
     return f"the flows from line {line} are too deep, or take over {steps:,} steps to follow"
 
@@ -133,9 +135,7 @@ class _Follower:
         """From now on, stored fields are read, and only their flows are new."""
         fresh.stored, self._engine = self._found.stored, fresh
         gc.collect()  # the first engine is all cycles, and as large as this one will be
-        self._causes = {
-            (each.rule, each.root_cause.file, each.root_cause.line): each.root_cause for each in self._found.leads
-        }
+        self._causes = {_defect(each): each.root_cause for each in self._found.leads}
 
     def middleware(self, definitions: Iterable[tuple[str, int]]) -> None:
         """It runs first, so that handlers see what it leaves on the request."""
